@@ -1,0 +1,114 @@
+"""Reading and writing whole files, and telling what a file is."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from opulate.schema.errors import FileError, printable
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Source: TypeAlias = PathLike | bytes | bytearray | memoryview
+FileKind: TypeAlias = Literal["ms", "tflite", "onnx", "unknown"]
+
+
+def read_source(source: Source) -> tuple[bytes, Path | None]:
+    """The bytes of `source`, and its path if it has one."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source), None
+    if not isinstance(source, str | os.PathLike):
+        raise FileError(f"expected a path or bytes, found {type(source).__name__}")
+    path = Path(source)
+    try:
+        # Read, not mapped: a mapped file that someone truncates kills the process.
+        return path.read_bytes(), path
+    except (OSError, ValueError, MemoryError) as error:
+        raise FileError(f"{printable(str(path))}: cannot read it: {_reason(error)}") from error
+
+
+def write_atomically(path: PathLike, data: bytes) -> None:
+    """Put `data` at `path` whole, or leave what was there."""
+    try:
+        _replace(Path(os.path.realpath(path)), data)
+    except (OSError, ValueError) as error:
+        raise FileError(f"{printable(str(path))}: cannot write it: {_reason(error)}") from error
+
+
+def _replace(target: Path, data: bytes) -> None:
+    if target.exists() and not target.is_file():
+        target.write_bytes(data)  # a device or a pipe is written to, never replaced
+        return
+    draft = target.with_name(f".opulate-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def file_kind(data: bytes) -> FileKind:
+    """The model format that `data` starts like."""
+    if data[4:8] == b"MSL2":
+        return "ms"
+    if data[4:8] == b"TFL3":
+        return "tflite"
+    # A ModelProto opens with a small ir_version, then the tag of another of its fields.
+    if len(data) > 2 and data[0] == 0x08 and 0 < data[1] < 64 and data[2] in b"\x12\x1a\x22(2:B":
+        return "onnx"
+    return "unknown"
+
+
+def describe_foreign(data: bytes) -> str:
+    """What a file that is no MSL2 model seems to be, and what to do about it."""
+    kind = file_kind(data)
+    if kind in ("onnx", "tflite"):
+        name = "an ONNX" if kind == "onnx" else "a TFLite"
+        return f"this is {name} model, not a .ms file; convert it with `opulate convert`"
+    if not data:
+        return "the file is empty"
+    if data.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the model; fetch the real file with `git lfs pull`"
+    if data[4:8] == b"MSL1" or _starts_like_a_flatbuffer(data):
+        return (
+            "this flatbuffer lacks the MSL2 identifier: it seems to be from an older MindSpore "
+            "Lite (before 1.2), whose schema differs; convert the source model again"
+        )
+    if (found := data.find(b"MSL2")) > 4:
+        return f"the file is damaged: the MSL2 identifier is at byte {found} instead of byte 4"
+    return f"not a .ms model: expected the identifier MSL2 at byte 4, found {data[4:8]!r}"
+
+
+def _starts_like_a_flatbuffer(data: bytes) -> bool:
+    root = int.from_bytes(data[:4], "little")
+    vtable = root - int.from_bytes(data[root : root + 4], "little", signed=True)
+    vtable_size = int.from_bytes(data[vtable : vtable + 2], "little")
+    return 4 <= vtable < root < len(data) - 4 and 4 <= vtable_size <= root - vtable
+
+
+def file_within(folder: Path, location: str) -> Path:
+    """The file that a model names, which neither path nor link may lead out of its folder."""
+    try:
+        root = folder.resolve()
+        path = (root / location).resolve()
+        is_inside = path.is_relative_to(root) and not Path(location).is_absolute()
+        is_file = is_inside and path.is_file()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise FileError(f"external data {location!r}: {_reason(error)}") from error
+    if not is_inside:
+        raise FileError(f"external data {location!r} is outside the model's folder")
+    if not is_file:
+        raise FileError(f"external data {location!r}: there is no such file beside the model")
+    return path
