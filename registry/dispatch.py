@@ -1,0 +1,213 @@
+"""The second lookup: parameters to their shape rule and kernel, each held to its contract."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from opulate.registry.control import Invoke
+from opulate.registry.parameter import OpParameter
+from opulate.registry.register import KERNELS, NUMPY, SHAPE_RULES, Kernel, ParameterClass
+from opulate.registry.site import Site
+from opulate.registry.specs import TensorSpec, ValueNeeded
+from opulate.registry.table import BUILT_IN, Entry
+from opulate.schema.dtypes import FLOAT32, OBJECT, Array
+from opulate.schema.errors import (
+    KernelError,
+    LimitError,
+    ModelError,
+    OpulateError,
+    UnsupportedError,
+)
+from opulate.schema.limits import current_limits
+
+V = TypeVar("V")
+
+Runner: TypeAlias = Callable[[Sequence[Any], Array | None], Any]
+"""A kernel at its site: takes the inputs, and an array that it may write the result to."""
+
+
+def inherited(
+    params: OpParameter | ParameterClass, find: Callable[[Any], Entry[V] | None]
+) -> Entry[V] | None:
+    """The entry of the parameter class, or of its nearest base that has one."""
+    for cls in (params if isinstance(params, type) else type(params)).__mro__:
+        if entry := find(cls):
+            return entry
+    return None
+
+
+def find_kernel(
+    params: OpParameter | ParameterClass, provider: str = NUMPY, quantized: bool = False
+) -> Entry[Kernel] | None:
+    plain = inherited(params, lambda cls: KERNELS.get((cls, provider, False)))
+    integer = quantized and inherited(params, lambda cls: KERNELS.get((cls, provider, True)))
+    return integer if integer and not supersedes(plain, integer) else plain
+
+
+def supersedes(kernel: Entry[Kernel] | None, shortcut: Entry[Any]) -> bool:
+    """Whether `kernel` replaced the one that `shortcut` was written to agree with."""
+    return kernel is not None and kernel.overrides and kernel.serial > shortcut.serial
+
+
+def check_input_count(params: OpParameter, count: int) -> None:
+    if kernel := find_kernel(params):
+        kernel.value.function.check_input_count(count)
+
+
+def blame(site: Site, owner: str, role: str, error: Exception) -> OpulateError:
+    """`error` as an `OpulateError` that names the node, and the plugin if one is at fault."""
+    whose = f"its {role}" if owner == BUILT_IN else f"the {role} from plugin {owner!r}"
+    if isinstance(error, OpulateError):
+        error.locate(str(site) if owner == BUILT_IN else f"{site}: {whose}")
+        return error
+    kind = LimitError if isinstance(error, MemoryError) else KernelError
+    given = ", ".join(map(str, site.inputs[:8]))
+    blamed = kind(f"{site}: {whose} failed on ({given}): {type(error).__name__}: {error}")
+    blamed.__cause__ = error
+    return blamed
+
+
+def infer(site: Site) -> tuple[TensorSpec, ...] | None:
+    """Fresh specs for the outputs of `site`, or None if only running it can tell."""
+    rule = inherited(site.params, SHAPE_RULES.get)
+    if rule is None:
+        return None
+    as_floats = site.is_quantized and not site.params.reads_quantized
+    inputs = [_as_float(spec) for spec in site.inputs] if as_floats else site.inputs
+    try:
+        rule.value.check_input_count(len(inputs))
+        specs = _each_output(site, rule.value(site, inputs))
+        if not all(isinstance(spec, TensorSpec) for spec in specs):
+            raise KernelError(f"expected it to return TensorSpec, found {specs!r}")
+        for spec in specs:
+            if min(spec.shape, default=0) < 0:
+                raise ModelError(f"the result would have the negative shape {list(spec.shape)}")
+            current_limits().check_tensor(spec.shape, spec.dtype.itemsize)
+        return tuple(map(_quantized if as_floats else labelled, specs, site.outputs))
+    except ValueNeeded:
+        return None
+    except Exception as error:
+        raise blame(site, rule.owner, "shape rule", error)  # noqa: B904
+
+
+def labelled(spec: TensorSpec, declared: TensorSpec) -> TensorSpec:
+    """A new spec for a computed tensor, with the labels that only the file knows."""
+    quant = declared.quant if spec.dtype == declared.dtype else None
+    if quant is None and spec.quant is not None:
+        quant = spec.quant
+    return TensorSpec(spec.shape, spec.dtype, spec.value, quant, declared.format)
+
+
+def runner_of(site: Site, kernel: Entry[Kernel], provider: str = NUMPY) -> Runner:
+    """`kernel` at `site`, between dequantising and quantising if it needs that."""
+    function = kernel.value.function
+    takes_integers = site.params.reads_quantized or kernel is not find_kernel(site.params, provider)
+    if not site.is_quantized or takes_integers:
+        return lambda inputs, out: function(site, inputs, out)
+
+    def through_floats(inputs: Sequence[Any], out: Array | None) -> list[Any]:
+        reals = [
+            spec.quant.dequantize(q) if spec.quant else q
+            for spec, q in zip(site.inputs, inputs, strict=True)
+        ]
+        return [
+            spec.quant.quantize(real, spec.dtype) if spec.quant and real.dtype.kind == "f" else real
+            for spec, real in zip(
+                site.outputs, _each_output(site, function(site, reals)), strict=True
+            )
+        ]
+
+    return through_floats
+
+
+def checked_results(site: Site, result: Any, *, has_shapes: bool) -> list[Any]:
+    """What a kernel returned, one value for each output, held to `site.outputs` if `has_shapes`."""
+    values = _each_output(site, result)
+    for position, (value, spec) in enumerate(zip(values, site.outputs, strict=True)):
+        if value is None:
+            raise KernelError(f"it returned None for output {position}")
+        if not has_shapes or spec.dtype == OBJECT:
+            continue
+        if not isinstance(value, np.ndarray) or (value.shape, value.dtype) != (
+            spec.shape,
+            spec.dtype,
+        ):
+            found = TensorSpec.of(value) if isinstance(value, np.ndarray) else type(value).__name__
+            raise KernelError(f"output {position} is {found}, but the shape rule says {spec}")
+    return values
+
+
+class Evaluator:
+    """Runs one node with no plan, checking it by its shape rule once all values are known."""
+
+    def __init__(self, site: Site, providers: Sequence[str] = ()) -> None:
+        self.site = site
+        self.has_rule = inherited(site.params, SHAPE_RULES.get) is not None
+        self.provider, self.kernel = _choose_kernel(site, providers)
+        self.runner = runner_of(site, self.kernel, self.provider)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any] | Invoke:
+        site, runner, specs = self.site, self.runner, None
+        if self.has_rule:
+            known = map(TensorSpec.with_value, site.inputs, inputs)
+            site = replace(site, inputs=tuple(known))
+            specs = infer(site)
+            site.outputs = specs or site.outputs
+            runner = runner_of(site, self.kernel, self.provider)
+        try:
+            result = runner(inputs, None)
+            if isinstance(result, Invoke):
+                return result
+            return checked_results(site, result, has_shapes=specs is not None)
+        except Exception as error:
+            raise blame(site, self.kernel.owner, "kernel", error)  # noqa: B904
+
+
+def evaluate(site: Site) -> list[Any] | Invoke:
+    """The outputs of a site whose inputs all have values."""
+    with np.errstate(all="ignore"):
+        return Evaluator(site)([spec.value for spec in site.inputs])
+
+
+def why_declined(site: Site, kernel: Entry[Kernel]) -> str | None:
+    try:
+        return kernel.value.declines(site.params, site) if kernel.value.declines else None
+    except Exception as error:
+        raise blame(site, kernel.owner, "declines function", error)  # noqa: B904
+
+
+def _choose_kernel(site: Site, providers: Sequence[str]) -> tuple[str, Entry[Kernel]]:
+    for provider in (*providers, NUMPY):
+        kernel = find_kernel(site.params, provider, site.is_quantized)
+        if kernel and not why_declined(site, kernel):
+            return provider, kernel
+    raise UnsupportedError(f"{site}: {site.params.why_no_kernel or 'it has no numpy kernel'}")
+
+
+def _each_output(site: Site, result: Any) -> list[Any]:
+    """One item for each output of the node, which may leave out an operator's last ones."""
+    items = list(result) if isinstance(result, list | tuple) else [result]
+    if len(items) < len(site.outputs):
+        raise ModelError(f"it has {len(site.outputs)} outputs, but the operator gives {len(items)}")
+    return [np.asarray(i) if isinstance(i, np.generic) else i for i in items[: len(site.outputs)]]
+
+
+def _as_float(spec: TensorSpec) -> TensorSpec:
+    if spec.quant is None:
+        return spec
+    # Rules read only small operands; dequantising a weight for them would be wasted.
+    is_readable = spec.value is not None and spec.size <= 4096
+    value = spec.quant.dequantize(spec.value) if is_readable else None
+    return TensorSpec(spec.shape, FLOAT32, value, format=spec.format)
+
+
+def _quantized(spec: TensorSpec, declared: TensorSpec) -> TensorSpec:
+    if spec.dtype.kind == "f" and declared.is_quantized:
+        return labelled(spec.like(dtype=declared.dtype), declared)
+    if spec.dtype.kind == "f" and declared.dtype.kind in "iu" and declared.dtype.itemsize == 1:
+        raise ModelError(f"its inputs are quantised, but its {declared.dtype} output has no scale")
+    return TensorSpec(spec.shape, spec.dtype, spec.value, format=declared.format)

@@ -1,0 +1,171 @@
+"""An operator as the file states it: its type and raw attributes."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from opulate.schema import Record, ms_schema
+from opulate.schema.errors import ModelError
+from opulate.schema.idl import Field
+
+SCHEMA_VERSION = 2
+"""The 2 of MSL2."""
+
+CUSTOM_PREFIX = "Custom:"
+
+
+@dataclass(frozen=True, init=False)
+class Primitive:
+    """What a populator is given.
+
+    `attrs` has every field of the operator's table. An enum is its member's name, a vector a
+    tuple, a Vec2D a tuple of tuples, and an absent vector or string None. For a Custom operator,
+    `op` is "Custom:" and its type, and each attribute is bytes.
+    """
+
+    op: str
+    attrs: Mapping[str, Any]
+    version: int
+
+    def __init__(
+        self, op: str, attrs: Mapping[str, Any] | None = None, version: int = SCHEMA_VERSION
+    ) -> None:
+        """Check `attrs` against the schema, and fill in the fields that are left out."""
+        attrs = attrs or {}
+        if op.startswith(CUSTOM_PREFIX):
+            complete = {name: _custom_bytes(name, value) for name, value in attrs.items()}
+        else:
+            fields = _fields_of(op)
+            if unknown := attrs.keys() - fields.keys():
+                raise ModelError(f"{op} has no field {_suggest(min(unknown), fields)}")
+            complete = {
+                name: _normalise(field, attrs.get(name, field.default))
+                for name, field in fields.items()
+            }
+        object.__setattr__(self, "op", op)
+        object.__setattr__(self, "attrs", MappingProxyType(complete))
+        object.__setattr__(self, "version", version)
+
+    def __reduce__(self) -> tuple[type[Primitive], tuple[str, dict[str, Any], int]]:
+        return Primitive, (self.op, dict(self.attrs), self.version)
+
+    @property
+    def is_custom(self) -> bool:
+        return self.op.startswith(CUSTOM_PREFIX)
+
+    @classmethod
+    def from_record(cls, record: Record | None) -> Primitive:
+        tag = record["value_type"] if record else "NONE"
+        if record is None or tag == "NONE":
+            raise ModelError("it has no primitive, so no operator")
+        if isinstance(tag, int):
+            raise ModelError(f"unknown primitive type {tag}; is the file from a newer schema?")
+        table = record["value"] or {}
+        if tag == "Custom":
+            attrs = {a["name"] or "": _bytes_of(a["data"]) for a in table.get("attr") or ()}
+            return cls(CUSTOM_PREFIX + (table.get("type") or ""), attrs)
+        return cls(tag, {name: _without_vec2d(value) for name, value in table.items()})
+
+    def to_record(self) -> Record:
+        if self.is_custom:
+            attr = [{"name": name, "data": data} for name, data in self.attrs.items()]
+            table = {"type": self.op.removeprefix(CUSTOM_PREFIX), "attr": attr}
+            return {"value_type": "Custom", "value": table}
+        table = dict(self.attrs)
+        for name, field in _fields_of(self.op).items():
+            if field.type == "Vec2D" and (rows := self.attrs[name]) is not None:
+                table[name] = {"data": [{"data": row} for row in rows]}  # type: ignore[assignment]
+        return {"value_type": self.op, "value": table}
+
+
+def primitive_types() -> list[str]:
+    """The names in the schema's union of primitives."""
+    return [name for name in ms_schema().enums["PrimitiveType"].numbers if name != "NONE"]
+
+
+def check_op_name(op: str) -> None:
+    if not op.startswith(CUSTOM_PREFIX):
+        _fields_of(op)
+
+
+def _fields_of(op: str) -> dict[str, Field]:
+    schema = ms_schema()
+    if op in ("NONE", "Custom") or op not in schema.enums["PrimitiveType"].numbers:
+        known = [name for name in primitive_types() if name != "Custom"]
+        raise ModelError(
+            f"there is no primitive {_suggest(op, known)}; other operators are named 'Custom:TYPE'"
+        )
+    return schema.tables[op].fields
+
+
+def _suggest(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), 1, 0.45)
+    return f"{name!r} (did you mean {close[0]!r}?)" if close else repr(name)
+
+
+def _bytes_of(data: Any) -> bytes:
+    return b"" if data is None else bytes(data)
+
+
+def _without_vec2d(value: Any) -> Any:
+    return [row["data"] for row in value["data"] or ()] if isinstance(value, dict) else value
+
+
+def _custom_bytes(name: str, value: object) -> bytes:
+    """Bytes stay as they are. Numbers become decimal text, and lists of them comma-separated."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, bool):
+        return b"%d" % value
+    if isinstance(value, str | numbers.Real):
+        return str(value).encode()
+    if isinstance(value, list | tuple):
+        return b",".join(_custom_bytes(name, item) for item in value)
+    raise ModelError(f"{name}: expected bytes, text or numbers, found {type(value).__name__}")
+
+
+def _normalise(field: Field, value: Any) -> Any:
+    if value is None:
+        return field.default
+    try:
+        if field.type == "Vec2D":
+            rows = [value] if len(value) and isinstance(value[0], numbers.Real) else value
+            return tuple(None if row is None else _vector("int64", row) for row in rows)
+        if field.is_vector:
+            return _vector(field.type, value)
+        if field.enum and isinstance(value, str):
+            if value not in field.enum.numbers:
+                raise ModelError(f"{field.name}: no member {_suggest(value, field.enum.numbers)}")
+            return value
+        scalar = _scalar(field.type, value)
+    except (TypeError, ValueError, OverflowError, KeyError):
+        expected = f"a list of {field.type}" if field.is_vector else field.type
+        raise ModelError(f"{field.name}: expected {expected}, found {value!r}") from None
+    return field.enum.names.get(scalar, scalar) if field.enum else scalar
+
+
+def _vector(type_name: str, values: Any) -> tuple[Any, ...]:
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    return tuple(_scalar(type_name, value) for value in values)
+
+
+def _scalar(type_name: str, value: Any) -> Any:
+    if (type_name == "string") != isinstance(value, str):
+        raise TypeError
+    if type_name == "string":
+        return value
+    if type_name == "float32":
+        # The shortest text of the same float32, so that 0.1 is not 0.10000000149.
+        with np.errstate(over="ignore"):
+            return float(str(np.float32(float(value))))
+    converted = np.dtype(type_name).type(int(value)).item()
+    if converted != value:
+        raise ValueError
+    return converted

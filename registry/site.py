@@ -1,0 +1,108 @@
+"""What a provider is shown of one node, and what it may answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from opulate.registry.parameter import OpParameter
+from opulate.registry.specs import TensorSpec
+from opulate.schema.dtypes import Array
+
+T = TypeVar("T")
+
+Call: TypeAlias = Callable[[], object]
+"""A step bound to its buffers, ready to run."""
+
+
+class Decline(Exception):
+    """Raised by a prepare step to leave a node to the next provider. The text says why."""
+
+
+class Border(NamedTuple):
+    """Elements around each side of a plane."""
+
+    top: int = 0
+    right: int = 0
+    bottom: int = 0
+    left: int = 0
+
+    def union(self, other: Border) -> Border:
+        return Border(*map(max, self, other))
+
+
+@dataclass(eq=False)
+class Surroundings:
+    """What the sites of one plan share."""
+
+    threads: int = 1
+    is_settled: bool = True
+    """False where shapes may differ on every run, so that costly preparation would not pay."""
+    readers: Mapping[TensorSpec, Sequence[Site]] = field(default_factory=dict)
+    cache: dict[Hashable, tuple[object, Any]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Site:
+    """One node, with the exact shapes and types at which it is about to run.
+
+    Two sites that use the same tensor hold the same `TensorSpec` object.
+    """
+
+    name: str
+    op: str
+    params: OpParameter
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    """While the shape rule runs: what the file declares, of which only the count is binding."""
+    is_quantized: bool = False
+    """Whether the node maps quantised integers to quantised integers."""
+    position: int = 0
+    """Its place in the order of execution."""
+    plan: Surroundings = field(default_factory=Surroundings, repr=False)
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.op})"
+
+    def readers(self, tensor: TensorSpec) -> Sequence[Site] | None:
+        """The sites that read `tensor`, or None if it must be stored and cannot be fused away."""
+        return self.plan.readers.get(tensor)
+
+    def packed(self, constant: Array, key: Hashable, pack: Callable[[], T]) -> T:
+        """`pack()`, computed once for `constant` and `key`, however many plans ask."""
+        cache_key = id(constant), key
+        if cache_key not in self.plan.cache:
+            self.plan.cache[cache_key] = constant, pack()  # holding the array pins its id
+        result: T = self.plan.cache[cache_key][1]
+        return result
+
+
+class Buffers(NamedTuple):
+    """The memory that the plan gives a step. It stays in place from run to run."""
+
+    inputs: Sequence[Array]
+    """With the border that the step asked for, if any."""
+    outputs: Sequence[Array]
+    scratch: Array
+    """Bytes that other steps overwrite between runs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A prepared kernel that works in the plan's own buffers.
+
+    Buffers are contiguous, except that a 4-D one may be the inside of a bordered one, with gaps
+    between its rows and images.
+    """
+
+    bind: Callable[[Buffers], Call]
+    inputs: Sequence[TensorSpec] | None = None
+    """What it reads when it runs, if not the site's inputs: packed constants are left out."""
+    fused: Sequence[Site] = ()
+    """Later sites whose work it does too, in order. Its outputs are then the last one's."""
+    borders: Mapping[int, Border] = field(default_factory=dict)
+    """Room around the H and W of inputs, by position. The step fills it before it reads it."""
+    scratch_bytes: int = 0
+    only_reshapes: bool = False
+    """Whether the step can be skipped if its output shares the memory of its first input."""

@@ -1,0 +1,132 @@
+"""What is known of a tensor before it is computed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from opulate.schema.dtypes import FLOAT32, INT8, OBJECT, UINT8, Array, DType, Shape
+
+DYNAMIC_INT8: DType = np.dtype([("q", "i1"), ("zero_point", "i2"), ("scale", "f4")], align=True)
+"""int8 whose quantisation exists only at run time, so each element carries it along."""
+
+
+class ValueNeeded(Exception):
+    """A shape rule cannot answer until the graph runs.
+
+    It is then asked again, with the values of all inputs. If it raises this once more, because
+    only the kernel's own work would tell, the shapes come from the kernel.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """real = (q - zero_point) * scale: one pair for the tensor, or one per index of `axis`."""
+
+    scale: Array
+    zero_point: Array
+    axis: int | None = None
+
+    @classmethod
+    def per_tensor(cls, scale: float, zero_point: int = 0) -> Quantization:
+        return cls(np.array([scale], np.float64), np.array([zero_point], np.int32))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Quantization) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[object, ...]:
+        return tuple(self.scale.tolist()), tuple(self.zero_point.tolist()), self.axis
+
+    def aligned(self, per_channel: Array, rank: int) -> Array:
+        """`per_channel`, shaped to broadcast against the tensor."""
+        if self.axis is None:
+            return per_channel.reshape(())
+        return per_channel.reshape(-1, *[1] * (rank - 1 - self.axis % rank))
+
+    def dequantize(self, q: Array) -> Array:
+        steps = q.astype(FLOAT32) - self.aligned(self.zero_point, q.ndim).astype(FLOAT32)
+        return np.asarray(steps * self.aligned(self.scale, q.ndim).astype(FLOAT32))
+
+    def quantize(self, real: Array, dtype: npt.DTypeLike = INT8) -> Array:
+        """Round halves away from zero, as MindSpore Lite does, and saturate. NaN counts as 0."""
+        steps = np.nan_to_num(real / self.aligned(self.scale, real.ndim))
+        q = np.trunc(steps + np.copysign(0.5, steps)) + self.aligned(self.zero_point, real.ndim)
+        bounds = np.iinfo(np.dtype(dtype).name)
+        return np.asarray(q.clip(bounds.min, bounds.max)).astype(dtype)
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class TensorSpec:
+    """A tensor's exact shape and type, and its value if that is already known."""
+
+    shape: Shape
+    dtype: DType
+    value: Any = field(repr=False)
+    quant: Quantization | None = field(repr=False)
+    format: str = field(repr=False)
+    """The file's layout label, such as "NHWC"."""
+
+    def __init__(
+        self,
+        shape: Any,
+        dtype: npt.DTypeLike = FLOAT32,
+        value: Any = None,
+        quant: Quantization | None = None,
+        format: str = "NHWC",
+    ) -> None:
+        self.__dict__.update(
+            shape=tuple(map(int, shape)),
+            dtype=np.dtype(dtype),
+            value=value,
+            quant=quant,
+            format=format,
+        )
+
+    @classmethod
+    def of(cls, value: Any) -> TensorSpec:
+        """The spec of a known value. One that is no array counts as a scalar object."""
+        if isinstance(value, np.ndarray):
+            return cls(value.shape, value.dtype, value)
+        return cls((), OBJECT, value)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.quant is not None and self.dtype in (INT8, UINT8)
+
+    def require_value(self) -> Array:
+        """The value, for a shape rule whose answer depends on it."""
+        if self.value is None:
+            raise ValueNeeded
+        value: Array = self.value
+        return value
+
+    def like(self, shape: Any = None, dtype: npt.DTypeLike | None = None) -> TensorSpec:
+        """The spec of a result with this shape and type, except as given."""
+        return TensorSpec(
+            self.shape if shape is None else shape, self.dtype if dtype is None else dtype
+        )
+
+    def with_value(self, value: Any) -> TensorSpec:
+        return TensorSpec(self.shape, self.dtype, value, self.quant, self.format)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
