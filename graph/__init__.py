@@ -1,0 +1,9 @@
+"""Models in memory: load, check, build, edit and save them."""
+
+from opulate.graph.builder import Builder
+from opulate.graph.decode import load
+from opulate.graph.model import Model, Subgraph
+from opulate.graph.node import Node
+from opulate.graph.tensor import QuantParam, Tensor
+
+__all__ = ["Builder", "Model", "Node", "QuantParam", "Subgraph", "Tensor", "load"]

@@ -1,0 +1,155 @@
+"""A .ms file to a `Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opulate.graph.external import ExternalFiles
+from opulate.graph.model import Model, Subgraph
+from opulate.graph.node import Node
+from opulate.graph.storage import Stored
+from opulate.graph.tensor import QuantParam, Tensor
+from opulate.graph.validate import collecting, find_problems, raise_problems
+from opulate.registry import Primitive
+from opulate.schema import Document, Record, ms_schema, read
+from opulate.schema.dtypes import TENSOR_LIST_ID, dtype_of
+from opulate.schema.errors import (
+    FormatError,
+    ModelError,
+    OpulateError,
+    UnsupportedError,
+    located,
+    printable,
+)
+from opulate.schema.files import Source, describe_foreign, file_kind, read_source
+from opulate.schema.limits import Limits
+
+T = TypeVar("T")
+
+UNREADABLE = Primitive("Custom:<unreadable>")
+"""Stands in for a primitive that is at fault, so that the rest of a file can still be checked."""
+
+_NO_BYTES = np.frombuffer(b"", np.uint8)
+
+
+def load(source: Source, *, limits: Limits | None = None) -> Model:
+    """Read and validate a .ms model from a path or from bytes. Weights are read-only views."""
+    model, problems = load_leniently(source, limits)
+    raise_problems(problems, model.source)
+    return model
+
+
+def load_leniently(
+    source: Source, limits: Limits | None = None
+) -> tuple[Model, list[OpulateError]]:
+    """As much of the model as can be read, and all that is wrong with it."""
+    data, path = read_source(source)
+    limits = limits or Limits()
+    with located(printable(str(path or ""))), limits.in_force():
+        if file_kind(data) != "ms":
+            raise FormatError(describe_foreign(data))
+        model, problems = decode_model(read(ms_schema(), data), path.parent if path else None)
+    model.source, model.limits = str(path or ""), limits
+    return model, problems + find_problems(model)
+
+
+def decode_model(document: Document, folder: Path | None) -> tuple[Model, list[OpulateError]]:
+    """The model in `document`, and the faults met on the way. External data is in `folder`."""
+    decoder = _Decoder(ExternalFiles(folder))
+    model = decoder.model(document.root)
+    model._unkept = (*document.unknown_fields, *decoder.unkept)
+    return model, decoder.problems
+
+
+class _Decoder:
+    def __init__(self, external: ExternalFiles) -> None:
+        self.external = external
+        self.problems: list[OpulateError] = []
+        self.unkept: list[str] = []
+        self.tensors: list[Tensor] = []
+        self.nodes: list[Node] = []
+
+    def model(self, root: Record) -> Model:
+        if root["obfuscate"]:
+            raise UnsupportedError("the model is obfuscated; only its owner's runtime can read it")
+        self.tensors = [self.tensor(record) for record in root["allTensors"] or ()]
+        self.nodes = [self.node(record) for record in root["nodes"] or ()]
+        inputs = self.pick(self.tensors, root["inputIndex"], "the model's input: tensor")
+        outputs = self.pick(self.tensors, root["outputIndex"], "the model's output: tensor")
+        model = Model(inputs, outputs, self.nodes, name=root["name"] or "")
+        if root["subGraph"]:
+            model.subgraphs = [self.subgraph(record) for record in root["subGraph"]]
+            model.inputs = inputs
+        elif root["subGraph"] is not None:
+            self.problems.append(ModelError("the list of subgraphs is present, but empty"))
+        model.version = root["version"]
+        model._wire = {key: root[key] for key in ("fmkType", "mempoolSize", "obfMetaData")}
+        used = {*model.nodes, *model.tensors}
+        model._unused_nodes = [node for node in self.nodes if node not in used]
+        model._unused_tensors = [tensor for tensor in self.tensors if tensor not in used]
+        return model
+
+    def subgraph(self, record: Record) -> Subgraph:
+        place = f"subgraph {record['name'] or ''!r}"
+        return Subgraph(
+            record["name"] or "",
+            self.pick(self.tensors, record["inputIndices"], f"{place}: input tensor"),
+            self.pick(self.tensors, record["outputIndices"], f"{place}: output tensor"),
+            self.pick(self.nodes, record["nodeIndices"], f"{place}: node"),
+        )
+
+    def node(self, record: Record) -> Node:
+        node = Node(UNREADABLE, name=record["name"] or "", quant_type=record["quantType"])
+        node._device_type = record["deviceType"]
+        with collecting(self.problems, f"node {node.name!r}"):
+            node.primitive = Primitive.from_record(record["primitive"])
+            table = record["primitive"]["value"] or {}
+            if node.primitive.is_custom and len(table.get("attr") or ()) > len(
+                node.primitive.attrs
+            ):
+                self.unkept.append(f"the repeated attribute names of {node}")
+        node.inputs = self.pick(self.tensors, record["inputIndex"], f"{node}: input tensor")
+        node.outputs = self.pick(self.tensors, record["outputIndex"], f"{node}: output tensor")
+        return node
+
+    def tensor(self, record: Record) -> Tensor:
+        dims = record["dims"]
+        tensor = Tensor(
+            record["name"] or "",
+            () if dims is None else dims.tolist(),
+            format=record["format"],
+            quant=tuple(QuantParam(*entry.values()) for entry in record["quantParams"] or ()),
+        )
+        tensor._wire = {key: record[key] for key in ("nodeType", "dataType", "refCount", "offset")}
+        with collecting(self.problems, str(tensor)):
+            tensor.dtype = dtype_of(record["dataType"])
+            tensor.stored = self.stored(record, tensor)
+        return tensor
+
+    def stored(self, record: Record, tensor: Tensor) -> Stored | None:
+        raw = record["data"]
+        if raw is None or not raw.size:
+            raw = self.external.read(record["externalData"]) if record["externalData"] else None
+        if record["dataType"] == TENSOR_LIST_ID:
+            return None if raw is None else Stored(raw, is_description=True)
+        if raw is None:
+            is_empty_constant = 0 in tensor.shape and record["data"] is not None
+            return Stored(_NO_BYTES) if is_empty_constant and record["nodeType"] == 0 else None
+        clusters = record["quantClusters"]
+        return Stored(
+            raw,
+            record["weightQuantCompressType"],
+            record["enableHuffmanCode"],
+            clusters if clusters is not None and clusters.size else None,
+        )
+
+    def pick(self, items: Sequence[T], indices: Any, what: str) -> list[T]:
+        wanted = [] if indices is None else indices.tolist()
+        if max(wanted, default=-1) >= len(items):
+            fault = f"{what} index {max(wanted)} is out of range: there are {len(items)}"
+            self.problems.append(ModelError(fault))
+        return [items[index] for index in wanted if index < len(items)]

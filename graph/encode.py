@@ -1,0 +1,100 @@
+"""A `Model` to a .ms file."""
+
+from __future__ import annotations
+
+from opulate.graph.model import Model, Subgraph
+from opulate.graph.node import Node
+from opulate.graph.tensor import Tensor
+from opulate.schema import Record, ms_schema, write
+from opulate.schema.dtypes import TENSOR_LIST_ID, dtype_of, type_id_of
+from opulate.schema.errors import UnsupportedError, located, printable
+
+_CONSTANT, _COMPUTED = 0, 2
+
+
+def encode_model(model: Model) -> bytes:
+    return write(ms_schema(), model_record(model))
+
+
+def model_record(model: Model) -> Record:
+    """The root record of a valid model."""
+    model.validate()
+    if model._unkept:
+        with located(printable(model.source)):
+            raise UnsupportedError(
+                f"saving would lose what opulate's schema cannot hold: {', '.join(model._unkept)}"
+            )
+    nodes = [*model.nodes, *model._unused_nodes]
+    tensors = [*model.tensors, *model._unused_tensors]
+    tensors += [tensor for node in model._unused_nodes for tensor in node.inputs + node.outputs]
+    tensor_index = {tensor: index for index, tensor in enumerate(dict.fromkeys(tensors))}
+    node_index = {node: index for index, node in enumerate(nodes)}
+
+    def indices(tensors: list[Tensor]) -> list[int]:
+        return [tensor_index[tensor] for tensor in tensors]
+
+    def subgraph_record(graph: Subgraph) -> Record:
+        used = graph.inputs + [t for node in graph.nodes for t in node.inputs + node.outputs]
+        outputs = _entry_outputs(model) if graph is model.subgraphs[0] else graph.outputs
+        return {
+            "name": graph.name,
+            "inputIndices": indices(graph.inputs),
+            "outputIndices": indices(outputs),
+            "nodeIndices": [node_index[node] for node in graph.nodes],
+            "tensorIndices": sorted(set(indices(used + outputs))),
+        }
+
+    def node_record(node: Node) -> Record:
+        return {
+            "name": node.name,
+            "primitive": node.primitive.to_record(),
+            "inputIndex": indices(node.inputs),
+            "outputIndex": indices(node.outputs),
+            "quantType": node.quant_type,
+            "deviceType": node._device_type,
+        }
+
+    return model._wire | {
+        "name": model.name or None,
+        "version": model.version,
+        "inputIndex": indices(model.inputs),
+        "outputIndex": indices(model.outputs),
+        "nodes": [node_record(node) for node in nodes],
+        "allTensors": [_tensor_record(tensor) for tensor in tensor_index],
+        "subGraph": [subgraph_record(graph) for graph in model.subgraphs],
+    }
+
+
+def _entry_outputs(model: Model) -> list[Tensor]:
+    """The model's outputs, unless another subgraph computes them: then the entry's last call's."""
+    elsewhere = {t for graph in model.subgraphs[1:] for node in graph.nodes for t in node.outputs}
+    elsewhere.update(tensor for graph in model.subgraphs[1:] for tensor in graph.inputs)
+    entry = model.subgraphs[0]
+    here = {*entry.inputs, *(tensor for node in entry.nodes for tensor in node.outputs)}
+    if entry.nodes and (elsewhere - here).intersection(model.outputs):
+        return entry.nodes[-1].outputs
+    return model.outputs
+
+
+def _tensor_record(tensor: Tensor) -> Record:
+    quant_fields = ms_schema().tables["QuantParam"].fields
+    stored = tensor.stored
+    record = {"nodeType": _CONSTANT if tensor.is_constant else _COMPUTED} | tensor._wire
+    with located(str(tensor)):
+        if stored and stored.is_description:
+            record["dataType"] = TENSOR_LIST_ID
+        elif "dataType" not in record or dtype_of(record["dataType"]) != tensor.dtype:
+            record["dataType"] = type_id_of(tensor.dtype)
+    labels = {
+        "name": tensor.name or None,
+        "dims": list(tensor.shape),
+        "format": tensor.format,
+        "quantParams": [dict(zip(quant_fields, q, strict=True)) for q in tensor.quant] or None,
+    }
+    contents = stored and {
+        "data": stored.raw,
+        "weightQuantCompressType": stored.compression,
+        "enableHuffmanCode": stored.is_huffman_coded,
+        "quantClusters": stored.clusters,
+    }
+    return record | labels | (contents or {})

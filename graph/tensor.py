@@ -1,0 +1,106 @@
+"""A value in a model: an input, a constant, or the result of a node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from opulate.graph import storage
+from opulate.graph.storage import Stored
+from opulate.schema.dtypes import FLOAT32, OBJECT, Array, DType, Shape
+from opulate.schema.errors import located
+
+
+class QuantParam(NamedTuple):
+    """One quantisation entry: of a whole tensor, or of one channel. The order is the schema's."""
+
+    scale: float = 1.0
+    zero_point: int = 0
+    min: float = 0.0
+    max: float = 0.0
+    narrow_range: bool = True
+    num_bits: int = 8
+    inited: bool = False
+    var_corr: float = 1.0
+    mean_corr: float = 0.0
+    dst_dtype: int = 32
+    round_type: int = 1
+    multiplier: int = 1
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    """Nodes refer to tensors by identity, so names may be empty or repeated."""
+
+    name: str = ""
+    shape: Shape = ()
+    """-1 where dynamic. Shape and type of a computed tensor are only hints."""
+    dtype: DType = FLOAT32
+    format: str = field(default="NHWC", kw_only=True)
+    """A layout label, which never moves data."""
+    quant: tuple[QuantParam, ...] = field(default=(), kw_only=True)
+    stored: Stored | None = field(default=None, kw_only=True)
+    """The file's bytes for `data`, perhaps compressed."""
+    _wire: dict[str, Any] = field(default_factory=dict, init=False)
+    """Fields that mean nothing to opulate, kept so that saving loses nothing."""
+
+    def __post_init__(self) -> None:
+        self.shape = tuple(map(int, self.shape))
+        self.dtype = np.dtype(self.dtype)
+
+    @classmethod
+    def constant(
+        cls, data: npt.ArrayLike, name: str = "", *, quant: Iterable[QuantParam] = ()
+    ) -> Tensor:
+        """A constant that holds a copy of `data`. Python numbers become float32 or int32."""
+        tensor = cls(name)
+        tensor.data = data
+        tensor.quant = tuple(quant)
+        return tensor
+
+    @property
+    def is_constant(self) -> bool:
+        return self.stored is not None and not self.stored.is_description
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def data(self) -> Array | None:
+        """A constant's values, read-only: decompressed, but not dequantised.
+
+        Assigning replaces the values, shape and type. New floats drop the quantisation entries
+        of old integers.
+        """
+        if self.stored is None or self.stored.is_description:
+            return None
+        with located(str(self)):
+            return storage.decode(self.stored, self.shape, self.dtype, self.quant)
+
+    @data.setter
+    def data(self, values: npt.ArrayLike) -> None:
+        with located(str(self)):
+            array = storage.as_storable(values)
+            self.stored = storage.encode(array)
+        if array.dtype != self.dtype:
+            self.quant = ()
+            self._wire.pop("dataType", None)
+        # The new bytes are not packed, and a reader would take any other width to mean they are.
+        bits = 8 * array.dtype.itemsize
+        self.quant = tuple(entry._replace(num_bits=bits) for entry in self.quant)
+        self.shape, self.dtype = array.shape, array.dtype
+        self._wire.pop("nodeType", None)
+
+    def __str__(self) -> str:
+        return f"tensor {self.name!r}" if self.name else "an unnamed tensor"
+
+    def __repr__(self) -> str:
+        dtype = "object" if self.dtype == OBJECT else self.dtype
+        kind = ", constant" if self.is_constant else ""
+        return f"Tensor({self.name!r}, {dtype}{list(self.shape)}{kind})"

@@ -1,0 +1,108 @@
+"""The checks that need no shapes: structure, parameters and the sizes of constants."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from opulate.graph import storage
+from opulate.graph.model import Model, Subgraph
+from opulate.graph.node import Node
+from opulate.graph.tensor import Tensor
+from opulate.registry.dispatch import check_input_count
+from opulate.schema.errors import ModelError, OpulateError, located, printable
+from opulate.schema.limits import current_limits
+
+_SHOWN = 5
+
+
+@contextmanager
+def collecting(problems: list[OpulateError], place: str = "") -> Iterator[None]:
+    """Note an error in `problems` and carry on, so that all are reported at once."""
+    try:
+        yield
+    except OpulateError as error:
+        error.locate(place)
+        problems.append(error)
+
+
+def raise_problems(problems: Sequence[OpulateError], source: str) -> None:
+    if not problems:
+        return
+    message = "; ".join(map(str, problems[:_SHOWN]))
+    if len(problems) > _SHOWN:
+        message += f"; and {len(problems) - _SHOWN} more, which `opulate check` lists"
+    with located(printable(source)):
+        raise type(problems[0])(message)
+
+
+def find_problems(model: Model) -> list[OpulateError]:
+    problems: list[OpulateError] = []
+    with model.limits.in_force():
+        _check_tensors(model, problems)
+        for node in model.nodes:
+            with collecting(problems):
+                _check_node(node, model)
+    filled: set[Tensor] = set()
+    for graph in model.subgraphs:
+        filled |= _check_dataflow(graph, problems)
+    if not model.outputs:
+        problems.append(ModelError("the model has no outputs"))
+    problems += [
+        ModelError(f"the output {tensor} has no data, and no node computes it")
+        for tensor in model.outputs
+        if tensor not in filled and not tensor.is_constant
+    ]
+    return problems
+
+
+def _check_tensors(model: Model, problems: list[OpulateError]) -> None:
+    decompressed = 0
+    for tensor in model.tensors:
+        with collecting(problems, str(tensor)):
+            current_limits().check("max_rank", len(tensor.shape), "the rank")
+            if tensor.stored and tensor.is_constant:
+                storage.check(tensor.stored, tensor.shape, tensor.dtype, tensor.quant)
+                if storage.is_compressed(tensor.stored, tensor.dtype, tensor.quant):
+                    decompressed += tensor.size * tensor.dtype.itemsize
+    with collecting(problems):
+        what = "the size in bytes of the decompressed weights"
+        current_limits().check("max_decompressed_bytes", decompressed, what)
+    problems += [
+        ModelError(f"the input {t} has the shape {list(t.shape)}; only -1 may be negative")
+        for t in model.inputs
+        if min(t.shape, default=0) < -1
+    ]
+
+
+def _check_node(node: Node, model: Model) -> None:
+    params = node.params
+    with located(str(node)):
+        check_input_count(params, len(node.inputs))
+        for index in params.called_subgraphs():
+            if not 0 <= index < len(model.subgraphs):
+                raise ModelError(
+                    f"subgraph index {index} is out of range: there are {len(model.subgraphs)}"
+                )
+
+
+def _check_dataflow(graph: Subgraph, problems: list[OpulateError]) -> set[Tensor]:
+    """Check that each tensor is filled once, before it is read. Return those that are filled."""
+    filled = set(graph.inputs)
+    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+    for node in graph.nodes:
+        for tensor in node.inputs:
+            if tensor in filled or (tensor.stored and tensor not in producers):
+                continue
+            if tensor in producers:
+                fault = f"before {producers[tensor]} computes it: a cycle, or the wrong order"
+            else:
+                fault = "which has no data, and which no node computes"
+            problems.append(ModelError(f"{node}: it reads {tensor}, {fault}"))
+        for tensor in node.outputs:
+            if tensor in filled or tensor.is_constant:
+                problems.append(
+                    ModelError(f"{node}: it writes {tensor}, which already has a value")
+                )
+            filled.add(tensor)
+    return filled
