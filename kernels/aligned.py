@@ -1,0 +1,27 @@
+"""Arrays that start on a cache line, so that no vector load straddles two."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import numpy.typing as npt
+
+from opulate.schema.dtypes import Array, Shape
+from opulate.schema.limits import current_limits
+
+ALIGNMENT = 64
+
+
+def aligned_zeros(shape: Shape, dtype: npt.DTypeLike) -> Array:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    current_limits().check("max_memory_bytes", size, f"the size in bytes of shape {list(shape)}")
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: Array, dtype: npt.DTypeLike | None = None) -> Array:
+    copy = aligned_zeros(array.shape, array.dtype if dtype is None else dtype)
+    copy[...] = array
+    return copy

@@ -1,0 +1,141 @@
+"""Running stages and subgraph calls in a loop, so that a model's loops need no stack."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opulate.graph import Model, Tensor
+from opulate.registry import Closure, Invoke
+from opulate.runtime.schedule import Scheduler
+from opulate.runtime.select import read_only
+from opulate.runtime.stages import Stage, Stages
+from opulate.runtime.watch import Watcher
+from opulate.schema.errors import ModelError, located
+from opulate.schema.limits import current_limits
+
+
+@dataclass
+class _Frame:
+    stages: Stages
+    values: dict[Tensor, Any] = field(default_factory=dict)
+    stage: Stage | None = None
+
+    def receive(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
+        """Take in the subgraph's inputs or an unplanned node's outputs, and move on a stage."""
+        if self.stage:
+            self.values = {tensor: self.values[tensor] for tensor in self.stage.live}
+        self.values.update(zip(tensors, values, strict=False))
+        self.stage = self.stages.after(self.stage, tensors, values)
+
+
+class Executor:
+    """Computes one list of tensors from a model's inputs."""
+
+    def __init__(
+        self,
+        model: Model,
+        wanted: Sequence[Tensor],
+        scheduler: Scheduler,
+        lock: threading.RLock,
+        *,
+        fuse: bool,
+    ) -> None:
+        self.wanted, self.tracer = wanted, scheduler.tracer
+        self.graphs = [
+            Stages(
+                graph,
+                [*wanted, *graph.outputs] if index else wanted,
+                scheduler,
+                lock,
+                fuse=fuse,
+                is_entry=index == 0,
+            )
+            for index, graph in enumerate(model.subgraphs)
+        ]
+
+    def plan(self, inputs: Sequence[Any]) -> None:
+        """Plan the first stage now rather than on the first run."""
+        self._enter(Closure(0, tuple(inputs)))
+
+    def run(self, inputs: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
+        found: dict[Tensor, Any] = {}
+        frame, waiting, calls = self._enter(Closure(0, tuple(inputs))), [], 0
+        entry_call: Sequence[Tensor] = ()
+        while True:
+            invoke = self._advance(frame, watcher)
+            found.update((t, frame.values[t]) for t in self.wanted if t in frame.values)
+            stage = frame.stage
+            if invoke and stage and stage.last_node:
+                calls += 1
+                if not invoke.is_tail_call or stage.end < len(frame.stages.graph.nodes):
+                    waiting.append(frame)
+                elif frame.stages.is_entry:
+                    entry_call = stage.last_node.outputs
+                self._check_progress(stage, calls, len(waiting))
+                frame = self._enter(invoke.closure)
+                continue
+            returned = [] if frame.stages.is_entry else frame.stages.graph.outputs
+            results = [self._value(tensor, frame.values) for tensor in returned]
+            if not waiting:
+                found = dict(zip(entry_call, results, strict=False)) | found
+                return [self._value(tensor, found) for tensor in self.wanted]
+            frame = waiting.pop()
+            assert frame.stage and frame.stage.last_node
+            frame.receive(frame.stage.last_node.outputs, results)
+
+    def _check_progress(self, stage: Stage, calls: int, depth: int) -> None:
+        limits = current_limits()
+        if calls > limits.max_calls or depth > limits.max_call_depth:
+            with located(str(stage.last_node)):
+                limits.check("max_calls", calls, "an endless loop? The number of subgraph calls")
+                limits.check("max_call_depth", depth, "the depth of subgraph calls")
+
+    def _value(self, tensor: Tensor, values: dict[Tensor, Any]) -> Any:
+        return values[tensor] if tensor in values else self.tracer.constant_output(tensor).value
+
+    def _enter(self, closure: Closure) -> _Frame:
+        if not 0 <= closure.subgraph < len(self.graphs):
+            raise ModelError(f"subgraph index {closure.subgraph} is out of range")
+        frame = _Frame(self.graphs[closure.subgraph])
+        graph = frame.stages.graph
+        if len(closure.arguments) != len(graph.inputs):
+            raise ModelError(
+                f"subgraph {graph.name!r} has {len(graph.inputs)} inputs, "
+                f"but is called with {len(closure.arguments)}"
+            )
+        frame.receive(graph.inputs, closure.arguments)
+        return frame
+
+    def _advance(self, frame: _Frame, watcher: Watcher | None) -> Invoke | None:
+        """Run the frame until it ends, or calls a subgraph."""
+        while True:
+            stage, values = frame.stage, frame.values
+            assert stage
+            values.update(stage.constants)
+            if watcher:
+                watcher.begin(stage)
+            if stage.program:
+                inputs = [values[tensor] for tensor in stage.inputs]
+                watch = partial(watcher.step, stage) if watcher else None
+                outputs = stage.program.run(inputs, watch)
+                values.update(zip(stage.outputs, outputs, strict=True))
+            node, evaluator = stage.last_node, stage.evaluator
+            if node is None or evaluator is None:
+                return None
+            operands = zip(node.inputs, evaluator.site.inputs, strict=True)
+            inputs = [_protected(values.get(tensor, spec.value)) for tensor, spec in operands]
+            result = watcher.unplanned(node, evaluator, inputs) if watcher else evaluator(inputs)
+            if isinstance(result, Invoke):
+                return result
+            frame.receive(node.outputs, [_protected(value) for value in result])
+
+
+def _protected(value: Any) -> Any:
+    """Keep a kernel from changing its inputs, and a caller from changing what a kernel keeps."""
+    return read_only(value) if isinstance(value, np.ndarray) and value.flags.writeable else value

@@ -1,0 +1,158 @@
+"""The memory plan: one arena, in which tensors that are not alive together share space."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opulate.kernels.aligned import ALIGNMENT, aligned_zeros
+from opulate.registry import Border, Buffers, TensorSpec
+from opulate.runtime.select import Choice
+from opulate.schema.dtypes import UINT8, Array, Shape
+from opulate.schema.limits import current_limits
+
+_NO_BORDER = Border()
+
+
+@dataclass(eq=False)
+class _Block:
+    size: int
+    first: int
+    last: int
+    offset: int = 0
+
+
+class MemoryPlan:
+    """Where each tensor of a run of steps lives. Constants stay where they are."""
+
+    def __init__(
+        self,
+        choices: Sequence[Choice],
+        inputs: Iterable[TensorSpec],
+        outputs: Collection[TensorSpec],
+    ) -> None:
+        self.borders: dict[TensorSpec, Border] = {}
+        for choice in choices:
+            for position, border in choice.step.borders.items():
+                spec = choice.inputs[position]
+                self.borders[spec] = border.union(self.borders.get(spec, _NO_BORDER))
+
+        self.skipped: set[Choice] = set()
+        """Steps that only reshape, and whose output shares their input's block."""
+        self.blocks = {spec: _Block(self._size(spec), -1, -1) for spec in inputs}
+        self.scratch: dict[Choice, _Block] = {}
+        for time, choice in enumerate(choices):
+            self._place(choice, time)
+        for spec in outputs:
+            self.blocks[spec].last = len(choices)
+
+        self.size = _assign_offsets(dict.fromkeys([*self.blocks.values(), *self.scratch.values()]))
+        current_limits().check("max_memory_bytes", self.size, "the size in bytes of its buffers")
+
+    def _place(self, choice: Choice, time: int) -> None:
+        for spec in choice.inputs:
+            if spec.value is None:
+                self.blocks[spec].last = time
+        if choice.step.only_reshapes:
+            source, result = choice.inputs[0], choice.outputs[0]
+            if source.value is None and not any(any(self.border(s)) for s in (source, result)):
+                self.blocks[result] = self.blocks[source]
+                self.skipped.add(choice)
+                return
+        for spec in choice.outputs:
+            self.blocks[spec] = _Block(self._size(spec), time, time)
+        self.scratch[choice] = _Block(choice.step.scratch_bytes, time, time)
+
+    def border(self, spec: TensorSpec) -> Border:
+        return self.borders.get(spec, _NO_BORDER)
+
+    def _size(self, spec: TensorSpec) -> int:
+        return math.prod(_bordered(spec.shape, self.border(spec))) * spec.dtype.itemsize
+
+
+class Arena:
+    """Memory laid out by a plan."""
+
+    def __init__(self, plan: MemoryPlan) -> None:
+        self.plan = plan
+        self.bytes = aligned_zeros((plan.size,), UINT8)
+
+    def buffers(self, choice: Choice) -> Buffers:
+        borders = choice.step.borders
+        inputs = [self.view(s, borders.get(i, _NO_BORDER)) for i, s in enumerate(choice.inputs)]
+        outputs = [self.view(spec) for spec in choice.outputs]
+        return Buffers(inputs, outputs, self._bytes_of(self.plan.scratch[choice]))
+
+    def view(self, spec: TensorSpec, border: Border = _NO_BORDER) -> Array:
+        """The tensor, with as much of the room around it as `border` asks for."""
+        if spec.value is not None:
+            top, right, bottom, left = border
+            widths = (0, 0), (top, bottom), (left, right), (0, 0)
+            return np.pad(spec.value, widths) if any(border) else np.asarray(spec.value, order="C")
+        room = self.plan.border(spec)
+        shape = _bordered(spec.shape, room)
+        whole = self._bytes_of(self.plan.blocks[spec]).view(spec.dtype).reshape(shape)
+        if room == border:
+            return whole
+        top, left = room.top - border.top, room.left - border.left
+        _, height, width, _ = _bordered(spec.shape, border)
+        return whole[:, top : top + height, left : left + width]
+
+    def _bytes_of(self, block: _Block) -> Array:
+        return self.bytes[block.offset : block.offset + block.size]
+
+
+def _bordered(shape: Shape, border: Border) -> Shape:
+    if not any(border):
+        return shape
+    batch, height, width, channels = shape
+    return batch, border.top + height + border.bottom, border.left + width + border.right, channels
+
+
+def _assign_offsets(blocks: Iterable[_Block]) -> int:
+    """Give each block the lowest gap that holds it while it lives. Return the arena's size."""
+    born, dying = defaultdict(list), defaultdict(list)
+    for block in blocks:
+        if block.size:
+            born[block.first].append(block)
+            dying[block.last].append(block)
+    gaps, size = _Gaps(), 0
+    for time in sorted(born.keys() | dying.keys()):
+        for block in born[time]:
+            block.offset = gaps.take(_rounded(block.size))
+            size = max(size, block.offset + _rounded(block.size))
+        for block in dying[time]:
+            gaps.give_back(block.offset, block.offset + _rounded(block.size))
+    return size
+
+
+def _rounded(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class _Gaps:
+    """Free spans of an endless arena, in order and never adjacent."""
+
+    def __init__(self) -> None:
+        self.spans = [(0, 1 << 200)]
+
+    def take(self, size: int) -> int:
+        index = next(i for i, (start, end) in enumerate(self.spans) if end - start >= size)
+        start, end = self.spans[index]
+        self.spans[index : index + 1] = [(start + size, end)] if start + size < end else []
+        return start
+
+    def give_back(self, start: int, end: int) -> None:
+        low = high = bisect.bisect(self.spans, (start, end))
+        if low and self.spans[low - 1][1] == start:
+            low -= 1
+            start = self.spans[low][0]
+        if self.spans[high][0] == end:
+            end = self.spans[high][1]
+            high += 1
+        self.spans[low:high] = [(start, end)]

@@ -1,0 +1,112 @@
+"""From sites to a program: fusion, the choice of providers, and running a batch by samples."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from opulate.graph.trace import Tracer
+from opulate.registry import Provider, Site, TensorSpec
+from opulate.registry.site import Surroundings
+from opulate.runtime.program import Program, Threads
+from opulate.runtime.select import Choice, can_be_fused, choose
+from opulate.schema.errors import KernelError
+
+_SAMPLE_BYTES_THAT_FILL_A_CACHE = 1 << 18
+
+
+@dataclass
+class Scheduler:
+    """What all the programs of a session share."""
+
+    tracer: Tracer
+    providers: Sequence[Provider]
+    threads: Threads
+    packed: dict[Hashable, tuple[object, Any]] = field(default_factory=dict)
+
+    def program(
+        self,
+        sites: Sequence[Site],
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        *,
+        fuse: bool,
+        is_settled: bool,
+    ) -> Program:
+        samples = _separable_batch(sites) if fuse else None
+        if samples:
+            sample = {spec: _one_sample(spec) for spec in _computed(sites)}
+            inputs, outputs = [sample[s] for s in inputs], [sample[s] for s in outputs]
+            for site in sites:
+                site.inputs = tuple(sample.get(spec, spec) for spec in site.inputs)
+                site.outputs = tuple(sample[spec] for spec in site.outputs)
+
+        readers = self._readers(sites, outputs) if fuse else {}
+        plan = Surroundings(self.threads.count, is_settled, readers, self.packed)
+        for position, site in enumerate(sites):
+            site.position, site.plan = position, plan
+        try:
+            return Program(self._choose(sites, readers), inputs, outputs, self.threads, samples)
+        finally:
+            # Constants that follow from one set of shapes must not outlive their plan.
+            for key in [k for k, v in self.packed.items() if not self.tracer.is_lasting(v[0])]:
+                del self.packed[key]
+
+    def _readers(
+        self, sites: Sequence[Site], outputs: Sequence[TensorSpec]
+    ) -> dict[TensorSpec, list[Site]]:
+        readers: dict[TensorSpec, list[Site]] = {s: [] for site in sites for s in site.outputs}
+        for spec in outputs:
+            readers.pop(spec, None)
+        for site in sites:
+            is_fusable = can_be_fused(site, self.providers)
+            for spec in dict.fromkeys(site.inputs):
+                if not is_fusable:
+                    readers.pop(spec, None)
+                elif spec in readers:
+                    readers[spec].append(site)
+        return readers
+
+    def _choose(self, sites: Sequence[Site], readers: dict[TensorSpec, list[Site]]) -> list[Choice]:
+        choices = []
+        taken: set[Site] = set()
+        for site in sites:
+            if site in taken:
+                continue
+            choice = choose(site, self.providers)
+            _check_fusion(choice)
+            choices.append(choice)
+            taken.update(choice.step.fused)
+            for fused in choice.step.fused:
+                for spec in fused.inputs:
+                    readers.pop(spec, None)  # no other step may fuse its way into this one
+        # A fused step runs where its last site stood, when all their inputs are ready.
+        return sorted(choices, key=lambda choice: choice.sites[-1].position)
+
+
+def _check_fusion(choice: Choice) -> None:
+    for site in choice.sites[:-1]:
+        for spec in site.outputs:
+            readers = site.readers(spec)
+            if readers is None or not set(readers) <= set(choice.sites):
+                raise KernelError(f"{site}: {choice.owner} fuses away an output that others need")
+
+
+def _computed(sites: Sequence[Site]) -> list[TensorSpec]:
+    specs = (spec for site in sites for spec in (*site.inputs, *site.outputs))
+    return [spec for spec in dict.fromkeys(specs) if spec.value is None]
+
+
+def _separable_batch(sites: Sequence[Site]) -> int | None:
+    """The batch size, if samples can run one by one and are large enough to gain by it."""
+    specs = _computed(sites)
+    sizes = {spec.shape[0] if spec.shape else 0 for spec in specs}
+    batch = sizes.pop() if len(sizes) == 1 else 0
+    if batch < 2 or max(spec.nbytes for spec in specs) < batch * _SAMPLE_BYTES_THAT_FILL_A_CACHE:
+        return None
+    return batch if all(site.params.keeps_samples_apart(site) for site in sites) else None
+
+
+def _one_sample(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, shape=(1, *spec.shape[1:]))

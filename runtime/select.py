@@ -1,0 +1,177 @@
+"""Choosing who runs each node."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opulate.graph import Node
+from opulate.registry import Buffers, Decline, Provider, Site, Step, TensorSpec
+from opulate.registry.dispatch import (
+    Runner,
+    blame,
+    checked_results,
+    find_kernel,
+    inherited,
+    runner_of,
+    supersedes,
+    why_declined,
+)
+from opulate.registry.plugins import discover, plugin_failures
+from opulate.registry.register import NUMPY, PREPARES, PROVIDERS
+from opulate.registry.site import Call
+from opulate.registry.table import BUILT_IN
+from opulate.schema.dtypes import Array
+from opulate.schema.errors import InputError, UnsupportedError, printable
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The step that runs a site, and the sites fused into it."""
+
+    site: Site
+    step: Step
+    provider: Provider
+    owner: str
+    declined: tuple[str, ...]
+    """Why the providers ahead of this one passed."""
+    is_plain: bool = False
+    """Whether it only wraps a Python function, which its provider cannot link."""
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        return (self.site, *self.step.fused)
+
+    @property
+    def inputs(self) -> Sequence[TensorSpec]:
+        return self.site.inputs if self.step.inputs is None else self.step.inputs
+
+    @property
+    def outputs(self) -> Sequence[TensorSpec]:
+        return self.sites[-1].outputs
+
+
+def providers_for(backend: str) -> list[Provider]:
+    """The providers to ask, in order. numpy is always the last."""
+    discover()
+    known = {name: entry.value for name, entry in PROVIDERS.entries.items()}
+    if backend == "auto":
+        chosen = [p for p in reversed(known.values()) if p.is_default and not p.why_unavailable()]
+    elif backend not in known:
+        raise InputError(f"there is no backend {backend!r}; choose from auto, {', '.join(known)}")
+    elif reason := known[backend].why_unavailable():
+        raise UnsupportedError(f"the backend {backend!r} is not available: {reason}")
+    else:
+        chosen = [known[backend]] if backend != NUMPY else []
+    return [*chosen, known[NUMPY]]
+
+
+def require_kernels(nodes: Iterable[Node], providers: Sequence[Provider]) -> None:
+    """Refuse a model that has operators without a kernel, naming them all."""
+    missing = [node for node in nodes if not any(_supplies(p.name, node) for p in providers)]
+    if not missing:
+        return
+    first = {node.op: node for node in reversed(missing)}
+    by_reason: dict[str, list[str]] = {}
+    for op, count in Counter(node.op for node in missing).items():
+        where = repr(first[op].name) + (f" and {count - 1} more" if count > 1 else "")
+        reason = first[op].params.why_no_kernel or "none is registered for this backend"
+        by_reason.setdefault(reason, []).append(f"{printable(op)} (node {where})")
+    listing = [f"{', '.join(ops)}: {reason}" for reason, ops in by_reason.items()]
+    raise UnsupportedError("no kernel for " + "; ".join([*listing, *map(str, plugin_failures())]))
+
+
+def _supplies(provider: str, node: Node) -> bool:
+    prepare = inherited(node.params, lambda cls: PREPARES.get((cls, provider)))
+    return bool(prepare or find_kernel(node.params, provider, quantized=True))
+
+
+def can_be_fused(site: Site, providers: Sequence[Provider]) -> bool:
+    """Not if a plugin means to run it: a provider that fused it would bypass the plugin."""
+    for provider in providers:
+        kernel = find_kernel(site.params, provider.name, site.is_quantized)
+        prepare = inherited(site.params, lambda cls: PREPARES.get((cls, provider.name)))  # noqa: B023
+        if any(entry and entry.overrides for entry in (kernel, prepare)):
+            return False
+        if provider.name != NUMPY and kernel and kernel.owner != BUILT_IN:
+            return False
+    return True
+
+
+def choose(site: Site, providers: Sequence[Provider]) -> Choice:
+    """The first provider's step that does not decline `site`."""
+    declined: list[str] = []
+    for provider in providers:
+        if choice := _prepared(site, provider, declined) or _plain(site, provider, declined):
+            return choice
+        if not any(reason.startswith(f"{provider.name}:") for reason in declined):
+            declined.append(f"{provider.name}: it has no kernel for {site.op}")
+    raise UnsupportedError(f"{site}: no provider takes it ({'; '.join(declined)})")
+
+
+def _prepared(site: Site, provider: Provider, declined: list[str]) -> Choice | None:
+    prepare = inherited(site.params, lambda cls: PREPARES.get((cls, provider.name)))
+    if prepare is None:
+        return None
+    for name in {provider.name, NUMPY}:
+        kernel = find_kernel(site.params, name, site.is_quantized)
+        if kernel and supersedes(kernel, prepare):
+            declined.append(f"{provider.name}: {kernel.owner} has replaced the kernel")
+            return None
+    try:
+        prepared: Step | Callable[..., Any] = prepare.value(site.params, site)
+    except Decline as decline:
+        if provider.name != NUMPY:
+            declined.append(f"{provider.name}: {decline}")
+        return None
+    except Exception as error:
+        raise blame(site, prepare.owner, "prepare step", error)  # noqa: B904
+    if isinstance(prepared, Step):
+        return Choice(site, prepared, provider, prepare.owner, _others(declined, provider))
+    step = _step_of(site, lambda inputs, _: prepared(*inputs))
+    return Choice(site, step, provider, prepare.owner, _others(declined, provider), is_plain=True)
+
+
+def _plain(site: Site, provider: Provider, declined: list[str]) -> Choice | None:
+    kernel = find_kernel(site.params, provider.name, site.is_quantized)
+    if kernel is None:
+        return None
+    if reason := why_declined(site, kernel):
+        declined.append(f"{provider.name}: {reason}")
+        return None
+    step = _step_of(site, runner_of(site, kernel, provider.name))
+    return Choice(site, step, provider, kernel.owner, _others(declined, provider), is_plain=True)
+
+
+def _others(declined: list[str], provider: Provider) -> tuple[str, ...]:
+    return tuple(reason for reason in declined if not reason.startswith(f"{provider.name}:"))
+
+
+def _step_of(site: Site, runner: Runner) -> Step:
+    """A kernel that returns arrays, as a step that leaves them in the plan's buffers."""
+
+    def bind(buffers: Buffers) -> Call:
+        inputs, outputs = [read_only(array) for array in buffers.inputs], buffers.outputs
+        # Reshaping a buffer with gaps would copy it, and a kernel would write to the copy.
+        out = outputs[0] if len(outputs) == 1 and outputs[0].flags.c_contiguous else None
+
+        def call() -> None:
+            result = runner(inputs, out)
+            if out is None or result is not out:
+                values = checked_results(site, result, has_shapes=True)
+                for buffer, value in zip(outputs, values, strict=True):
+                    np.copyto(buffer, value)
+
+        return call
+
+    return Step(bind)
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,223 @@
+"""Running a model."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opulate.graph import Model, Tensor
+from opulate.graph.model import unique_names
+from opulate.graph.trace import Tracer, declared_spec
+from opulate.registry import TensorSpec, load_plugin
+from opulate.registry.plugins import requested_plugins
+from opulate.runtime.executor import Executor
+from opulate.runtime.feeds import Feeds, bind_inputs
+from opulate.runtime.program import Threads
+from opulate.runtime.schedule import Scheduler
+from opulate.runtime.select import providers_for, require_kernels
+from opulate.runtime.watch import (
+    Inspector,
+    NodeCallback,
+    StepProfile,
+    Stopwatch,
+    first_not_finite,
+    presented,
+)
+from opulate.schema.dtypes import Array
+from opulate.schema.errors import (
+    InputError,
+    LimitError,
+    ModelError,
+    OpulateError,
+    located,
+    printable,
+)
+from opulate.schema.limits import Limits
+
+MAX_THREADS = 256
+_MAX_DEFAULT_THREADS = 8
+
+
+class Session:
+    """A model made ready to run. Later edits to the model do not reach it.
+
+    `backend` is "auto", "numpy", "jit" or a plugin's provider. `threads` defaults to the cores
+    that this process may use, up to 8, and `limits` to those that the model was loaded with.
+    Any number of threads may call `run` at once.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        backend: str = "auto",
+        threads: int | None = None,
+        *,
+        limits: Limits | None = None,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise InputError(f"expected a Model, as load returns it; found {type(model).__name__}")
+        self._model = model.copy()
+        self._model.limits = limits or model.limits
+        self._model.validate()
+        self._originals = dict(zip(self._model.nodes, model.nodes, strict=True))
+        self._arguments = backend, threads
+        self._scheduler = Scheduler(
+            Tracer(model.version), providers_for(backend), _checked_threads(threads)
+        )
+        self._lock = threading.RLock()
+        self._executors: OrderedDict[object, Executor] = OrderedDict()
+        inputs, outputs = self._model.inputs, self._model.outputs
+        self._outputs = dict(zip(unique_names(outputs, "output"), outputs, strict=True))
+        with self._running():
+            require_kernels(self._model.nodes, self._scheduler.providers)
+            specs = map(declared_spec, inputs)
+            self._inputs = dict(zip(unique_names(inputs, "input"), specs, strict=True))
+            self._plan_if_static()
+
+    @property
+    def backend(self) -> str:
+        """The provider that is asked first."""
+        return self._scheduler.providers[0].name
+
+    @property
+    def threads(self) -> int:
+        return self._scheduler.threads.count
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        """What `run` takes, by key. -1 is any extent."""
+        return dict(self._inputs)
+
+    @property
+    def output_names(self) -> list[str]:
+        """The keys of what `run` returns. Repeated and absent names are made distinct."""
+        return list(self._outputs)
+
+    def run(
+        self,
+        inputs: Feeds,
+        *,
+        outputs: Sequence[str] | None = None,
+        on_node: NodeCallback | None = None,
+        check_finite: bool = False,
+    ) -> dict[str, Array]:
+        """Run on a dict of arrays, or on a list in input order. The results are the caller's own.
+
+        `outputs` names the tensors to return in place of the model's, intermediate ones included.
+        `on_node(node, outputs)` is called after each node, and may return arrays to replace them.
+        `check_finite` stops at the first NaN or infinity. Either one turns fusion off.
+        """
+        inspector = None
+        if on_node or check_finite:
+            inspector = Inspector(self._originals, on_node, check_finite)
+        with self._running():
+            wanted = self._outputs if outputs is None else self._find(outputs)
+            values = bind_inputs(self._inputs, inputs)
+            if check_finite:
+                for name, value in zip(self._inputs, values, strict=True):
+                    if fault := first_not_finite(value):
+                        raise InputError(f"input {name!r} has {fault}")
+            executor = self._executor(tuple(wanted.values()), fuse=inspector is None)
+            return dict(zip(wanted, _owned(executor.run(values, inspector)), strict=True))
+
+    def profile(self, inputs: Feeds, *, runs: int = 10) -> list[StepProfile]:
+        """Time each step over `runs` runs, after one to warm up."""
+        if runs < 1:
+            raise InputError(f"runs must be at least 1, found {runs}")
+        stopwatch = Stopwatch(self._originals)
+        with self._running():
+            values = bind_inputs(self._inputs, inputs)
+            executor = self._executor(tuple(self._outputs.values()), fuse=True)
+            executor.run(values, Stopwatch(self._originals))
+            for _ in range(runs):
+                executor.run(values, stopwatch)
+        return list(stopwatch.steps.values())
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with self._model.limits.in_force(), np.errstate(all="ignore"):
+                yield
+        except MemoryError as error:
+            with located(printable(self._model.source)):
+                raise LimitError(f"out of memory: {error}") from error
+        except OpulateError as error:
+            error.locate(printable(self._model.source))
+            raise
+
+    def _plan_if_static(self) -> None:
+        """Plan now where shapes allow, so that faults show early and the first run is quick."""
+        if any(-1 in spec.shape for spec in self._inputs.values()):
+            return
+        for name, spec in self._inputs.items():
+            with located(f"input {name!r}"):
+                self._model.limits.check_tensor(spec.shape, spec.dtype.itemsize)
+        blanks = [np.broadcast_to(np.zeros((), s.dtype), s.shape) for s in self._inputs.values()]
+        self._executor(tuple(self._outputs.values()), fuse=True).plan(blanks)
+
+    def _executor(self, wanted: tuple[Tensor, ...], *, fuse: bool) -> Executor:
+        with self._lock:
+            executor = self._executors.pop((wanted, fuse), None) or Executor(
+                self._model, wanted, self._scheduler, self._lock, fuse=fuse
+            )
+            self._executors[wanted, fuse] = executor
+            if len(self._executors) > self._model.limits.max_plans:
+                self._executors.popitem(last=False)
+            return executor
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        outputs = set(self._model.outputs)
+        others = [tensor for tensor in self._model.tensors if tensor not in outputs]
+        tensors = [*self._model.outputs, *others]
+        return dict(zip(unique_names(tensors, "tensor"), tensors, strict=True)) | self._outputs
+
+    def _find(self, names: Sequence[str]) -> dict[str, Tensor]:
+        names = [names] if isinstance(names, str) else names
+        for name in names:
+            if name not in self._tensors:
+                close = difflib.get_close_matches(str(name), list(self._tensors), 3)
+                hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+                raise InputError(f"the model has no tensor {name!r}{hint}")
+        return {name: self._tensors[name] for name in names}
+
+    def __reduce__(self) -> tuple[Callable[..., Session], tuple[Any, ...]]:
+        return _restore, (requested_plugins(), self._model, *self._arguments)
+
+    def __repr__(self) -> str:
+        return f"Session({self._model!r}, backend={self.backend!r}, threads={self.threads})"
+
+
+def _restore(plugins: Sequence[str], model: Model, backend: str, threads: int | None) -> Session:
+    for plugin in plugins:
+        load_plugin(plugin)
+    return Session(model, backend, threads)
+
+
+def _checked_threads(threads: int | None) -> Threads:
+    if threads is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return Threads(min(cores or 1, _MAX_DEFAULT_THREADS), is_explicit=False)
+    if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return Threads(int(threads), is_explicit=True)
+
+
+def _owned(values: Sequence[Any]) -> Iterator[Array]:
+    """Arrays that share memory with nothing. Only a program's fresh results are writeable."""
+    seen = set()
+    for value in map(presented, values):
+        if not hasattr(value, "__array__"):
+            raise ModelError(f"an output is a {type(value).__name__}, not a tensor")
+        is_fresh = isinstance(value, np.ndarray) and value.flags.writeable and id(value) not in seen
+        seen.add(id(value))
+        yield value if is_fresh else np.array(value, order="C")

@@ -1,0 +1,126 @@
+"""Cutting a subgraph into stages.
+
+A stage is planned as far as shapes can be foreseen, and ends at a node that has to run before
+more can be said: one whose shapes depend on values, or that handles something other than numbers.
+Most models are one stage.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opulate.graph import Node, Subgraph, Tensor
+from opulate.graph.trace import declared_spec, spec_of_value
+from opulate.registry import Site, TensorSpec
+from opulate.registry.dispatch import Evaluator
+from opulate.runtime.program import Program
+from opulate.runtime.schedule import Scheduler
+from opulate.schema.dtypes import OBJECT
+from opulate.schema.errors import located
+from opulate.schema.limits import current_limits
+
+
+@dataclass(eq=False)
+class Stage:
+    nodes: dict[Site, Node] = field(default_factory=dict)
+    program: Program | None = None
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    folded: dict[Node, list[Any]] = field(default_factory=dict)
+    constants: dict[Tensor, Any] = field(default_factory=dict)
+    """The constants that are still needed after the program."""
+    last_node: Node | None = None
+    """Run unplanned after the program. None if the subgraph ends with the program."""
+    evaluator: Evaluator | None = None
+    end: int = 0
+    """Where the next stage starts."""
+    live: dict[Tensor, TensorSpec] = field(default_factory=dict)
+    """What the next stage inherits."""
+    identity: object = field(default_factory=object)
+    """Stands for the stage in the keys of its successors, without keeping its memory."""
+
+
+class Stages:
+    """The stages of one subgraph, planned on demand and kept for the most recent shapes."""
+
+    def __init__(
+        self,
+        graph: Subgraph,
+        kept: Collection[Tensor],
+        scheduler: Scheduler,
+        lock: threading.RLock,
+        *,
+        fuse: bool,
+        is_entry: bool,
+    ) -> None:
+        self.graph, self.scheduler, self.lock = graph, scheduler, lock
+        self.fuse, self.is_entry = fuse, is_entry
+        self.last_use = {t: at for at, node in enumerate(graph.nodes) for t in node.inputs}
+        self.last_use.update(dict.fromkeys(kept, len(graph.nodes)))
+        self.cache: dict[int, OrderedDict[Hashable, Stage]] = defaultdict(OrderedDict)
+
+    def after(
+        self, previous: Stage | None, tensors: Sequence[Tensor], values: Sequence[Any]
+    ) -> Stage:
+        """The stage that follows `previous`, now that `tensors` have turned out to be `values`."""
+        shapes = tuple((getattr(v, "shape", None), getattr(v, "dtype", None)) for v in values)
+        key = previous and previous.identity, shapes
+        with self.lock:
+            cache = self.cache[previous.end if previous else 0]
+            if stage := cache.get(key):
+                cache.move_to_end(key)
+                return stage
+            while cache and len(cache) >= current_limits().max_plans:
+                cache.popitem(last=False)
+            specs = dict(previous.live) if previous else {}
+            for tensor, value in zip(tensors, values, strict=False):
+                specs[tensor] = spec = spec_of_value(value, declared_spec(tensor))
+                with located(str(tensor)):
+                    current_limits().check_tensor(spec.shape, spec.dtype.itemsize)
+            stage = cache[key] = self._plan(previous.end if previous else 0, specs)
+            return stage
+
+    def _plan(self, start: int, specs: dict[Tensor, TensorSpec]) -> Stage:
+        stage, given = Stage(), dict(specs)
+        stop = self._trace(stage, start, specs)
+        stage.end = stop + 1
+        needed = {t: spec for t, spec in specs.items() if self.last_use.get(t, -1) >= stop}
+        stage.constants = {t: spec.value for t, spec in needed.items() if spec.value is not None}
+        stage.live = {t: spec for t, spec in needed.items() if self.last_use[t] > stop}
+        if stage.nodes:
+            read = {spec for site in stage.nodes for spec in site.inputs if spec.value is None}
+            written = {spec for site in stage.nodes for spec in site.outputs}
+            stage.inputs = [tensor for tensor, spec in given.items() if spec in read]
+            stage.outputs = [tensor for tensor, spec in needed.items() if spec in written]
+            stage.program = self.scheduler.program(
+                list(stage.nodes),
+                [specs[tensor] for tensor in stage.inputs],
+                [specs[tensor] for tensor in stage.outputs],
+                fuse=self.fuse,
+                is_settled=self.is_entry and start == 0,
+            )
+        return stage
+
+    def _trace(self, stage: Stage, start: int, specs: dict[Tensor, TensorSpec]) -> int:
+        """Add nodes to `stage` while their shapes are known. Return where that stops."""
+        for position in range(start, len(self.graph.nodes)):
+            node = self.graph.nodes[position]
+            site, is_known = self.scheduler.tracer.advance(node, specs)
+            values = [spec.value for spec in site.outputs]
+            if is_known and values and all(value is not None for value in values):
+                stage.folded[node] = values
+            elif is_known and all(s.dtype != OBJECT for s in (*site.inputs, *site.outputs)):
+                site.outputs = tuple(spec.with_value(None) for spec in site.outputs)
+                specs.update(zip(node.outputs, site.outputs, strict=True))
+                stage.nodes[site] = node
+            else:
+                for tensor in node.outputs:
+                    specs.pop(tensor, None)
+                providers = [provider.name for provider in self.scheduler.providers]
+                stage.last_node, stage.evaluator = node, Evaluator(site, providers)
+                return position
+        return len(self.graph.nodes)
