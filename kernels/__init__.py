@@ -1,5 +1,7 @@
 """The built-in operators, by family. Importing a family registers it, as with any plugin."""
 
-from opulate.kernels import batch_space
+import importlib
+import pkgutil
 
-__all__ = ["batch_space"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
