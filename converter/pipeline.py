@@ -1,0 +1,54 @@
+"""From an ONNX or TFLite file to a model that is ready for a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from opulate.graph import Model
+from opulate.schema.dtypes import Shape
+from opulate.schema.errors import FormatError, located, printable
+from opulate.schema.files import Source, describe_foreign, file_kind, read_source
+
+
+class PortabilityWarning(UserWarning):
+    """The converted model is right, but the official runtime refuses it or computes it wrongly."""
+
+
+def convert(
+    source: Source,
+    *,
+    input_shapes: Mapping[str, Shape] | None = None,
+    nhwc_inputs: bool = False,
+    float_inputs: bool = False,
+    float_outputs: bool = False,
+    allow_custom: bool = False,
+) -> Model:
+    """Convert an ONNX or TFLite model, given as a path or as bytes."""
+    data, path = read_source(source)
+    with located(printable(str(path or ""))):
+        model = _import(data, path, input_shapes, allow_custom)
+        for tensor in model.tensors:
+            if tensor.shape == (-2,):
+                tensor.shape = ()
+    return model
+
+
+def _import(
+    data: bytes, path: Path | None, input_shapes: Mapping[str, Shape] | None, allow_custom: bool
+) -> Model:
+    kind = file_kind(data)
+    if kind == "tflite":
+        from opulate.converter.tflite_import import import_tflite
+
+        return import_tflite(data, input_shapes=input_shapes, allow_custom=allow_custom)
+    if kind == "onnx":
+        from opulate.converter.onnx_import import import_onnx
+
+        folder = path.parent if path else None
+        return import_onnx(data, folder, input_shapes=input_shapes, allow_custom=allow_custom)
+    if kind == "ms":
+        raise FormatError("this is already a .ms model; expected ONNX or TFLite")
+    if not data or data.startswith(b"version https://git-lfs"):
+        raise FormatError(describe_foreign(data))
+    raise FormatError(f"expected an ONNX or a TFLite model, but the file starts with {data[:8]!r}")
