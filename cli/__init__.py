@@ -1,0 +1,105 @@
+"""The `opulate` command. Each subcommand is the `command` of the module of its name."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import opulate
+from opulate.registry import load_plugin
+from opulate.schema.errors import OpulateError, printable
+
+COMMANDS = (
+    *("run", "inspect", "view", "bench", "profile"),
+    *("convert", "check", "compare"),
+    *("extract", "dump", "pack", "ops"),
+)
+
+_INTERRUPTED = 130  # what shells report for Ctrl-C
+
+
+def _load_plugins(context: click.Context, option: click.Parameter, plugins: Sequence[str]) -> None:
+    for plugin in plugins:
+        load_plugin(plugin)
+
+
+_PLUGIN = click.Option(
+    ["--plugin"],
+    metavar="MODULE_OR_FILE",
+    multiple=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_load_plugins,
+    help="Import a plugin first. Repeat for several.",
+)
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is asked for, so that none pays for the others."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        command.name = cmd_name
+        if _PLUGIN not in command.params:
+            command.params.append(_PLUGIN)
+        return command
+
+
+@click.group(
+    "opulate",
+    cls=_Commands,
+    invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(opulate.__version__, message="opulate %(version)s")
+@click.pass_context
+def _opulate(context: click.Context) -> None:
+    """Run, inspect, edit and convert MindSpore Lite .ms models."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit code: 1 for a fault, 2 for wrong usage."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            code = _opulate.main(arguments, "opulate", standalone_mode=False)
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "opulate"
+        return _fail(f"{error.format_message()} (see `{path} --help`)", error.exit_code)
+    except click.ClickException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except (OpulateError, OSError) as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("out of memory")
+    except (click.Abort, KeyboardInterrupt):
+        return _fail("interrupted", _INTERRUPTED)
+    except SystemExit as stop:  # click's and rich's answer to a closed pipe
+        code = stop.code
+    return code if isinstance(code, int) else 0
+
+
+def _fail(message: str, code: int = 1) -> int:
+    _say("error", message)
+    return code
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    _say("warning", str(message))
+
+
+def _say(kind: str, message: str) -> None:
+    line = " ".join(part.strip() for part in message.split("\n"))
+    click.echo(f"{click.style(kind, bold=True)}: {printable(line)}", err=True)

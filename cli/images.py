@@ -1,0 +1,81 @@
+"""Image files as a model's input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from opulate.registry import TensorSpec
+from opulate.schema.dtypes import FLOAT32, Array, Shape
+from opulate.schema.errors import FileError, InputError, import_extra
+
+SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+)
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions:
+    """A pixel from 0 to 255 becomes (pixel - mean) * scale, in the model's channel order."""
+
+    mean: tuple[float, ...] | None = None
+    scale: tuple[float, ...] | None = None
+    channel_order: str = "rgb"
+    layout: str | None = None
+    """Either "nhwc" or "nchw", where the input's shape does not tell."""
+
+
+def read_image(path: Path, spec: TensorSpec, options: ImageOptions) -> Array:
+    """The image at `path`, resized to the input `spec`, with a batch axis if that has one."""
+    if spec.ndim not in (2, 3, 4):
+        raise InputError(f"an image needs an input of rank 2 to 4, but this one is {spec}")
+    shape = (*spec.shape, 1) if spec.ndim == 2 else spec.shape[-3:]
+    channels_first = spec.ndim > 2 and _has_channels_first(shape, options.layout)
+    height, width, channels = (*shape[1:], shape[0]) if channels_first else shape
+    if channels not in (-1, *_MODES):
+        raise InputError(f"an image has 1, 3 or 4 channels, but the input {spec} has {channels}")
+    pixels = _pixels(path, height, width, _MODES.get(channels, "RGB"))
+    if options.channel_order == "bgr":
+        pixels[..., :3] = pixels[..., :3][..., ::-1].copy()
+    values = _normalised(pixels, spec, options)
+    values = values.transpose(2, 0, 1) if channels_first else values
+    return values[..., 0] if spec.ndim == 2 else values[None] if spec.ndim == 4 else values
+
+
+def _has_channels_first(shape: Shape, layout: str | None) -> bool:
+    if layout:
+        return layout == "nchw"
+    return shape[-1] not in _MODES and shape[0] in _MODES
+
+
+def _pixels(path: Path, height: int, width: int, mode: str) -> Array:
+    images, operations = (import_extra(f"PIL.{name}", "image") for name in ("Image", "ImageOps"))
+    try:
+        with images.open(path) as file:
+            image = operations.exif_transpose(file)  # as a viewer shows a photograph
+            if image.mode.startswith("I;16"):  # which convert would clip instead of scaling
+                image = images.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+            image = image.convert(mode)
+    except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
+        raise FileError(f"cannot read it as an image: {error}") from error
+    size = (image.width if width < 0 else width, image.height if height < 0 else height)
+    if 0 in size:
+        raise InputError(f"an image cannot be resized to {size[1]}x{size[0]}")
+    resized = image.resize(size, images.Resampling.BILINEAR)
+    return np.atleast_3d(np.array(resized, FLOAT32))
+
+
+def _normalised(pixels: Array, spec: TensorSpec, options: ImageOptions) -> Array:
+    channels = pixels.shape[-1]
+    for name, values in ("--mean", options.mean), ("--scale", options.scale):
+        if values and len(values) not in (1, channels):
+            raise InputError(f"{name}: expected 1 value or {channels}, found {len(values)}")
+    is_raw = options.mean is None and options.scale is None
+    if is_raw and spec.dtype == np.int8:
+        return pixels - 128  # an int8 image input is a uint8 one, shifted
+    real = (pixels - np.array(options.mean or 0, FLOAT32)) * np.array(options.scale or 1, FLOAT32)
+    return spec.quant.quantize(real, spec.dtype) if spec.quant and not is_raw else real
