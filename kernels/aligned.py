@@ -16,7 +16,8 @@ ALIGNMENT = 64
 def aligned_zeros(shape: Shape, dtype: npt.DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     current_limits().check("max_memory_bytes", size, f"the size in bytes of shape {list(shape)}")
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    # The second line of slack lets a vector load run past the last element.
+    memory = np.zeros(size + 2 * ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
