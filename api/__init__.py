@@ -1,5 +1,8 @@
 """Load, validate, run, edit and convert MindSpore Lite .ms models."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 import opulate.kernels  # noqa: F401 (registers the built-in operators)
 from opulate.graph import Builder, Model, Node, QuantParam, Subgraph, Tensor, load
 from opulate.registry import (
@@ -30,7 +33,27 @@ from opulate.schema.errors import (
 )
 from opulate.schema.limits import Limits
 
+if TYPE_CHECKING:
+    from opulate.converter import convert
+
 __version__ = "0.1.0"
+
+# The converter is imported on first use, so that running a model does not pay for it.
+_LAZY = {
+    "PortabilityWarning": "opulate.converter",
+    "convert": "opulate.converter",
+    "reg_onnx_export": "opulate.converter.onnx_export",
+    "reg_onnx_import": "opulate.converter.onnx_import",
+    "reg_tflite_import": "opulate.converter.tflite_import",
+    "to_onnx": "opulate.converter.onnx_export",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'opulate' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
 
 __all__ = [
     "Builder",
@@ -56,6 +79,7 @@ __all__ = [
     "Tensor",
     "TensorSpec",
     "UnsupportedError",
+    "convert",
     "load",
     "load_plugin",
     "reg_kernel",
