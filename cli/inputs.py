@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,27 +12,30 @@ import numpy as np
 
 from opulate.cli import images
 from opulate.graph import Model
-from opulate.graph.model import unique_names
+from opulate.graph.arrays import NPY_MAGIC, decode_arrays
+from opulate.graph.names import unique_names
 from opulate.graph.trace import declared_spec
 from opulate.registry import TensorSpec
 from opulate.schema.dtypes import OBJECT, Array, Shape
-from opulate.schema.errors import FormatError, InputError, located, printable
+from opulate.schema.errors import InputError, located, printable
 from opulate.schema.files import read_source
 from opulate.schema.limits import current_limits
 
 SUFFIXES = frozenset({".npy", ".npz", ".bin", *images.SUFFIXES})
 
-_NPY, _NPZ = b"\x93NUMPY", b"PK\x03\x04"
-_SHAPE = re.compile(r"(?:(?P<name>.+)[=:])?\s*[\[(]?(?P<extents>[\d\s,xX×]*)[\])]?")
+_SHAPE = re.compile(r"(?:(?P<name>.+)[=:])?\s*[\[(]?(?P<extents>(\d[\d\s,xX×]*)?)[\])]?")
+_UNNAMED_LIST = re.compile(r"[\d,]+(:[\d,]+)+")
 
 
 def parse_shapes(texts: Sequence[str]) -> dict[str, Shape]:
-    """Shapes from "NAME=1,224,224,3", "NAME:1x224x224x3" or a list of those joined by ";".
+    """Shapes from "NAME=1,224,224,3" or "1x224x224x3", and from the official tools' lists:
+    "a:1,8;b:1,4" and "1,8:1,4".
 
     A shape with no name gets its position as the key, such as "0".
     """
     shapes: dict[str, Shape] = {}
-    parts = [part.strip() for text in texts for part in text.split(";") if part.strip()]
+    lists = [text.replace(":", ";") if _UNNAMED_LIST.fullmatch(text) else text for text in texts]
+    parts = [part.strip() for text in lists for part in text.split(";") if part.strip()]
     for position, part in enumerate(parts):
         if not (match := _SHAPE.fullmatch(part)):
             raise InputError(f"expected a shape such as NAME=1,224,224,3, found {part!r}")
@@ -52,6 +54,7 @@ def _shapes(context: click.Context, option: click.Parameter, texts: Sequence[str
 shape_option = click.option(
     "--shape",
     "--inputShapes",
+    "--inputShape",
     "shapes",
     metavar="[NAME=]1,8,8,3",
     multiple=True,
@@ -140,9 +143,9 @@ def _read_inputs(
     with located(printable(str(path))):
         if path.suffix.lower() in images.SUFFIXES:
             return {name: images.read_image(path, spec, image or images.ImageOptions())}
-        if path.suffix.lower() not in (".npy", ".npz") and not data.startswith(_NPY):
+        if path.suffix.lower() not in (".npy", ".npz") and not data.startswith(NPY_MAGIC):
             return {name: _from_raw(data, name, spec)}
-        arrays = _decode_numpy(data)
+        arrays = decode_arrays(data)
         return _matched(arrays, free) if isinstance(arrays, dict) else {name: arrays}
 
 
@@ -163,22 +166,7 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
     """The array in a .npy file, or those in a .npz file. Nothing is ever unpickled."""
     data = read_source(path)[0]
     with located(printable(str(path))):
-        return _decode_numpy(data)
-
-
-def _decode_numpy(data: bytes) -> Array | dict[str, Array]:
-    if not data.startswith((_NPY, _NPZ)):
-        raise FormatError(f"not a .npy or .npz file: it starts with {data[:6]!r}")
-    try:
-        loaded = np.load(io.BytesIO(data), allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        size = sum(member.file_size for member in loaded.zip.infolist())
-        arrays = dict(loaded) if size <= current_limits().max_decompressed_bytes else {}
-    except Exception as error:  # numpy lets through whatever zipfile, zlib and tokenize raise
-        raise FormatError(f"cannot read its arrays: {error}") from error
-    current_limits().check("max_decompressed_bytes", size, "the size in bytes of its arrays")
-    return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
+        return decode_arrays(data)
 
 
 def _from_raw(data: bytes, name: str, spec: TensorSpec) -> Array:

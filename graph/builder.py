@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy.typing as npt
 
+from opulate.graph.defaults import with_defaults
 from opulate.graph.model import Model
 from opulate.graph.node import Node
-from opulate.graph.tensor import Tensor
-from opulate.graph.trace import Tracer, declared_spec
-from opulate.registry import TensorSpec
-from opulate.registry.specs import DYNAMIC_INT8
-from opulate.schema.dtypes import FLOAT32, INT8, Shape
+from opulate.graph.survey import Survey
+from opulate.graph.tensor import Tensor, narrowed
+from opulate.graph.trace import Tracer
+from opulate.registry.dispatch import check_input_count
+from opulate.schema.dtypes import FLOAT32, dtype_of, type_id_of
 from opulate.schema.errors import located
 
 Operand: TypeAlias = Tensor | npt.ArrayLike
@@ -30,17 +32,20 @@ class Builder:
 
     def __init__(self, name: str = "") -> None:
         self._model = Model(name=name)
-        self._tracer = Tracer(self._model.version)
-        self._specs: dict[Tensor, TensorSpec] = {}
+        self._survey = Survey(Tracer(self._model.version))
 
-    def input(self, name: str, shape: Shape, dtype: npt.DTypeLike = FLOAT32) -> Tensor:
+    def input(self, name: str, shape: Sequence[int], dtype: npt.DTypeLike = FLOAT32) -> Tensor:
         """Add an input. An extent of -1 is dynamic."""
-        tensor = Tensor(name, shape, dtype)  # type: ignore[arg-type]
+        with located(f"input {name!r}"):
+            tensor = Tensor(name, tuple(shape), dtype_of(type_id_of(dtype)))
         self._model.inputs.append(tensor)
         return tensor
 
     def add(self, op: str, /, *inputs: Operand, name: str = "", **attrs: Any) -> Tensor:
-        """Add a node and return its output. Operands that are not tensors become constants."""
+        """Add a node and return its output. Operands that are not tensors become constants.
+
+        Windows and channel counts follow from the weight, and one number stands for a list.
+        """
         return self.add_multi(op, *inputs, outputs=1, name=name, **attrs)[0]
 
     def add_multi(
@@ -48,20 +53,18 @@ class Builder:
     ) -> list[Tensor]:
         """As `add`, for a node with any number of outputs."""
         name = name or f"{op.removeprefix('Custom:')}_{len(self._model.nodes)}"
-        with located(f"node {name!r}"):
-            operands = [
-                operand
-                if isinstance(operand, Tensor)
-                else Tensor.constant(operand, f"{name}_in{i}")
-                for i, operand in enumerate(inputs)
-            ]
-            results = [Tensor(name if outputs == 1 else f"{name}_out{i}") for i in range(outputs)]
-            node = Node(op, operands, results, attrs, name=name)
-        self._annotate(node)
+        results = [Tensor(name if outputs == 1 else f"{name}_out{i}") for i in range(outputs)]
+        node = make_node(op, inputs, results, attrs, name)
+        # Quantised nodes wait until the caller has given their outputs scales.
+        if not any(tensor.quant for tensor in node.inputs):
+            self._survey.visit(node, self._model.inputs)
+            if node in self._survey.faults:
+                raise self._survey.faults.pop(node)
+            self._survey.annotate(node)
         self._model.subgraphs[0].nodes.append(node)
         return results
 
-    def finish(self, *outputs: Tensor, **named_outputs: Tensor) -> Model:
+    def finish(self, /, *outputs: Tensor, **named_outputs: Tensor) -> Model:
         """The validated model. An output given by keyword takes that name."""
         for name, tensor in named_outputs.items():
             tensor.name = name
@@ -70,16 +73,28 @@ class Builder:
         self._model.validate()
         return self._model
 
-    def _annotate(self, node: Node) -> None:
-        node.params  # noqa: B018 (validates them)
-        for tensor in node.inputs:
-            if tensor in self._model.inputs and -1 not in tensor.shape:
-                self._specs[tensor] = declared_spec(tensor)
-        # Quantised nodes wait until the caller has given their outputs scales.
-        is_known = all(t in self._specs or t.is_constant for t in node.inputs)
-        is_known = is_known and not any(tensor.quant for tensor in node.inputs)
-        if is_known and self._tracer.advance(node, self._specs)[1]:
-            for tensor in node.outputs:
-                spec = self._specs[tensor]
-                tensor.shape = spec.shape
-                tensor.dtype = INT8 if spec.dtype == DYNAMIC_INT8 else spec.dtype
+
+def make_node(
+    op: str,
+    operands: Sequence[Operand],
+    outputs: Sequence[Tensor],
+    attrs: Mapping[str, Any],
+    name: str,
+) -> Node:
+    """A node with valid parameters, from as little as a person would write."""
+    in_use = {operand.dtype for operand in operands if isinstance(operand, Tensor)}
+
+    def tensor_of(position: int, operand: Operand) -> Tensor:
+        if isinstance(operand, Tensor):
+            return operand
+        # numpy's defaults are 64 bits wide, which devices do not compute in.
+        is_meant = getattr(operand, "dtype", None) in in_use
+        return Tensor.constant(operand if is_meant else narrowed(operand), f"{name}_in{position}")
+
+    with located(f"node {name!r}"):
+        inputs = [tensor_of(*pair) for pair in enumerate(operands)]
+        node = Node(op, inputs, outputs, with_defaults(op, attrs, inputs), name=name)
+    params = node.params
+    with located(str(node)):
+        check_input_count(params, len(inputs))
+    return node

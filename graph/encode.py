@@ -2,28 +2,67 @@
 
 from __future__ import annotations
 
+import hashlib
+from pathlib import Path
+
 from opulate.graph.model import Model, Subgraph
 from opulate.graph.node import Node
 from opulate.graph.tensor import Tensor
 from opulate.schema import Record, ms_schema, write
 from opulate.schema.dtypes import TENSOR_LIST_ID, dtype_of, type_id_of
 from opulate.schema.errors import UnsupportedError, located, printable
+from opulate.schema.files import PathLike, write_atomically
 
 _CONSTANT, _COMPUTED = 0, 2
+
+_MOST_INLINE_BYTES = (2 << 30) - (128 << 20)  # a flatbuffer's 2 GiB, less room for the graph
+_LEAST_EXTERNAL_BYTES = 1024  # shapes and axes stay inside, where shape inference reads them
+_EXTERNAL_HEADER = (0x12345678).to_bytes(4, "little").ljust(4096, b"\0")
+_EXTERNAL_ALIGNMENT = 64
 
 
 def encode_model(model: Model) -> bytes:
     return write(ms_schema(), model_record(model))
 
 
-def model_record(model: Model) -> Record:
-    """The root record of a valid model."""
+def save_model(model: Model, path: PathLike, external_data: bool) -> None:
+    root = model_record(model)
+    constants = [record for record in root["allTensors"] if record.get("data") is not None]
+    if external_data or sum(record["data"].size for record in constants) > _MOST_INLINE_BYTES:
+        large = [record for record in constants if record["data"].size >= _LEAST_EXTERNAL_BYTES]
+        if large:
+            _move_out(large, Path(path))
+    write_atomically(path, write(ms_schema(), root))
+
+
+def _move_out(tensors: list[Record], model_path: Path) -> None:
+    """Put the data of `tensors` in a file beside the model, and have them refer to it."""
+    chunks, size = [_EXTERNAL_HEADER], len(_EXTERNAL_HEADER)
+    for record in tensors:
+        data = record.pop("data")
+        record["externalData"] = [{"offset": size, "length": data.size}]
+        chunks += [data, bytes(-data.size % _EXTERNAL_ALIGNMENT)]
+        size += data.size + len(chunks[-1])
+    contents = b"".join(chunks)
+    # Named by content, so that a model that is being replaced never meets the new weights.
+    location = f"{model_path.stem}.{hashlib.sha256(contents).hexdigest()[:16]}.msw"
+    write_atomically(model_path.parent / location, contents)
+    for record in tensors:
+        record["externalData"][0]["location"] = location
+
+
+def require_savable(model: Model) -> None:
     model.validate()
     if model._unkept:
         with located(printable(model.source)):
             raise UnsupportedError(
                 f"saving would lose what opulate's schema cannot hold: {', '.join(model._unkept)}"
             )
+
+
+def model_record(model: Model) -> Record:
+    """The root record of a valid model."""
+    require_savable(model)
     nodes = [*model.nodes, *model._unused_nodes]
     tensors = [*model.tensors, *model._unused_tensors]
     tensors += [tensor for node in model._unused_nodes for tensor in node.inputs + node.outputs]

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from opulate.graph.names import look_up, unique_names
 from opulate.graph.node import Node
 from opulate.graph.tensor import Tensor
-from opulate.schema.files import PathLike, write_atomically
+from opulate.schema.errors import InputError
+from opulate.schema.files import PathLike
 from opulate.schema.limits import Limits
+
+if TYPE_CHECKING:
+    from opulate.graph.builder import Operand
+
+__all__ = ["WRITTEN_VERSION", "Model", "Subgraph", "unique_names"]
 
 WRITTEN_VERSION = "MindSpore Lite 2.0.0"
 """What new models claim. The runtime reads the channel axis of quantised weights by it."""
@@ -27,7 +34,10 @@ class Subgraph:
 
 
 class Model:
-    """A graph of nodes and tensors, which starts at `subgraphs[0]`."""
+    """A graph of nodes and tensors, which starts at `subgraphs[0]`.
+
+    The editing methods take tensors and nodes, or their names. One that fails changes nothing.
+    """
 
     def __init__(
         self,
@@ -77,6 +87,82 @@ class Model:
         found += [tensor for graph in self.subgraphs[1:] for tensor in graph.outputs]
         return tuple(dict.fromkeys(found))
 
+    def tensors_by_name(self) -> dict[str, Tensor]:
+        """Every tensor by a distinct key: its name, with a number if that is absent or repeated."""
+        outputs = set(self.outputs)
+        tensors = [*self.outputs, *(tensor for tensor in self.tensors if tensor not in outputs)]
+        own = dict(zip(unique_names(self.outputs, "output"), self.outputs, strict=True))
+        keys = unique_names(tensors, "tensor")
+        for key, tensor in zip(keys[len(own) :], tensors[len(own) :], strict=True):
+            while key in own:
+                key += "_"
+            own[key] = tensor
+        return own
+
+    def tensor(self, name: str | Tensor) -> Tensor:
+        """The tensor of that name, as `opulate inspect` shows it."""
+        if isinstance(name, Tensor):
+            if name not in self.tensors:
+                raise InputError(f"{name} is not part of this model")
+            return name
+        return look_up(name, self.tensors_by_name(), "tensor")
+
+    def node(self, name: str | Node) -> Node:
+        """The node of that name, as `opulate inspect` shows it."""
+        nodes = self.nodes
+        if isinstance(name, Node):
+            if name not in nodes:
+                raise InputError(f"{name} is not part of this model")
+            return name
+        return look_up(name, dict(zip(unique_names(nodes, "node"), nodes, strict=True)), "node")
+
+    def insert_after(
+        self, tensor: str | Tensor, op: str, /, *operands: Operand, name: str = "", **attrs: Any
+    ) -> Node:
+        """Add the node `op(tensor, *operands)`. All that read `tensor` now read its result."""
+        from opulate.graph.edit import insert_after
+
+        return insert_after(self, self.tensor(tensor), op, operands, attrs, name)
+
+    def replace_node(self, node: str | Node, op: str, /, *inputs: Operand, **attrs: Any) -> Node:
+        """Have `op` compute the outputs of `node`, from the same inputs unless others are given."""
+        from opulate.graph.edit import replace_node
+
+        return replace_node(self, self.node(node), op, inputs, attrs)
+
+    def remove_node(self, node: str | Node) -> None:
+        """Drop `node`. All that read its output now read its first input that is no constant."""
+        from opulate.graph.edit import remove_node
+
+        remove_node(self, self.node(node))
+
+    def rename(self, tensor: str | Tensor, name: str) -> None:
+        """Give `tensor` a name that no other has."""
+        from opulate.graph.edit import rename
+
+        rename(self, self.tensor(tensor), name)
+
+    def set_input_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Declare other shapes for the named inputs, with -1 for a dynamic extent."""
+        from opulate.graph.edit import set_input_shapes
+
+        set_input_shapes(self, shapes)
+
+    def extract(
+        self,
+        *,
+        inputs: Sequence[str | Tensor] | None = None,
+        outputs: Sequence[str | Tensor] | None = None,
+    ) -> Model:
+        """A new model that computes `outputs` from `inputs`. Both default to this model's."""
+        from opulate.graph.extract import extract
+
+        def found(names: Sequence[str | Tensor]) -> list[Tensor]:
+            return [self.tensor(name) for name in ([names] if isinstance(names, str) else names)]
+
+        starts = None if inputs is None else found(inputs)
+        return extract(self, starts, self.outputs if outputs is None else found(outputs))
+
     def copy(self) -> Model:
         """A model that can be edited on its own. The weights' bytes are shared."""
         nodes = {node: copy.copy(node) for node in (*self.nodes, *self._unused_nodes)}
@@ -115,23 +201,21 @@ class Model:
 
         return encode_model(self)
 
-    def save(self, path: PathLike) -> None:
-        """Write the .ms file whole, or leave `path` as it was."""
-        write_atomically(path, self.to_bytes())
+    def save(self, path: PathLike, *, external_data: bool = False) -> None:
+        """Write the .ms file whole, or leave `path` as it was.
+
+        With `external_data`, and always near 2 GiB, the weights go in a .msw file beside it.
+        """
+        from opulate.graph.encode import save_model
+
+        save_model(self, path, external_data)
 
     def __repr__(self) -> str:
-        return f"Model({len(self.nodes)} nodes, {self.inputs} -> {self.outputs})"
+        from opulate.graph.display import model_repr
 
+        return model_repr(self)
 
-def unique_names(tensors: Sequence[Tensor], kind: str) -> list[str]:
-    """A distinct key for each tensor: its name if no earlier one has it, else one made up."""
-    taken = {tensor.name for tensor in tensors}
-    names: dict[str, None] = {}
-    for position, tensor in enumerate(tensors):
-        name = tensor.name
-        if not name or name in names:
-            name = f"{name or kind}_{position}"
-            while name in taken or name in names:
-                name += "_"
-        names[name] = None
-    return list(names)
+    def _repr_html_(self) -> str:
+        from opulate.graph.display import model_html
+
+        return model_html(self)

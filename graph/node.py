@@ -53,41 +53,16 @@ class Node:
 
     @params.setter
     def params(self, params: OpParameter) -> None:
-        old = self.params.to_attrs(self.op)
         with located(str(self)):
-            params = _validated(type(params), dict(params))  # model_copy does not validate
-            changed = {
-                k: v for k, v in params.to_attrs(self.op).items() if (k, v) not in old.items()
-            }
-            kept = {} if isinstance(params, CustomParameter) else self.primitive.attrs
-            new = params.to_attrs(self.op) if isinstance(params, CustomParameter) else changed
-            primitive = Primitive(self.op, {**kept, **new})
-            if not _same_when_stored(self.op, populate(primitive), params):
-                raise ModelError(
-                    f"{params!r} would not come back from the file as it is; "
-                    "a parameter class that encodes its own attributes must define to_attrs"
-                )
-        self.primitive = primitive
+            self.primitive = _holding(self.primitive, params)
 
-    def update(self, **changes: Any) -> None:
+    def update(self, /, **changes: Any) -> None:
         """Change parameters by name, validating them again. On an error nothing changes.
 
-        Attributes that the parameter object leaves out, such as `format`, can be named too.
+        A name is a field of `params`, or else one of the file's attributes, such as `format`.
         """
-        params = self.params
         with located(str(self)):
-            own = {k: v for k, v in changes.items() if k in type(params).model_fields}
-            others = {k: v for k, v in changes.items() if k not in own}
-            if isinstance(params, CustomParameter):
-                own, others = {}, changes
-            elif self.primitive.is_custom and (
-                unknown := others.keys() - self.primitive.attrs.keys()
-            ):
-                raise ModelError(f"{self.op} has no parameter {min(unknown)!r}")
-            draft = Node(self.op, attrs={**self.primitive.attrs, **others}, name=self.name)
-            wanted = _validated(type(params), dict(populate(draft.primitive)) | own)
-        draft.params = wanted
-        self.primitive = draft.primitive
+            self.primitive = _updated(self.primitive, changes)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_populated": None}
@@ -100,15 +75,60 @@ class Node:
         return f"Node({self.op!r}, {inputs} -> {outputs}, name={self.name!r})"
 
 
-def _validated(cls: type[OpParameter], fields: dict[str, Any]) -> OpParameter:
+def _updated(primitive: Primitive, changes: Mapping[str, Any]) -> Primitive:
     try:
-        return cls(**fields)
+        params = populate(primitive)
+    except ModelError:
+        params = None  # only its attributes can mend it
+    if params is None or isinstance(params, CustomParameter):
+        return _with_attrs(primitive, changes)
+    fields = type(params).model_fields.keys() - {"op"}
+    if unknown := changes.keys() - fields - primitive.attrs.keys():
+        known = ", ".join(sorted(fields | primitive.attrs.keys())) or "none"
+        raise ModelError(f"there is no parameter {min(unknown)!r}; it has {known}")
+    if not changes.keys() <= fields and changes.keys() <= primitive.attrs.keys():
+        return _with_attrs(primitive, changes)  # at once, since they may be valid only together
+    primitive = _with_attrs(primitive, {k: v for k, v in changes.items() if k not in fields})
+    own = {name: value for name, value in changes.items() if name in fields}
+    return _holding(primitive, populate(primitive).model_copy(update=own))
+
+
+def _with_attrs(primitive: Primitive, changes: Mapping[str, Any]) -> Primitive:
+    """A valid primitive with other attributes. None removes one."""
+    attrs = {k: v for k, v in {**primitive.attrs, **changes}.items() if v is not None}
+    changed = Primitive(primitive.op, attrs, primitive.version)
+    populate(changed)
+    return changed
+
+
+def _holding(primitive: Primitive, params: OpParameter) -> Primitive:
+    """A primitive that populates to `params`, and otherwise keeps the attributes that it had."""
+    op, old = primitive.op, populate(primitive)
+    if type(params) is not type(old):
+        raise ModelError(f"expected a {type(old).__name__}, found {type(params).__name__}")
+    params = _validated(params)
+    before, after = old.to_attrs(op), params.to_attrs(op)
+    changes = {k: after.get(k) for k in before | after if after.get(k) != before.get(k)}
+    try:
+        changed = _with_attrs(primitive, changes)
+        stored = populate(changed)
+        # Floats are stored in 32 bits, so the two may be equal only as attributes.
+        if stored == params or (
+            changes and Primitive(op, stored.to_attrs(op)) == Primitive(op, after)
+        ):
+            return changed
+        outcome = f"it would be read back as {stored!r}"
+    except ModelError as error:
+        outcome = str(error)
+    hint = "; a class with its own encoding must define to_attrs" * primitive.is_custom
+    raise ModelError(f"a file cannot hold {params!r}: {outcome}{hint}")
+
+
+def _validated(params: OpParameter) -> OpParameter:
+    """`params` through its validators, which `model_copy` skips."""
+    fields = type(params).model_fields
+    aliases = {name: field.alias for name, field in fields.items() if field.alias}
+    try:
+        return type(params)(**{aliases.get(name, name): value for name, value in params})
     except pydantic.ValidationError as error:
         raise ModelError(describe_invalid(error)) from None
-
-
-def _same_when_stored(op: str, a: OpParameter, b: OpParameter) -> bool:
-    """Equality, allowing for the rounding of floats to float32."""
-    return type(a) is type(b) and (
-        a == b or Primitive(op, a.to_attrs(op)) == Primitive(op, b.to_attrs(op))
-    )

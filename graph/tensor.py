@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from opulate.graph import storage
 from opulate.graph.storage import Stored
-from opulate.schema.dtypes import FLOAT32, OBJECT, Array, DType, Shape
+from opulate.schema.dtypes import FLOAT32, INT32, OBJECT, Array, DType, Shape
 from opulate.schema.errors import located
 
 
@@ -75,8 +75,8 @@ class Tensor:
     def data(self) -> Array | None:
         """A constant's values, read-only: decompressed, but not dequantised.
 
-        Assigning replaces the values, shape and type. New floats drop the quantisation entries
-        of old integers.
+        Assigning replaces the values, shape and type, except that Python numbers and 64-bit
+        arrays take the old type if they fit it. A new type drops the quantisation entries.
         """
         if self.stored is None or self.stored.is_description:
             return None
@@ -87,6 +87,8 @@ class Tensor:
     def data(self, values: npt.ArrayLike) -> None:
         with located(str(self)):
             array = storage.as_storable(values)
+            if self.is_constant and (array.itemsize == 8 or not hasattr(values, "dtype")):
+                array = _fitted(array, self.dtype)
             self.stored = storage.encode(array)
         if array.dtype != self.dtype:
             self.quant = ()
@@ -104,3 +106,23 @@ class Tensor:
         dtype = "object" if self.dtype == OBJECT else self.dtype
         kind = ", constant" if self.is_constant else ""
         return f"Tensor({self.name!r}, {dtype}{list(self.shape)}{kind})"
+
+
+def narrowed(values: npt.ArrayLike) -> Array:
+    """`values` with float64 as float32, and int64 as int32 if they fit."""
+    array = storage.as_storable(values)
+    narrow = {"float64": FLOAT32, "int64": INT32}.get(array.dtype.name)
+    return array if narrow is None else _fitted(array, narrow)
+
+
+def _fitted(array: Array, dtype: DType) -> Array:
+    """`array` as `dtype`, unless that would lose more than a float's last digits."""
+    if array.dtype.kind not in "iuf" or dtype.kind not in "iuf":
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    if dtype.kind == "f":
+        fits = np.array_equal(np.isfinite(converted), np.isfinite(array))
+    else:
+        fits = array.dtype.kind != "f" and np.array_equal(converted, array)
+    return converted if fits else array

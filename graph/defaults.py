@@ -1,0 +1,60 @@
+"""The attributes that a .ms file must state, but that a person need not."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opulate.graph.tensor import Tensor
+from opulate.schema import ms_schema
+
+CONVOLUTIONS = ("Conv2DFusion", "Conv2dTransposeFusion")
+_POOLS = ("MaxPoolFusion", "AvgPoolFusion")
+
+_WINDOW_LENGTHS = {
+    **dict.fromkeys(("kernel_size", "stride", "strides", "dilation", "output_paddings"), 2),
+    **dict.fromkeys(("pad", "pad_list"), 4),
+}
+
+
+def with_defaults(op: str, attrs: Mapping[str, Any], inputs: Sequence[Tensor]) -> dict[str, Any]:
+    """`attrs` in full. One number stands for a list, and None keeps an attribute absent."""
+    given = dict(_spelled_out(op, name, value) for name, value in attrs.items())
+    if op in CONVOLUTIONS:
+        return _convolution(op, given, inputs) | given
+    if op in _POOLS:
+        window = given.get("kernel_size") or (1, 1)
+        implied = {"kernel_size": window} if given.get("global") else {}
+        return {"format": "NHWC", "strides": window, "pad": (0,) * 4} | implied | given
+    if op == "FullConnection":
+        return {"has_bias": len(inputs) > 2} | given
+    if op == "Softmax":
+        return {"axis": (-1,)} | given
+    return given
+
+
+def _spelled_out(op: str, name: str, value: Any) -> tuple[str, Any]:
+    table = ms_schema().tables.get(op)
+    field = table and table.fields.get(name.removesuffix("_"))  # `global` is a keyword
+    if not field:
+        return name, value
+    if field.is_vector and isinstance(value, numbers.Real):
+        length = _WINDOW_LENGTHS.get(field.name, 1) if op in CONVOLUTIONS + _POOLS else 1
+        return field.name, (value,) * length
+    return field.name, value
+
+
+def _convolution(op: str, given: Mapping[str, Any], inputs: Sequence[Tensor]) -> dict[str, Any]:
+    attrs = {"format": "NHWC", "stride": (1, 1), "dilation": (1, 1), "pad_list": (0,) * 4}
+    if len(inputs) < 2 or len(inputs[1].shape) != 4 or min(inputs[1].shape) < 1:
+        return attrs | {"group": 1}
+    first, height, width, last = inputs[1].shape
+    group = given["group"] if isinstance(given.get("group"), numbers.Integral) else 1
+    channels = (last * group, first) if op == "Conv2DFusion" else (first, last * group)
+    return attrs | {
+        "group": 1,
+        "kernel_size": (height, width),
+        "in_channel": channels[0],
+        "out_channel": channels[1],
+    }
