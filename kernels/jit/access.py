@@ -1,0 +1,129 @@
+"""How compiled code finds the elements of a numpy view.
+
+Kernels see every array as (rows..., pixels, columns). Rows go through a table of offsets, so any
+number of outer axes, with any strides, costs one lookup and no new code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from opulate.kernels.jit.ir import BYTES, FLOAT, I8, I32, Function, Operand, Value
+from opulate.schema.dtypes import Array, Shape
+
+Arguments: TypeAlias = dict[str, "int | Array"]
+
+ELEMENTS = {"float32": FLOAT, "int8": I8, "uint8": I8, "bool": I8}
+"""The types that kernels read and write. In registers they are all floats."""
+
+MAX_OFFSET = 2**32 - 1
+
+
+def offsets(shape: Shape, strides: Shape) -> Array:
+    """The distance in bytes of each index of `shape` from the first, in row-major order."""
+    return _offsets(tuple(shape), tuple(strides))
+
+
+@lru_cache(maxsize=256)
+def _offsets(shape: Shape, strides: Shape) -> Array:
+    table = np.zeros(1, np.int64)
+    for extent, stride in zip(shape, strides, strict=True):
+        table = np.add.outer(table, np.arange(extent) * stride).ravel()
+    if table.min(initial=0) < 0 or table.max(initial=0) > MAX_OFFSET:
+        raise OverflowError(f"offsets of shape {shape} with strides {strides} do not fit 32 bits")
+    return table.astype(np.uint32)
+
+
+def row_offsets(view: Array, inner_axes: int) -> Array:
+    """The table for all but the last `inner_axes` of `view`."""
+    outer = view.ndim - inner_axes
+    return offsets(view.shape[:outer], view.strides[:outer])
+
+
+@dataclass(frozen=True)
+class Access:
+    """What the code for one array depends on. Its address and strides are run-time arguments."""
+
+    name: str
+    dtype: str
+    varies_by_row: bool
+    varies_by_pixel: bool
+    columns: Literal["adjacent", "equal", "strided"]
+
+    @classmethod
+    def of(cls, name: str, view: Array, arguments: Arguments) -> Access:
+        """Describe `view`, and add what its code will ask for to `arguments`."""
+        *rows, pixel, column = (s if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True))
+        arguments[name] = view
+        if any(rows):
+            arguments[f"{name}.rows"] = row_offsets(view, 2)
+        if pixel:
+            arguments[f"{name}.pixel"] = pixel
+        if column == view.itemsize:
+            return cls(name, view.dtype.name, any(rows), bool(pixel), "adjacent")
+        if column:
+            arguments[f"{name}.column"] = column
+        return cls(name, view.dtype.name, any(rows), bool(pixel), "strided" if column else "equal")
+
+    def at(self, f: Function, row: Operand, pixel: Operand = 0) -> Value:
+        """The address of a pixel's first column."""
+        address = f.pointer(self.name)
+        if self.varies_by_row:
+            address += f.pointer(f"{self.name}.rows")[row]
+        if self.varies_by_pixel:
+            address += f.integer(f"{self.name}.pixel") * pixel
+        return address
+
+    def load(self, pixel: Value, column: Value, valid: int) -> Value:
+        f, element = pixel.f, ELEMENTS[self.dtype]
+        if self.columns == "adjacent":
+            return load_floats(pixel + column * BYTES[element], self.dtype, valid)
+        if self.columns == "equal":
+            return _widened(pixel.load(element), self.dtype).splat(f.lanes)
+        stride, vector = f.integer(f"{self.name}.column"), f.vector(0, element)
+        for lane in range(valid):
+            vector = vector.with_lane(lane, (pixel + (column + lane) * stride).load(element))
+        return _widened(vector, self.dtype)
+
+    def store(self, pixel: Value, column: Value, value: Value, valid: int) -> None:
+        element = ELEMENTS[self.dtype]
+        if element != FLOAT:
+            value = value.convert(I32).convert(element)
+        if self.columns != "strided":
+            (pixel + column * BYTES[element]).store(value, valid)
+            return
+        stride = pixel.f.integer(f"{self.name}.column")
+        for lane in range(valid):
+            (pixel + (column + lane) * stride).store(value.shuffle([lane]))
+
+
+def load_floats(address: Value, dtype: str, valid: int) -> Value:
+    return _widened(address.load(ELEMENTS[dtype], address.f.lanes, valid), dtype)
+
+
+def _widened(value: Value, dtype: str) -> Value:
+    if dtype == "float32":
+        return value
+    return value.convert(I32, unsigned=dtype != "int8").convert(FLOAT)
+
+
+def vectors(f: Function, start: Operand, stop: Operand, tail: int) -> Iterator[tuple[Value, int]]:
+    """Yields a column and its valid lanes twice: in a loop of whole vectors, then for the rest.
+
+    `start` is a multiple of the lanes. `stop` is one too, or exceeds one by `tail`.
+    """
+    whole = f.index(stop) & -f.lanes
+    with f.loop(start, whole, f.lanes) as column:
+        yield column, f.lanes
+    if tail:
+        with f.when(whole < stop):
+            yield whole, tail
+
+
+Arrange: TypeAlias = Callable[[Array], Array]
+"""Views an array of a node's output shape the way a kernel walks it. It must never copy."""

@@ -1,0 +1,49 @@
+"""`fill_inner_border` for compiled steps, so that a border does not break a run of native calls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from opulate.kernels.jit.access import offsets
+from opulate.kernels.jit.ir import BYTES, I8, I32, Function
+from opulate.kernels.jit.task import Task, window_of
+from opulate.registry import Border
+from opulate.schema.dtypes import Array
+
+
+@dataclass(frozen=True)
+class FillKernel:
+    element: str
+
+    def emit(self, f: Function) -> None:
+        size, vector_bytes = BYTES[self.element], 4 * f.lanes
+        value = f.pointer("value").load(self.element)
+        with f.loop(*f.bounds(0)) as span:
+            start, length = f.pointer("x") + f.pointer("starts")[span], f.pointer("lengths")[span]
+            whole = length & -vector_bytes
+            with f.loop(0, whole, vector_bytes) as at:
+                (start + at).store(value.splat(vector_bytes // size))
+            with f.loop(whole, length, size) as at:
+                (start + at).store(value)
+
+
+def fill_border_tasks(x: Array, border: Border, value: float) -> list[Task]:
+    """Set the outer pixels of the images `x` (batch, height, width, adjacent channels)."""
+    if not any(border):
+        return []
+    batch, height, width, channels = x.shape
+    pixel = channels * x.itemsize
+    # Each line has a span at its left and one at its right. Either may be empty or the whole line.
+    starts = offsets((batch, height, 2), (*x.strides[:2], (width - border.right) * pixel))
+    lengths = np.empty((batch, height, 2), np.uint32)
+    lengths[...] = width * pixel, 0
+    lengths[:, border.top : height - border.bottom] = border.left * pixel, border.right * pixel
+    task = Task(
+        FillKernel(I32 if x.itemsize == 4 else I8),
+        {"x": x, "starts": starts, "lengths": lengths, "value": np.array([value], x.dtype)},
+        window_of((len(starts),), (1,)),
+        cycles=int(lengths.sum()) // 8,
+    )
+    return [task]

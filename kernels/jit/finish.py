@@ -1,0 +1,57 @@
+"""What every kernel does with a vector of results: element-wise arithmetic, then the store."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from opulate.kernels.jit.access import Access
+from opulate.kernels.jit.ir import Function, Operand, Value
+from opulate.kernels.jit.operations import OPERATIONS, cycles_of
+
+
+class Apply(NamedTuple):
+    operation: str
+    arguments: tuple[int, ...]
+    """Positions of earlier terms. Position 0 is the kernel's own result."""
+
+
+Term: TypeAlias = Apply | Access | float
+"""An operation, an array that broadcasts against the result, or a number."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    terms: tuple[Term, ...]
+    """Numbered from 1."""
+    result: int
+    output: Access
+
+    @property
+    def cycles(self) -> int:
+        """Roughly, for one vector."""
+        return 2 + sum(cycles_of(t.operation) if isinstance(t, Apply) else 1 for t in self.terms)
+
+    def at(self, f: Function, row: Operand, pixel: Operand = 0) -> Cursor:
+        arrays = [term for term in (*self.terms, self.output) if isinstance(term, Access)]
+        return Cursor(self, {access: access.at(f, row, pixel) for access in arrays})
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A `Finish` at one pixel, whose addresses are worked out ahead of the loop over columns."""
+
+    finish: Finish
+    addresses: dict[Access, Value]
+
+    def write(self, own: Value, column: Value, valid: int) -> None:
+        values = [own]
+        for term in self.finish.terms:
+            if isinstance(term, Apply):
+                values.append(OPERATIONS[term.operation](*(values[i] for i in term.arguments)))
+            elif isinstance(term, Access):
+                values.append(term.load(self.addresses[term], column, valid))
+            else:
+                values.append(own.like(term))
+        output = self.finish.output
+        output.store(self.addresses[output], column, values[self.finish.result], valid)

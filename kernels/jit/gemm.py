@@ -1,0 +1,267 @@
+"""One matrix product for convolutions of every kind, dense layers and attention.
+
+A tile of rows by vectors stays in registers while the depth goes by. Each row of the left operand
+is found through a table, and is a series of runs ("taps"): that is a convolution's window on a
+bordered image, with no im2col and no edge tests.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opulate.kernels.aligned import aligned_zeros
+from opulate.kernels.jit.access import Arguments, offsets
+from opulate.kernels.jit.finish import Finish
+from opulate.kernels.jit.ir import FLOAT, I8, Function, Value, Variable
+from opulate.kernels.jit.products import Product
+from opulate.kernels.jit.target import current_target
+from opulate.kernels.jit.task import Task, window_of
+from opulate.schema.dtypes import Array
+
+_WORD = 4
+"""Bytes of each operand that one product consumes: a float, or two or four integers."""
+_MAX_ROWS = 8
+"""Each row takes an address register."""
+_BLOCK_BYTES = 96 << 10
+"""Of weights. Two blocks, one in use and one on its way, must fit the second-level cache."""
+
+
+@dataclass(frozen=True)
+class GemmKernel:
+    product: Product
+    rows: int
+    vectors: int
+    tail: int
+    """Columns of the last panel, if that is not whole."""
+    finish: Finish
+
+    def emit(self, f: Function) -> None:
+        width = self.vectors * f.lanes
+        (first_row, end_row), (first_column, end_column) = f.bounds(1), f.bounds(2)
+        height, block = f.integer("height"), f.integer("block")
+        tiles = (end_row - first_row + self.rows - 1) // self.rows
+        # At this pace the next block of weights has arrived when this one is finished.
+        pace = (f.integer("b.step") + tiles - 1) // tiles
+        with f.loop(*f.bounds(0)) as batch, f.loop(first_column, end_column, block) as start:
+            end = (start + block).at_most(end_column)
+            weights = f.pointer("b") + f.pointer("b.batches")[batch]
+            ahead = Variable(weights + (end + width - 1) // width * f.integer("b.panel"))
+            with f.loop(first_row, end_row, self.rows) as top:
+                # Rows past the last repeat it, and store the same results again.
+                rows = [batch * height + (top + i).at_most(end_row - 1) for i in range(self.rows)]
+                left = [f.pointer("a") + f.pointer("a.rows")[row] for row in rows]
+                if self.product.is_integer:
+                    left = self._gather_words(f, left)
+                with f.loop(start, end, width) as column:
+                    panel = weights + column // width * f.integer("b.panel")
+                    initial = f.pointer("initial") + (batch * f.integer("initial.batch") + column * 4)
+                    sums = self._accumulate(f, left, panel, initial, ahead, pace)
+                    self._store(f, sums, rows, column)
+
+    def _gather_words(self, f: Function, rows: Sequence[Value]) -> list[Value]:
+        """Join each row's taps in this thread's scratch, in the form that the product takes."""
+        size, pitch = self.product.operand_bytes, f.integer("scratch.row")
+        scratch = f.pointer("scratch") + f.thread * pitch * self.rows
+        packed = [scratch + pitch * i for i in range(self.rows)]
+        run, lanes = f.integer("run"), _WORD * f.lanes // size
+        with f.loop(0, f.integer("tap_count")) as tap:
+            source, target = f.pointer("taps")[tap], tap * run
+            # What runs past a tap is overwritten by the next, or meets a weight of zero.
+            with f.loop(0, run, lanes) as k:
+                for row, copy in zip(rows, packed, strict=True):
+                    elements = (row + (source + k)).load(I8, lanes)
+                    (copy + (target + k) * size).store(self.product.left_operand(elements))
+        return packed
+
+    def _accumulate(
+        self, f: Function, left: Sequence[Value], panel: Value, initial: Value, ahead: Variable, pace: Value
+    ) -> list[list[Variable]]:
+        scalar, vector_bytes = self.product.sum_type, _WORD * f.lanes
+        starts = [(initial + v * vector_bytes).load(scalar, f.lanes) for v in range(self.vectors)]
+        sums = [[Variable(start) for start in starts] for _ in left]
+        weights, weight_step = Variable(panel), f.integer("b.step")
+
+        def multiply(start: Value, length: Value, step: Value) -> None:
+            with f.loop(start, start + length, step) as k:
+                right = [
+                    (weights.value + v * vector_bytes).load(scalar, f.lanes) for v in range(self.vectors)
+                ]
+                for row, row_sums in zip(left, sums, strict=True):
+                    word = (row + k).load(scalar).splat(f.lanes)
+                    for total, column in zip(row_sums, right, strict=True):
+                        total.value = self.product.accumulate(total.value, word, column)
+                ahead.value.prefetch()
+                ahead.value += pace
+                weights.value += weight_step
+
+        if self.product.is_integer:
+            multiply(f.index(0), f.integer("scratch.used"), f.index(_WORD))
+        else:
+            run, step = f.integer("run"), f.integer("a.step")
+            with f.loop(0, f.integer("tap_count")) as tap:
+                multiply(f.pointer("taps")[tap], run * step, step)
+        return sums
+
+    def _store(self, f: Function, sums: list[list[Variable]], rows: Sequence[Value], column: Value) -> None:
+        def store(columns: int) -> None:
+            for row, row_sums in zip(rows, sums, strict=True):
+                cursor = self.finish.at(f, row)
+                for offset, total in zip(range(0, columns, f.lanes), row_sums, strict=False):
+                    valid = min(f.lanes, columns - offset)
+                    cursor.write(total.value.convert(FLOAT), column + offset, valid)
+
+        width = self.vectors * f.lanes
+        if not self.tail:
+            store(width)
+            return
+        remaining = f.integer("columns") - column
+        with f.when(remaining >= width):
+            store(width)
+        with f.when(remaining < width):
+            store(self.tail)
+
+
+def _most_rows(vectors: int, product: Product) -> int:
+    spare = current_target().registers - vectors - product.working_registers
+    return min(_MAX_ROWS, spare // vectors)
+
+
+def _tile_cost(rows: int, vectors: int) -> float:
+    """Time per product, where 1 is the peak: too few sums wait on each other, and loads add up."""
+    sums = rows * vectors
+    return max(1, 10 / sums) + 0.1 * (rows + 2 * vectors) / sums
+
+
+def _padding(count: int, step: int) -> float:
+    return math.ceil(count / step) * step / count
+
+
+def panel_vectors(columns: int, product: Product) -> int:
+    """It follows from the columns alone, so that packed weights serve every input shape."""
+    lanes = current_target().lanes
+    return min(
+        range(1, 5),
+        key=lambda v: _padding(columns, v * lanes) * _tile_cost(_most_rows(v, product), v),
+    )
+
+
+def _tile_rows(height: int, vectors: int, product: Product) -> int:
+    candidates = range(1, _most_rows(vectors, product) + 1)
+    return min(candidates, key=lambda rows: _padding(height, rows) * _tile_cost(rows, vectors))
+
+
+@dataclass(frozen=True)
+class Right:
+    """The right operand, as panels of `vectors` vectors by the whole depth."""
+
+    product: Product
+    columns: int
+    vectors: int
+    data: Array
+    batches: Array
+    """Each batch's offset in `data`."""
+    panel_bytes: int
+    step_bytes: int
+    initial: Array
+    """What the sums start from: (1 or batches, padded columns)."""
+
+
+def pack(weights: Array, bias: Array | None, product: Product) -> Right:
+    """Lay out `weights` (batches, depth, columns) in the order in which the kernel reads them."""
+    batches, depth, columns = weights.shape
+    vectors = panel_vectors(columns, product)
+    width, group = vectors * current_target().lanes, _WORD // product.operand_bytes
+    panels, words = math.ceil(columns / width), math.ceil(depth / group)
+    packed = aligned_zeros((batches, panels, words, width, group), product.weight_dtype)
+    for panel in range(panels):
+        for member in range(group):
+            source = weights[:, member::group, panel * width : (panel + 1) * width]
+            packed[:, panel, : source.shape[1], : source.shape[2], member] = source
+    initial = aligned_zeros((batches, panels * width), np.int32 if product.is_integer else np.float32)
+    if bias is not None:
+        initial[:, :columns] = bias
+    starts = offsets((batches,), (packed[0].nbytes,))
+    return Right(product, columns, vectors, packed, starts, packed[0, 0].nbytes, width * _WORD, initial)
+
+
+def in_place(matrices: Array, columns: int, product: Product) -> Right:
+    """A right operand read where it is: (batches..., depth, whole panels of adjacent columns)."""
+    vectors = panel_vectors(columns, product)
+    starts = offsets(matrices.shape[:-2], matrices.strides[:-2])
+    initial = aligned_zeros((1, matrices.shape[-1]), np.float32)
+    panel_bytes = vectors * current_target().lanes * _WORD
+    return Right(product, columns, vectors, matrices, starts, panel_bytes, matrices.strides[-2], initial)
+
+
+@dataclass(frozen=True)
+class Left:
+    """The left operand: row r is `run` elements from each of `rows[r] + taps`, `step` apart."""
+
+    data: Array
+    rows: Array
+    """For every row of every batch."""
+    taps: Array
+    run: int
+    step: int
+
+    @classmethod
+    def of(cls, view: Array, tap_axes: int = 0) -> Left:
+        """From a view (rows..., taps..., run). Taps that follow on in memory join the run."""
+        split = view.ndim - 1 - tap_axes
+        shape, strides = list(view.shape[split:-1]), list(view.strides[split:-1])
+        run = view.shape[-1]
+        step = view.strides[-1] if run > 1 else view.itemsize
+        while shape and (shape[-1] == 1 or strides[-1] == run * step):
+            run *= shape.pop()
+            strides.pop()
+        rows = offsets(view.shape[:split], view.strides[:split])
+        return cls(view, rows, offsets(tuple(shape), tuple(strides)), run, step)
+
+
+def scratch_bytes(depth: int, product: Product, threads: int) -> int:
+    return threads * _MAX_ROWS * _scratch_row(depth, product) if product.is_integer else 0
+
+
+def _scratch_row(depth: int, product: Product) -> int:
+    return (depth * product.operand_bytes // 64 + 2) * 64  # with room for one vector too many
+
+
+def gemm_task(left: Left, right: Right, finish: Finish, arguments: Arguments, scratch: Array) -> Task:
+    """`finish` and its `arguments` see the result as (batches and rows..., 1, columns)."""
+    product, lanes = right.product, current_target().lanes
+    batches, depth = len(right.batches), len(left.taps) * left.run
+    height, width = len(left.rows) // batches, right.vectors * lanes
+    rows = _tile_rows(height, right.vectors, product)
+    words = math.ceil(depth * product.operand_bytes / _WORD)
+    arguments = arguments | {
+        "a": left.data,
+        "a.rows": left.rows,
+        "a.step": left.step,
+        "taps": left.taps,
+        "tap_count": len(left.taps),
+        "run": left.run,
+        "b": right.data,
+        "b.batches": right.batches,
+        "b.panel": right.panel_bytes,
+        "b.step": right.step_bytes,
+        "initial": right.initial,
+        "initial.batch": right.initial.strides[0] if len(right.initial) > 1 else 0,
+        "height": height,
+        "columns": right.columns,
+        "block": width * max(1, _BLOCK_BYTES // (words * width * _WORD)),
+        "scratch": scratch,
+        "scratch.row": _scratch_row(depth, product),
+        "scratch.used": words * _WORD,
+    }
+    return Task(
+        GemmKernel(product, rows, right.vectors, right.columns % width, finish),
+        arguments,
+        window_of((batches, height, right.columns), (1, rows, width)),
+        cycles=batches * height * math.ceil(right.columns / lanes) * (words // 2 + finish.cycles),
+        # Threads divide the larger operand between them, and both read the smaller.
+        split_order=(0, 1, 2) if height >= right.columns else (0, 2, 1),
+    )

@@ -1,0 +1,136 @@
+"""Kernels that make each element from those at the same index: arithmetic, and every kind of copy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from opulate.kernels.jit.access import Access, Arguments, row_offsets, vectors
+from opulate.kernels.jit.finish import Finish
+from opulate.kernels.jit.ir import FLOAT, Function, Value
+from opulate.kernels.jit.target import current_target
+from opulate.kernels.jit.task import Task, window_of
+from opulate.schema.dtypes import Array, Shape
+
+_MAX_BLOCK = 8
+
+
+@dataclass(frozen=True)
+class MapKernel:
+    tail: int
+    finish: Finish
+
+    def emit(self, f: Function) -> None:
+        with f.loop(*f.bounds(0)) as row, f.loop(*f.bounds(1)) as pixel:
+            cursor = self.finish.at(f, row, pixel)
+            for column, valid in vectors(f, *f.bounds(2), self.tail):
+                cursor.write(f.vector(0), column, valid)
+
+
+def map_task(shape: Shape, finish: Finish, arguments: Arguments) -> Task:
+    """`shape` is (rows..., pixels, columns)."""
+    lanes = current_target().lanes
+    rows, pixels, columns = math.prod(shape[:-2]), *shape[-2:]
+    return Task(
+        MapKernel(columns % lanes, finish),
+        arguments,
+        window_of((rows, pixels, columns), (1, 1, lanes)),
+        cycles=rows * pixels * math.ceil(columns / lanes) * finish.cycles,
+    )
+
+
+def merged_axes(views: Sequence[Array]) -> list[Array]:
+    """Views of one shape, with the fewest axes (two at least) that describe them all."""
+    shape: list[int] = []
+    strides: list[list[int]] = [[] for _ in views]
+    for axis, extent in enumerate(views[0].shape):
+        if extent == 1:
+            continue
+        pairs = list(zip(strides, (view.strides[axis] for view in views), strict=True))
+        if shape and all(known[-1] == stride * extent for known, stride in pairs):
+            extent *= shape.pop()
+            for known in strides:
+                known.pop()
+        shape.append(extent)
+        for known, stride in pairs:
+            known.append(stride)
+    missing = max(0, 2 - len(shape))
+    return [
+        as_strided(view, [1] * missing + shape, [0] * missing + known)
+        for view, known in zip(views, strides, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class TransposeKernel:
+    """Turns blocks of words over in registers. The source is adjacent along the pixels."""
+
+    pixels: int
+    columns: int
+
+    def emit(self, f: Function) -> None:
+        size = 1 << (max(self.pixels, self.columns) - 1).bit_length()
+        (first_pixel, end_pixel), (first_column, end_column) = f.bounds(1), f.bounds(2)
+        source_step, target_step = f.integer("source.column"), f.integer("target.pixel")
+        with (
+            f.loop(*f.bounds(0)) as row,
+            f.loop(first_pixel, end_pixel, self.pixels) as top,
+            f.loop(first_column, end_column, self.columns) as left,
+        ):
+            # A last block overlaps the one before.
+            pixel, column = top.at_most(end_pixel - self.pixels), left.at_most(end_column - self.columns)
+            source = f.pointer("source") + (f.pointer("source.rows")[row] + pixel * 4)
+            target = f.pointer("target") + (f.pointer("target.rows")[row] + column * 4)
+            lines = [
+                (source + (column + i) * source_step).load(FLOAT, size, self.pixels)
+                for i in range(self.columns)
+            ]
+            turned = _transposed(lines + [lines[0].like(0)] * (size - self.columns))
+            for i in range(self.pixels):
+                (target + (pixel + i) * target_step).store(turned[i], self.columns)
+
+
+def _transposed(lines: list[Value]) -> list[Value]:
+    """Each round swaps one bit of the line's number with that bit of the lane's."""
+    size = bit = len(lines)
+    while bit := bit // 2:
+        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
+        high = [size + lane if lane & bit else lane + bit for lane in range(size)]
+        lines = [
+            lines[i - bit].shuffle(high, lines[i]) if i & bit else lines[i].shuffle(low, lines[i + bit])
+            for i in range(size)
+        ]
+    return lines
+
+
+def copy_task(source: Array, target: Array) -> Task:
+    """Copy between views of the same shape and type, whose elements are of one or four bytes."""
+    word = np.float32 if source.itemsize == 4 else np.uint8  # moved, never computed with
+    source, target = merged_axes([source.view(word), target.view(word)])
+    is_turned = source.strides[-1] > 4 and 4 in source.strides and target.strides[-1] == 4
+    if word is np.float32 and is_turned:
+        axis = source.strides.index(4)
+        return _transpose_task(np.moveaxis(source, axis, -2), np.moveaxis(target, axis, -2))
+    arguments: Arguments = {}
+    finish = Finish((Access.of("source", source, arguments),), 1, Access.of("out", target, arguments))
+    return map_task(source.shape, finish, arguments)
+
+
+def _transpose_task(source: Array, target: Array) -> Task:
+    rows, pixels, columns = math.prod(source.shape[:-2]), *source.shape[-2:]
+    block = min(current_target().lanes, _MAX_BLOCK)
+    kernel = TransposeKernel(min(pixels, block), min(columns, block))
+    arguments: Arguments = {
+        "source": source,
+        "source.rows": row_offsets(source, 2),
+        "source.column": source.strides[-1],
+        "target": target,
+        "target.rows": row_offsets(target, 2),
+        "target.pixel": target.strides[-2],
+    }
+    window = window_of((rows, pixels, columns), (1, kernel.pixels, kernel.columns))
+    return Task(kernel, arguments, window, cycles=source.size)

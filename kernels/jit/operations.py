@@ -1,0 +1,2 @@
+OPERATIONS={}
+def cycles_of(x): return 1

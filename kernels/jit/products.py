@@ -1,0 +1,73 @@
+"""The multiply-accumulate at the heart of a matrix product, for each kind of operand and CPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from opulate.kernels.jit.ir import FLOAT, I8, I16, I32, Value
+from opulate.kernels.jit.target import current_target
+
+
+@dataclass(frozen=True)
+class Product:
+    """Each 32-bit lane holds one float, two int16 or four int8. Integer sums are exact."""
+
+    weight_dtype: Literal["float32", "int16", "int8"]
+    is_left_unsigned: bool = False
+    """VNNI multiplies unsigned by signed bytes, so the left operand is raised by 128."""
+
+    @classmethod
+    def for_integers(cls, fit_int8: bool) -> Product:
+        dot = current_target().dot
+        return cls("int8", dot == "vnni") if fit_int8 and dot in ("vnni", "sdot") else cls("int16")
+
+    @property
+    def is_integer(self) -> bool:
+        return self.weight_dtype != "float32"
+
+    @property
+    def operand_bytes(self) -> int:
+        return {"float32": 4, "int16": 2, "int8": 1}[self.weight_dtype]
+
+    @property
+    def sum_type(self) -> str:
+        return I32 if self.is_integer else FLOAT
+
+    @property
+    def working_registers(self) -> int:
+        """One for the left operand, and one more if product and sum are two instructions."""
+        target = current_target()
+        if self.weight_dtype == "int16":
+            return 1 if target.dot == "vnni" else 2
+        return 1 if self.is_integer or target.has_fma else 2
+
+    def left_operand(self, int8: Value) -> Value:
+        if self.weight_dtype == "int16":
+            return int8.convert(I16)
+        return int8 ^ -128 if self.is_left_unsigned else int8
+
+    def accumulate(self, total: Value, left: Value, right: Value) -> Value:
+        if not self.is_integer:
+            return left.fma(right, total)
+        f, bits = total.f, 32 * total.type.lanes
+        element = I16 if self.weight_dtype == "int16" else I8
+        a, b = left.view(element), right.view(element)
+        match f.target.dot, self.weight_dtype:
+            case "vnni", dtype:
+                # LLVM upgrades these older signatures, on words, to its current ones.
+                name = "vpdpbusd" if dtype == "int8" else "vpdpwssd"
+                return f.call(f"llvm.x86.avx512.{name}.{bits}", total.type, total, left, right)
+            case "sdot", "int8":
+                return f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, a, b)
+            case "pmaddwd", "int16":
+                name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+                return total + f.call(f"llvm.x86.{name}", total.type, a, b)
+        products = a.convert(I32, unsigned=self.is_left_unsigned) * b.convert(I32)
+        group = 4 // self.operand_bytes
+        for member in range(group):
+            total += products.shuffle(range(member, products.type.lanes, group))
+        return total
+
+
+FLOAT_PRODUCT = Product("float32")

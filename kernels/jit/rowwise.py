@@ -1,0 +1,144 @@
+"""Kernels that look along one axis: reductions, softmax and layer normalisation.
+
+Their input is a view (rows..., length, columns). With one column, vectors run along the length and
+their lanes are combined at the end. With more, each lane follows a column of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from opulate.kernels.jit import vecmath
+from opulate.kernels.jit.access import Access, Arguments, vectors
+from opulate.kernels.jit.finish import Finish
+from opulate.kernels.jit.ir import Function, Value, Variable
+from opulate.kernels.jit.target import current_target
+from opulate.kernels.jit.task import Task, window_of
+from opulate.schema.dtypes import Array
+
+Statistic: TypeAlias = Literal["sum", "max", "min", "softmax", "standardize"]
+
+_FOLDS: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
+    "sum": (0.0, Value.__add__),
+    "max": (-math.inf, vecmath.maximum),
+    "min": (math.inf, vecmath.minimum),
+    "peak": (-math.inf, Value.at_least),  # for softmax, whose exponential passes NaN on anyway
+}
+_CHAINS = 4
+"""Partial results kept apart, so that each addition need not wait for the last."""
+_SUM_BLOCK = 256
+"""Vectors summed before they join the total, so that long sums round as pairwise ones do."""
+
+
+@dataclass(frozen=True)
+class _Line:
+    """The elements that one result, or one vector of results, depends on."""
+
+    f: Function
+    kernel: RowKernel
+    row: Value
+    column: Value
+    valid: int
+
+    def _load(self, start: Value, step: Value, at: Value, valid: int) -> Value:
+        if self.kernel.is_along_lanes:
+            return self.kernel.x.load(start, at, valid)
+        return self.kernel.x.load(start + at * step, self.column, self.valid)
+
+    def fold(self, name: str, term: Callable[[Value], Value] = lambda x: x) -> Value:
+        f, (identity, combine) = self.f, _FOLDS[name]
+        start, step, length = self.kernel.x.at(f, self.row), f.integer("step"), f.integer("length")
+        unit = f.lanes if self.kernel.is_along_lanes else 1
+        whole, unrolled = length & -unit, length & -(unit * _CHAINS)
+        total = Variable(f.vector(identity))
+        with f.loop(0, unrolled, unit * _SUM_BLOCK) as block:
+            chains = [Variable(f.vector(identity)) for _ in range(_CHAINS)]
+            with f.loop(block, (block + unit * _SUM_BLOCK).at_most(unrolled), unit * _CHAINS) as at:
+                for i, chain in enumerate(chains):
+                    x = self._load(start, step, at + i * unit, f.lanes)
+                    chain.value = combine(chain.value, term(x))
+            a, b, c, d = (chain.value for chain in chains)
+            total.value = combine(total.value, combine(combine(a, b), combine(c, d)))
+        with f.loop(unrolled, whole, unit) as at:
+            total.value = combine(total.value, term(self._load(start, step, at, f.lanes)))
+        if not self.kernel.is_along_lanes:
+            return total.value
+        if tail := self.kernel.tail:
+            order = [lane if lane < tail else f.lanes + lane for lane in range(f.lanes)]
+            x = term(self._load(start, step, whole, tail))
+            total.value = combine(total.value, x.shuffle(order, f.vector(identity)))
+        return vecmath.across_lanes(total.value, combine)
+
+    def write_each(self, result: Callable[[Value], Value]) -> None:
+        f, finish = self.f, self.kernel.finish
+        start, step, length = self.kernel.x.at(f, self.row), f.integer("step"), f.integer("length")
+        if self.kernel.is_along_lanes:
+            cursor = finish.at(f, self.row)
+            for at, valid in vectors(f, 0, length, self.kernel.tail):
+                cursor.write(result(self._load(start, step, at, valid)), at, valid)
+            return
+        with f.loop(0, length) as at:
+            value = result(self._load(start, step, at, self.valid))
+            finish.at(f, self.row, at).write(value, self.column, self.valid)
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    statistic: Statistic
+    is_along_lanes: bool
+    tail: int
+    x: Access
+    finish: Finish
+    epsilon: float
+
+    def emit(self, f: Function) -> None:
+        for line in self._lines(f):
+            if self.statistic == "softmax":
+                self._softmax(line)
+            elif self.statistic == "standardize":
+                self._standardize(line)
+            else:
+                total = line.fold(self.statistic)
+                self.finish.at(f, line.row).write(total, line.column, line.valid)
+
+    def _lines(self, f: Function) -> Iterator[_Line]:
+        with f.loop(*f.bounds(0)) as row:
+            if self.is_along_lanes:
+                yield _Line(f, self, row, f.index(0), 1)
+            else:
+                for column, valid in vectors(f, *f.bounds(1), self.tail):
+                    yield _Line(f, self, row, column, valid)
+
+    def _softmax(self, line: _Line) -> None:
+        peak = line.fold("peak")
+        share = 1.0 / line.fold("sum", lambda x: vecmath.exp_of_negative(x - peak))
+        line.write_each(lambda x: vecmath.exp_of_negative(x - peak) * share)
+
+    def _standardize(self, line: _Line) -> None:
+        count = line.f.integer("length").convert("float")
+        mean = line.fold("sum") / count
+        variance = line.fold("sum", lambda x: (x - mean) * (x - mean)) / count
+        factor = 1.0 / (variance + self.epsilon).intrinsic("sqrt")
+        line.write_each(lambda x: (x - mean) * factor)
+
+
+def along_lanes(view: Array) -> Array:
+    """How a `RowKernel` walks `view` (rows..., length, columns), or an array shaped like it."""
+    return view.swapaxes(-1, -2) if view.shape[-1] == 1 else view
+
+
+def row_task(
+    statistic: Statistic, x: Array, finish: Finish, arguments: Arguments, epsilon: float = 0.0
+) -> Task:
+    """`finish` sees the result as `along_lanes` views it."""
+    lanes, rows, (length, columns) = current_target().lanes, math.prod(x.shape[:-2]), x.shape[-2:]
+    arguments = arguments | {"length": length, "step": x.strides[-2]}
+    walked = along_lanes(x)
+    access = Access.of("x", walked[..., :1, :], arguments)
+    kernel = RowKernel(statistic, columns == 1, walked.shape[-1] % lanes, access, finish, epsilon)
+    effort = {"softmax": 20, "standardize": 6}.get(statistic, 2)
+    cycles = effort * x.size // lanes + 30 * rows
+    return Task(kernel, arguments, window_of((rows, columns), (1, lanes)), cycles)

@@ -1,0 +1,125 @@
+"""Sliding windows that keep channels apart: depthwise convolution and pooling."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from opulate.kernels.aligned import aligned_zeros
+from opulate.kernels.jit import vecmath
+from opulate.kernels.jit.access import Arguments, load_floats, offsets, vectors
+from opulate.kernels.jit.finish import Finish
+from opulate.kernels.jit.ir import FLOAT, Function, Value, Variable
+from opulate.kernels.jit.target import current_target
+from opulate.kernels.jit.task import Task, window_of
+from opulate.schema.dtypes import Array
+
+MAX_WIDTH = 32
+"""Of a window, whose rows are unrolled."""
+
+_MAX_STRIP = 8
+
+Combine = Literal["weighted", "sum", "max"]
+
+
+@dataclass(frozen=True)
+class StencilKernel:
+    """Works on a strip of pixels at once, so that what their windows share is loaded once."""
+
+    combine: Combine
+    dtype: str
+    window_width: int
+    strip: int
+    pixel_bytes: int
+    """Between the windows of neighbouring pixels."""
+    tap_bytes: int
+    """Between neighbouring elements of a window."""
+    tail: int
+    finish: Finish
+
+    def emit(self, f: Function) -> None:
+        first, end = f.bounds(1)
+        itemsize = np.dtype(self.dtype).itemsize
+        with f.loop(*f.bounds(0)) as row, f.loop(first, end, self.strip) as pixel:
+            left = pixel.at_most(end - self.strip)  # the last strip overlaps the one before
+            corner = f.pointer("x") + f.pointer("x.rows")[row] + left * self.pixel_bytes
+            cursors = [self.finish.at(f, row, left + i) for i in range(self.strip)]
+            for channel, valid in vectors(f, *f.bounds(2), self.tail):
+                totals = self._windows(f, corner + channel * itemsize, channel, valid)
+                for cursor, total in zip(cursors, totals, strict=True):
+                    cursor.write(total.value, channel, valid)
+
+    def _windows(self, f: Function, corner: Value, channel: Value, valid: int) -> list[Variable]:
+        vector_bytes = 4 * f.lanes
+        if self.combine == "weighted":
+            weights = Variable(f.pointer("weights") + channel * f.integer("weights.channel"))
+            start = weights.value.load(FLOAT, f.lanes)
+        else:
+            start = f.vector(-math.inf if self.combine == "max" else 0)
+        totals = [Variable(start) for _ in range(self.strip)]
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for pixel in range(self.strip):
+            for tap in range(self.window_width):
+                uses.setdefault(pixel * self.pixel_bytes + tap * self.tap_bytes, []).append((pixel, tap))
+
+        with f.loop(0, f.integer("window_height")) as window_row:
+            line = corner + window_row * f.integer("x.line")
+            if self.combine == "weighted":
+                taps = range(1, self.window_width + 1)
+                factors = [(weights.value + t * vector_bytes).load(FLOAT, f.lanes) for t in taps]
+                weights.value += self.window_width * vector_bytes
+            for offset in sorted(uses):
+                x = load_floats(line + offset, self.dtype, valid)
+                for pixel, tap in uses[offset]:
+                    total = totals[pixel]
+                    if self.combine == "weighted":
+                        total.value = x.fma(factors[tap], total.value)
+                    elif self.combine == "sum":
+                        total.value += x
+                    else:
+                        total.value = vecmath.maximum(total.value, x)
+        return totals
+
+
+def pack_taps(weights: Array, bias: Array | None) -> Array:
+    """For each vector of channels, the bias and then every tap of `weights` (channels, kh, kw)."""
+    lanes, channels = current_target().lanes, len(weights)
+    padded = np.zeros((math.ceil(channels / lanes) * lanes, 1 + weights[0].size), np.float32)
+    padded[:channels, 0] = 0 if bias is None else bias
+    padded[:channels, 1:] = weights.reshape(channels, -1)
+    packed = aligned_zeros((len(padded) // lanes, padded.shape[1], lanes), np.float32)
+    packed[...] = padded.reshape(len(packed), lanes, -1).transpose(0, 2, 1)
+    return packed
+
+
+def stencil_task(
+    combine: Combine, windows: Array, weights: Array | None, finish: Finish, arguments: Arguments
+) -> Task:
+    """`windows` is a view (batch, height, width, kh, kw, channels) of the bordered input."""
+    batch, height, width, window_height, window_width, channels = windows.shape
+    lanes, strides = current_target().lanes, windows.strides
+    strip = min(
+        range(1, min(width, _MAX_STRIP) + 1), key=lambda n: math.ceil(width / n) * (max(n, 4) + 1)
+    )
+    arguments = arguments | {
+        "x": windows,
+        "x.rows": offsets((batch, height), strides[:2]),
+        "x.line": strides[3],
+        "window_height": window_height,
+    }
+    if weights is not None:
+        arguments |= {"weights": weights, "weights.channel": weights.strides[0] // lanes}
+    kernel = StencilKernel(
+        combine, windows.dtype.name, window_width, strip, *strides[2:5:2], channels % lanes, finish
+    )
+    count = batch * height * width * math.ceil(channels / lanes)
+    return Task(
+        kernel,
+        arguments,
+        window_of((batch * height, width, channels), (1, strip, lanes)),
+        cycles=count * (window_height * window_width // 2 + finish.cycles),
+        split_order=(0, 2),
+    )

@@ -1,0 +1,174 @@
+"""3×3 convolution by Winograd's minimal filtering, F(m×m, 3×3).
+
+Patches of (m + 2)² pixels go to a basis in which convolution is one product per point. That takes
+2.25 (m = 2) or 4 (m = 4) times fewer multiplications, which become (m + 2)² matrix products.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from opulate.kernels.jit.access import Arguments, load_floats, offsets, vectors
+from opulate.kernels.jit.finish import Finish
+from opulate.kernels.jit.ir import FLOAT, Function, Value
+from opulate.kernels.jit.target import current_target
+from opulate.kernels.jit.task import Task, window_of
+from opulate.schema.dtypes import Array
+
+# With infinity, the points at which polynomials are evaluated. Those for m = 4 are exact in binary
+# and close to one in size, which rounds several times less than the customary ±1, ±2.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
+
+
+@cache
+def matrices(tile: int) -> tuple[Array, Array, Array]:
+    """Toom-Cook's transforms of the input, the weights and the output."""
+    points = np.array(_POINTS[tile], np.float64)
+    of_input = np.zeros((tile + 2, tile + 2))
+    of_weights = np.zeros((tile + 2, 3))
+    for i, point in enumerate(points):
+        others = np.delete(points, i)
+        of_input[i, :-1] = polynomial.polyfromroots(others)
+        of_weights[i] = point ** np.arange(3) / np.prod(point - others)
+    of_input[-1], of_weights[-1, -1] = polynomial.polyfromroots(points), 1
+    of_output = np.column_stack([np.vander(points, tile, increasing=True).T, np.eye(tile)[-1]])
+    return of_input, of_weights, of_output
+
+
+def transformed_weights(weights: Array, tile: int) -> Array:
+    """(out, 3, 3, in) as (points, in, out)."""
+    of_weights = matrices(tile)[1]
+    both_ways = np.kron(of_weights, of_weights).astype(np.float32)
+    taps = weights.transpose(1, 2, 3, 0).reshape(9, -1)
+    result: Array = (both_ways @ taps).reshape(-1, weights.shape[3], weights.shape[0])
+    return result
+
+
+def _combination(coefficients: Sequence[float], values: Sequence[Value]) -> Value:
+    terms = sorted(((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1)
+    (first, total), *rest = terms
+    total = total if first == 1 else total * first
+    for coefficient, value in rest:
+        if abs(coefficient) == 1:
+            total = total + value if coefficient > 0 else total - value
+        else:
+            total = value.fma(coefficient, total)
+    return total
+
+
+def _to_points(tile: int, line: Sequence[Value]) -> list[Value]:
+    """The rows for p and -p share their odd terms, and their even ones but for the sign."""
+    of_input = matrices(tile)[0]
+    is_odd = np.arange(tile + 2) % 2
+    result = [_combination(of_input[0], line)]
+    for row in of_input[1:-1:2]:
+        # The last odd term is absent and the last even one is 1, by the degree of the polynomial.
+        even, odd = _combination(row * (1 - is_odd), line), row * is_odd
+        factor = odd[tile - 1]
+        odd_part = _combination(odd / factor, line)
+        result += [_combination((1, sign * factor), (even, odd_part)) for sign in (1, -1)]
+    return [*result, _combination(of_input[-1], line)]
+
+
+def _from_points(tile: int, line: Sequence[Value]) -> list[Value]:
+    of_output = matrices(tile)[2]
+    pairs = list(zip(line[1:-1:2], line[2:-1:2], strict=True))
+    folded = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    return [
+        _combination((row[0], *row[1:-1:2], row[-1]), (line[0], *folded[power % 2], line[-1]))
+        for power, row in enumerate(of_output)
+    ]
+
+
+@dataclass(frozen=True)
+class InputKernel:
+    tile: int
+    tail: int
+
+    def emit(self, f: Function) -> None:
+        span = range(self.tile + 2)
+        line, pixel, plane = f.integer("x.line"), f.integer("x.pixel"), f.integer("points.plane")
+        with f.loop(*f.bounds(0)) as patch:
+            source = f.pointer("x") + f.pointer("x.patches")[patch]
+            target = f.pointer("points") + patch * f.integer("points.patch")
+            for channel, valid in vectors(f, *f.bounds(1), self.tail):
+                halfway = []
+                for y in span:
+                    row = source + channel * 4 + line * y
+                    loaded = [load_floats(row + pixel * x, "float32", valid) for x in span]
+                    halfway.append(_to_points(self.tile, loaded))
+                for x in span:
+                    column = _to_points(self.tile, [row[x] for row in halfway])
+                    for y, value in enumerate(column):
+                        (target + channel * 4 + plane * (y * len(span) + x)).store(value, valid)
+
+
+@dataclass(frozen=True)
+class OutputKernel:
+    tile: int
+    tail: int
+    finish: Finish
+
+    def emit(self, f: Function) -> None:
+        span, vector_bytes = range(self.tile + 2), 4 * f.lanes
+        across, down, plane = f.integer("across"), f.integer("down"), f.integer("points.plane")
+        height, width = f.integer("height"), f.integer("width")
+        halfway = f.array(self.tile * len(span))
+        with f.loop(*f.bounds(0)) as patch:
+            source = f.pointer("points") + patch * f.integer("points.patch")
+            image, top = patch // across // down, patch // across % down * self.tile
+            left = patch % across * self.tile
+            for channel, valid in vectors(f, *f.bounds(1), self.tail):
+                for x in span:
+                    at = [source + channel * 4 + plane * (y * len(span) + x) for y in span]
+                    column = _from_points(self.tile, [load_floats(a, "float32", valid) for a in at])
+                    for y, value in enumerate(column):
+                        (halfway + (y * len(span) + x) * vector_bytes).store(value)
+                # The patches at the bottom and right may hang over the image.
+                with f.loop(0, (height - top).at_most(self.tile)) as y_in_patch:
+                    stored = halfway + y_in_patch * (len(span) * vector_bytes)
+                    line = [(stored + x * vector_bytes).load(FLOAT, f.lanes) for x in span]
+                    for x, value in enumerate(_from_points(self.tile, line)):
+                        with f.when(left + x < width):
+                            cursor = self.finish.at(f, image * height + top + y_in_patch, left + x)
+                            cursor.write(value, channel, valid)
+
+
+def input_task(x: Array, points: Array, tile: int) -> Task:
+    """From the bordered image `x` to `points` (points, patches, channels)."""
+    batch, height, width, channels = x.shape
+    image, line, pixel, _ = x.strides
+    patches = offsets((batch, (height - 2) // tile, (width - 2) // tile), (image, line * tile, pixel * tile))
+    arguments: Arguments = {"x": x, "x.patches": patches, "x.line": line, "x.pixel": pixel}
+    return _task(InputKernel(tile, channels % current_target().lanes), arguments, points)
+
+
+def output_task(points: Array, size: tuple[int, int], tile: int, finish: Finish, arguments: Arguments) -> Task:
+    """From `points` (points, patches, channels) to images of `size`."""
+    height, width = size
+    arguments = arguments | {
+        "height": height,
+        "width": width,
+        "down": math.ceil(height / tile),
+        "across": math.ceil(width / tile),
+    }
+    tail = points.shape[2] % current_target().lanes
+    return _task(OutputKernel(tile, tail, finish), arguments, points)
+
+
+def _task(kernel: InputKernel | OutputKernel, arguments: Arguments, points: Array) -> Task:
+    plane, patch, _ = points.strides
+    lanes = current_target().lanes
+    return Task(
+        kernel,
+        arguments | {"points": points, "points.plane": plane, "points.patch": patch},
+        window_of(points.shape[1:], (1, lanes)),
+        cycles=4 * points.size // lanes,
+        split_order=(0, 1),
+    )
