@@ -1,0 +1,99 @@
+"""Smaller weights under unchanged float arithmetic."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from opulate.converter.quantize.scales import check_skipped, symmetric, weight_axis
+from opulate.graph import Model, Node, Tensor
+from opulate.graph.model import WRITTEN_VERSION
+from opulate.graph.storage import Stored
+from opulate.graph.weights import FULLY_QUANTIZED, has_scale
+from opulate.schema.dtypes import FLOAT32, Array
+from opulate.schema.errors import InputError
+
+_SMALLEST_WORTH_HALVING = 16
+"""Fewer elements are epsilons, bounds and resize scales: no bytes to win, but meaning to lose."""
+
+
+def to_float16(model: Model) -> Model:
+    """A copy that stores its weights as float16. Arithmetic, inputs and outputs stay float32.
+
+    A constant that float16 cannot hold, being too large or wholly too small, stays as it is.
+    """
+    model = model.copy()
+    for tensor, uses in _float_constants(model):
+        values = tensor.data
+        assert values is not None
+        largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+        bounds = np.finfo(np.float16)
+        fits = largest == 0 or bounds.smallest_normal <= largest <= bounds.max
+        is_weight = values.size >= _SMALLEST_WORTH_HALVING
+        if fits and is_weight and all(node.op != "QuantDTypeCast" for node, _ in uses):
+            tensor.data = values.astype(np.float16)
+    return model
+
+
+def quantize_weights(
+    model: Model,
+    *,
+    bits: int = 8,
+    per_channel: bool = True,
+    min_size: int = 256,
+    min_channel_size: int = 4,
+    skip: Collection[str] = (),
+) -> Model:
+    """A copy that stores the weights of convolutions, products and embeddings as integers.
+
+    They become floats again on loading. Weights stay float if they have fewer than `min_size`
+    elements, or fewer than `min_channel_size` for each scale, or if `skip` names their node.
+    """
+    if not 2 <= bits <= 16:
+        raise InputError(f"bits must be from 2 to 16, found {bits}")
+    check_skipped(model, skip)
+    model = model.copy()
+    model.version = WRITTEN_VERSION
+    for tensor, uses in _float_constants(model):
+        values = tensor.data
+        assert values is not None
+        axes = {None if node.name in skip else weight_axis(node, at) for node, at in uses}
+        axis = axes.pop()
+        if axis is None or axes or values.size < max(min_size, 1):
+            continue
+        if values.size < min_channel_size * values.shape[axis] or not np.isfinite(values).all():
+            continue
+        integers, entries = symmetric(values, axis if per_channel else None, bits)
+        tensor.data = integers
+        tensor.quant = entries
+        if bits % 8:
+            tensor.stored = Stored(_bit_packed(integers, bits), "BITPACKING")
+        for node, _ in uses:
+            node.quant_type = "QUANT_WEIGHT"
+    return model
+
+
+def _float_constants(model: Model) -> Iterator[tuple[Tensor, list[tuple[Node, int]]]]:
+    """Each float32 constant that only float nodes read, with those nodes and its place in them."""
+    uses = defaultdict(list)
+    kept = set(model.outputs)
+    for node in model.nodes:
+        is_integer = node.quant_type in FULLY_QUANTIZED or any(
+            has_scale(tensor) and not tensor.is_constant for tensor in node.inputs
+        )
+        if is_integer or node.primitive.is_custom or node.op == "PartialFusion":
+            kept.update(node.inputs)
+        for position, tensor in enumerate(node.inputs):
+            uses[tensor].append((node, position))
+    for tensor, readers in uses.items():
+        if tensor.is_constant and tensor.dtype == FLOAT32 and tensor not in kept:
+            yield tensor, readers
+
+
+def _bit_packed(integers: Array, bits: int) -> Array:
+    fields = (integers.astype(np.int32) + (1 << bits - 1)).astype("<u2").reshape(-1, 1)
+    stream = np.unpackbits(fields.view(np.uint8), axis=1, count=bits, bitorder="little")
+    packed = np.packbits(stream, bitorder="little")
+    return np.pad(packed, (0, -packed.size % integers.itemsize))
