@@ -94,7 +94,9 @@ def median_seconds(run, duration):
 def peak_megabytes():
     """From /proc, since getrusage would count the parent's peak too."""
     with open("/proc/self/status") as status:  # noqa: PTH123
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
+        return (
+            next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
+        )
 
 
 def main(engine, path, threads, inputs_path, outputs_path):

@@ -18,7 +18,9 @@ class Graph:
         def add(*operands, **attributes):
             inputs = [o if isinstance(o, str) else self.constant(o) for o in operands]
             number = len(self.nodes)
-            self.nodes.append(helper.make_node(op, inputs, [f"t{number}"], f"n{number}", **attributes))
+            self.nodes.append(
+                helper.make_node(op, inputs, [f"t{number}"], f"n{number}", **attributes)
+            )
             return f"t{number}"
 
         return add

@@ -85,8 +85,13 @@ def race(entrants, threads, rounds):
             if error <= entrant.tolerance:
                 running[entrant.label] = process
             else:
-                print(f"{entrant.label} is off by {error:.2g} on {entrant.model.name}", file=sys.stderr)
-        times = [{label: process.time() for label, process in running.items()} for _ in range(rounds)]
+                print(
+                    f"{entrant.label} is off by {error:.2g} on {entrant.model.name}",
+                    file=sys.stderr,
+                )
+        times = [
+            {label: process.time() for label, process in running.items()} for _ in range(rounds)
+        ]
     return {
         label: Result(1e3 * statistics.median(t[label] for t in times), peaks[label])
         for label in running

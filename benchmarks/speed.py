@@ -42,7 +42,11 @@ def on_ms_file(path, inputs, tolerance=1e-3):
 
 def network_entrants(name, folder):
     """Every .ms engine runs the official converter's file, if that converter is there."""
-    source, ours, theirs = folder / f"{name}.onnx", folder / f"{name}_ours.ms", folder / f"{name}.ms"
+    source, ours, theirs = (
+        folder / f"{name}.onnx",
+        folder / f"{name}_ours.ms",
+        folder / f"{name}.ms",
+    )
     onnx.save(NETWORKS[name](), source)
     model = opulate.convert(source, nhwc_inputs=True)
     model.save(ours)

@@ -58,7 +58,9 @@ class Access:
     @classmethod
     def of(cls, name: str, view: Array, arguments: Arguments) -> Access:
         """Describe `view`, and add what its code will ask for to `arguments`."""
-        *rows, pixel, column = (s if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True))
+        *rows, pixel, column = (
+            s if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True)
+        )
         arguments[name] = view
         if any(rows):
             arguments[f"{name}.rows"] = row_offsets(view, 2)

@@ -52,7 +52,9 @@ def store(key: str, code: bytes) -> None:
 
 def _is_ours(status: os.stat_result) -> bool:
     """The code will run, so nobody else may have been able to write it."""
-    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+    return not hasattr(os, "getuid") or (
+        status.st_uid == os.getuid() and not status.st_mode & 0o022
+    )
 
 
 def _digest(key: str, code: bytes) -> bytes:

@@ -58,7 +58,9 @@ class GemmKernel:
                     left = self._gather_words(f, left)
                 with f.loop(start, end, width) as column:
                     panel = weights + column // width * f.integer("b.panel")
-                    initial = f.pointer("initial") + (batch * f.integer("initial.batch") + column * 4)
+                    initial = f.pointer("initial") + (
+                        batch * f.integer("initial.batch") + column * 4
+                    )
                     sums = self._accumulate(f, left, panel, initial, ahead, pace)
                     self._store(f, sums, rows, column)
 
@@ -78,7 +80,13 @@ class GemmKernel:
         return packed
 
     def _accumulate(
-        self, f: Function, left: Sequence[Value], panel: Value, initial: Value, ahead: Variable, pace: Value
+        self,
+        f: Function,
+        left: Sequence[Value],
+        panel: Value,
+        initial: Value,
+        ahead: Variable,
+        pace: Value,
     ) -> list[list[Variable]]:
         scalar, vector_bytes = self.product.sum_type, _WORD * f.lanes
         starts = [(initial + v * vector_bytes).load(scalar, f.lanes) for v in range(self.vectors)]
@@ -88,7 +96,8 @@ class GemmKernel:
         def multiply(start: Value, length: Value, step: Value) -> None:
             with f.loop(start, start + length, step) as k:
                 right = [
-                    (weights.value + v * vector_bytes).load(scalar, f.lanes) for v in range(self.vectors)
+                    (weights.value + v * vector_bytes).load(scalar, f.lanes)
+                    for v in range(self.vectors)
                 ]
                 for row, row_sums in zip(left, sums, strict=True):
                     word = (row + k).load(scalar).splat(f.lanes)
@@ -106,7 +115,9 @@ class GemmKernel:
                 multiply(f.pointer("taps")[tap], run * step, step)
         return sums
 
-    def _store(self, f: Function, sums: list[list[Variable]], rows: Sequence[Value], column: Value) -> None:
+    def _store(
+        self, f: Function, sums: list[list[Variable]], rows: Sequence[Value], column: Value
+    ) -> None:
         def store(columns: int) -> None:
             for row, row_sums in zip(rows, sums, strict=True):
                 cursor = self.finish.at(f, row)
@@ -181,11 +192,15 @@ def pack(weights: Array, bias: Array | None, product: Product) -> Right:
         for member in range(group):
             source = weights[:, member::group, panel * width : (panel + 1) * width]
             packed[:, panel, : source.shape[1], : source.shape[2], member] = source
-    initial = aligned_zeros((batches, panels * width), np.int32 if product.is_integer else np.float32)
+    initial = aligned_zeros(
+        (batches, panels * width), np.int32 if product.is_integer else np.float32
+    )
     if bias is not None:
         initial[:, :columns] = bias
     starts = offsets((batches,), (packed[0].nbytes,))
-    return Right(product, columns, vectors, packed, starts, packed[0, 0].nbytes, width * _WORD, initial)
+    return Right(
+        product, columns, vectors, packed, starts, packed[0, 0].nbytes, width * _WORD, initial
+    )
 
 
 def in_place(matrices: Array, columns: int, product: Product) -> Right:
@@ -194,7 +209,9 @@ def in_place(matrices: Array, columns: int, product: Product) -> Right:
     starts = offsets(matrices.shape[:-2], matrices.strides[:-2])
     initial = aligned_zeros((1, matrices.shape[-1]), np.float32)
     panel_bytes = vectors * current_target().lanes * _WORD
-    return Right(product, columns, vectors, matrices, starts, panel_bytes, matrices.strides[-2], initial)
+    return Right(
+        product, columns, vectors, matrices, starts, panel_bytes, matrices.strides[-2], initial
+    )
 
 
 @dataclass(frozen=True)
@@ -230,7 +247,9 @@ def _scratch_row(depth: int, product: Product) -> int:
     return (depth * product.operand_bytes // 64 + 2) * 64  # with room for one vector too many
 
 
-def gemm_task(left: Left, right: Right, finish: Finish, arguments: Arguments, scratch: Array) -> Task:
+def gemm_task(
+    left: Left, right: Right, finish: Finish, arguments: Arguments, scratch: Array
+) -> Task:
     """`finish` and its `arguments` see the result as (batches and rows..., 1, columns)."""
     product, lanes = right.product, current_target().lanes
     batches, depth = len(right.batches), len(left.taps) * left.run

@@ -141,7 +141,9 @@ class Value:
 
     def intrinsic(self, name: str, *others: Operand) -> Value:
         """An LLVM intrinsic whose operands and result all have this type."""
-        return self.f.call(f"llvm.{name}.{self.type.suffix}", self.type, self, *map(self.like, others))
+        return self.f.call(
+            f"llvm.{name}.{self.type.suffix}", self.type, self, *map(self.like, others)
+        )
 
     def convert(self, scalar: str, *, unsigned: bool = False) -> Value:
         """The same number in another type. A float is truncated, and must fit."""
@@ -285,7 +287,9 @@ class Function:
 
     def bounds(self, dimension: int) -> tuple[Value, Value]:
         """Where this call's part of the window starts and ends."""
-        return self._word("%bounds", 2 * dimension, I64), self._word("%bounds", 2 * dimension + 1, I64)
+        return self._word("%bounds", 2 * dimension, I64), self._word(
+            "%bounds", 2 * dimension + 1, I64
+        )
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -297,7 +301,11 @@ class Function:
     @contextmanager
     def repeat(self) -> Iterator[Variable]:
         """Run the block again for as long as it leaves the variable true."""
-        again, top, after = Variable(self.constant(0, Type(BIT))), self._fresh("top"), self._fresh("after")
+        again, top, after = (
+            Variable(self.constant(0, Type(BIT))),
+            self._fresh("top"),
+            self._fresh("after"),
+        )
         self.statement(f"br label %{top}\n{top}:")
         yield again
         self.statement(f"br {again.value}, label %{top}, label %{after}\n{after}:")
@@ -315,5 +323,7 @@ class Function:
     def module(self) -> str:
         # Without the width, LLVM may split 512-bit vectors in two.
         attributes = f'nounwind "min-legal-vector-width"="{32 * self.lanes}"'
-        header = f"define void @{self.NAME}(ptr %arguments, ptr %bounds, i64 %thread) {attributes} {{"
+        header = (
+            f"define void @{self.NAME}(ptr %arguments, ptr %bounds, i64 %thread) {attributes} {{"
+        )
         return "\n".join([*self._declarations, header, *self._entry, *self._body, "ret void", "}"])

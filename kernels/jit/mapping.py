@@ -82,7 +82,10 @@ class TransposeKernel:
             f.loop(first_column, end_column, self.columns) as left,
         ):
             # A last block overlaps the one before.
-            pixel, column = top.at_most(end_pixel - self.pixels), left.at_most(end_column - self.columns)
+            pixel, column = (
+                top.at_most(end_pixel - self.pixels),
+                left.at_most(end_column - self.columns),
+            )
             source = f.pointer("source") + (f.pointer("source.rows")[row] + pixel * 4)
             target = f.pointer("target") + (f.pointer("target.rows")[row] + column * 4)
             lines = [
@@ -101,7 +104,9 @@ def _transposed(lines: list[Value]) -> list[Value]:
         low = [size + lane - bit if lane & bit else lane for lane in range(size)]
         high = [size + lane if lane & bit else lane + bit for lane in range(size)]
         lines = [
-            lines[i - bit].shuffle(high, lines[i]) if i & bit else lines[i].shuffle(low, lines[i + bit])
+            lines[i - bit].shuffle(high, lines[i])
+            if i & bit
+            else lines[i].shuffle(low, lines[i + bit])
             for i in range(size)
         ]
     return lines
@@ -116,7 +121,9 @@ def copy_task(source: Array, target: Array) -> Task:
         axis = source.strides.index(4)
         return _transpose_task(np.moveaxis(source, axis, -2), np.moveaxis(target, axis, -2))
     arguments: Arguments = {}
-    finish = Finish((Access.of("source", source, arguments),), 1, Access.of("out", target, arguments))
+    finish = Finish(
+        (Access.of("source", source, arguments),), 1, Access.of("out", target, arguments)
+    )
     return map_task(source.shape, finish, arguments)
 
 

@@ -1,2 +1,5 @@
-OPERATIONS={}
-def cycles_of(x): return 1
+OPERATIONS = {}
+
+
+def cycles_of(x):
+    return 1

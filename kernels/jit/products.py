@@ -61,7 +61,9 @@ class Product:
             case "sdot", "int8":
                 return f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, a, b)
             case "pmaddwd", "int16":
-                name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+                name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[
+                    bits
+                ]
                 return total + f.call(f"llvm.x86.{name}", total.type, a, b)
         products = a.convert(I32, unsigned=self.is_left_unsigned) * b.convert(I32)
         group = 4 // self.operand_bytes

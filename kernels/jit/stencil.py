@@ -63,7 +63,9 @@ class StencilKernel:
         uses: dict[int, list[tuple[int, int]]] = {}
         for pixel in range(self.strip):
             for tap in range(self.window_width):
-                uses.setdefault(pixel * self.pixel_bytes + tap * self.tap_bytes, []).append((pixel, tap))
+                uses.setdefault(pixel * self.pixel_bytes + tap * self.tap_bytes, []).append(
+                    (pixel, tap)
+                )
 
         with f.loop(0, f.integer("window_height")) as window_row:
             line = corner + window_row * f.integer("x.line")

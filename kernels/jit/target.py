@@ -64,7 +64,9 @@ def describe(triple: str, cpu: str, flags: str, present: set[str]) -> Target:
     if not triple.startswith("x86_64"):
         is_arm = triple.startswith(("aarch64", "arm64"))
         has_sdot = is_arm and ("dotprod" in present or cpu.startswith("apple-m"))
-        return Target(triple, cpu, flags, 4, 32 if is_arm else 16, "sdot" if has_sdot else "portable")
+        return Target(
+            triple, cpu, flags, 4, 32 if is_arm else 16, "sdot" if has_sdot else "portable"
+        )
     if {"avx512f", "avx512bw", "avx512vl"} <= present:
         return Target(triple, cpu, flags, 16, 32, "vnni" if "avx512vnni" in present else "pmaddwd")
     if "avx2" in present:

@@ -69,7 +69,9 @@ class Task:
         dimension = max(self.split_order, key=balance)
         each = min(_MAX_PARTS_PER_THREAD, 1 + self.cycles // (threads * _CYCLES_PER_PART))
         shares = self.window.split(dimension, threads)
-        return [part for share in shares for part in share.split(dimension, each) if all(part.shape)]
+        return [
+            part for share in shares for part in share.split(dimension, each) if all(part.shape)
+        ]
 
 
 @dataclass(frozen=True)

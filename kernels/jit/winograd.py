@@ -51,7 +51,9 @@ def transformed_weights(weights: Array, tile: int) -> Array:
 
 
 def _combination(coefficients: Sequence[float], values: Sequence[Value]) -> Value:
-    terms = sorted(((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1)
+    terms = sorted(
+        ((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1
+    )
     (first, total), *rest = terms
     total = total if first == 1 else total * first
     for coefficient, value in rest:
@@ -144,12 +146,16 @@ def input_task(x: Array, points: Array, tile: int) -> Task:
     """From the bordered image `x` to `points` (points, patches, channels)."""
     batch, height, width, channels = x.shape
     image, line, pixel, _ = x.strides
-    patches = offsets((batch, (height - 2) // tile, (width - 2) // tile), (image, line * tile, pixel * tile))
+    patches = offsets(
+        (batch, (height - 2) // tile, (width - 2) // tile), (image, line * tile, pixel * tile)
+    )
     arguments: Arguments = {"x": x, "x.patches": patches, "x.line": line, "x.pixel": pixel}
     return _task(InputKernel(tile, channels % current_target().lanes), arguments, points)
 
 
-def output_task(points: Array, size: tuple[int, int], tile: int, finish: Finish, arguments: Arguments) -> Task:
+def output_task(
+    points: Array, size: tuple[int, int], tile: int, finish: Finish, arguments: Arguments
+) -> Task:
     """From `points` (points, patches, channels) to images of `size`."""
     height, width = size
     arguments = arguments | {
