@@ -1,0 +1,110 @@
+"""Converting, with the official names and defaults."""
+
+from __future__ import annotations
+
+import os
+from enum import Enum
+
+import opulate
+from opulate.compat._checks import Setting, attempting, check_type, describe, settings_of
+from opulate.compat._model import ModelType
+from opulate.compat._tensor import DataType, Format
+from opulate.schema.errors import InputError, UnsupportedError
+from opulate.schema.files import PathLike, file_kind, read_source
+
+_BOUNDARY_TYPES = (DataType.FLOAT32, DataType.INT8, DataType.UINT8, DataType.UNKNOWN)
+
+
+class FmkType(Enum):
+    TF = 0
+    CAFFE = 1
+    ONNX = 2
+    MINDIR = 3
+    TFLITE = 4
+    PYTORCH = 5
+
+
+class Converter:
+    """Turns ONNX or TFLite into a .ms file. By default, images go in as NHWC and as floats."""
+
+    weight_fp16 = Setting(False)
+    input_shape: Setting[dict[str, list[int]]] = Setting({}, dict[str, list[int]])
+    input_format = Setting(Format.NHWC, choices=(Format.NCHW, Format.NHWC))
+    input_data_type = Setting(DataType.FLOAT32, choices=_BOUNDARY_TYPES)
+    output_data_type = Setting(DataType.FLOAT32, choices=_BOUNDARY_TYPES)
+    save_type = Setting(ModelType.MINDIR_LITE)
+    decrypt_key = Setting("")
+    decrypt_mode = Setting("AES-GCM", choices=("AES-GCM", "AES-CBC"))
+    enable_encryption = Setting(False)
+    encrypt_key = Setting("")
+    infer = Setting(False)
+    optimize = Setting("general", choices=("none", "general", "ascend_oriented"))
+    device = Setting("", choices=("Ascend",))
+
+    def __init__(self) -> None:
+        self._sections: dict[str, dict[str, str]] = {}
+
+    def get_config_info(self) -> dict[str, dict[str, str]]:
+        return {section: dict(keys) for section, keys in self._sections.items()}
+
+    def set_config_info(self, section: str = "", config_info: dict[str, str] | None = None) -> None:
+        """Set one section, as a config file would."""
+        check_type("section", section, str)
+        if config_info is not None:
+            check_type("config_info", config_info, dict[str, str])
+            if section:
+                self._sections[section] = dict(config_info)
+
+    def convert(
+        self,
+        fmk_type: FmkType,
+        model_file: PathLike,
+        output_file: PathLike,
+        weight_file: PathLike = "",
+        config_file: PathLike = "",
+    ) -> None:
+        """Write `output_file`, with ".ms" added if it lacks that."""
+        check_type("fmk_type", fmk_type, FmkType)
+        source, target = os.fspath(model_file), os.fspath(output_file)
+        with attempting("convert"):
+            self._refuse_unsupported(fmk_type, weight_file)
+            if file_kind(read_source(source)[0]) != fmk_type.name.lower():
+                raise InputError(f"fmk_type is {fmk_type.name}, but {source} is no such model")
+            model = self._converted(fmk_type, source, config_file)
+            model.save(target.removesuffix(".ms") + ".ms")
+
+    def _converted(self, fmk_type: FmkType, source: str, config_file: PathLike) -> opulate.Model:
+        from opulate.converter.quantize import to_float16
+
+        if config_file or self._sections:
+            raise UnsupportedError("config files are not read")
+        model = opulate.convert(
+            source,
+            input_shapes={name: tuple(shape) for name, shape in self.input_shape.items()} or None,
+            nhwc_inputs=fmk_type == FmkType.ONNX and self.input_format == Format.NHWC,
+            float_inputs=self.input_data_type == DataType.FLOAT32,
+            float_outputs=self.output_data_type == DataType.FLOAT32,
+        )
+        return to_float16(model) if self.weight_fp16 else model
+
+    def _refuse_unsupported(self, fmk_type: FmkType, weight_file: PathLike) -> None:
+        refusals = {
+            f"fmk_type is {fmk_type.name}, but opulate reads only ONNX and TFLITE": (
+                fmk_type not in (FmkType.ONNX, FmkType.TFLITE)
+            ),
+            "weight_file is for Caffe models, which opulate does not read": weight_file,
+            "opulate writes only .ms files; set save_type to ModelType.MINDIR_LITE": (
+                self.save_type != ModelType.MINDIR_LITE
+            ),
+            "opulate does not encrypt or decrypt models": (
+                self.enable_encryption or self.decrypt_key
+            ),
+            "opulate does not convert for Ascend devices": (
+                self.device or self.optimize == "ascend_oriented"
+            ),
+        }
+        if reasons := [reason for reason, applies in refusals.items() if applies]:
+            raise UnsupportedError("; ".join(reasons))
+
+    def __str__(self) -> str:
+        return describe(config_info=self.get_config_info(), **settings_of(self))

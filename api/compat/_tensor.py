@@ -1,0 +1,131 @@
+"""An array with a name, a declared shape and a declared type."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum
+
+import numpy as np
+
+from opulate.compat._checks import CallFailed, Setting, check_type, describe
+from opulate.schema.dtypes import Array, DType, Shape
+
+
+class DataType(Enum):
+    UNKNOWN = 0
+    BOOL = 30
+    INT8 = 32
+    INT16 = 33
+    INT32 = 34
+    INT64 = 35
+    UINT8 = 37
+    UINT16 = 38
+    UINT32 = 39
+    UINT64 = 40
+    FLOAT16 = 42
+    FLOAT32 = 43
+    FLOAT64 = 44
+    INVALID = 2**31 - 1
+
+
+class Format(Enum):
+    DEFAULT = -1
+    NCHW = 0
+    NHWC = 1
+    NHWC4 = 2
+    HWKC = 3
+    HWCK = 4
+    KCHW = 5
+    CKHW = 6
+    KHWC = 7
+    CHWK = 8
+    HW = 9
+    HW4 = 10
+    NC = 11
+    NC4 = 12
+    NC4HW4 = 13
+    NCDHW = 15
+    NWC = 16
+    NCW = 17
+    NDHWC = 18
+    NC8HW8 = 19
+
+
+def _data_type(dtype: DType) -> DataType:
+    return DataType.__members__.get(dtype.name.upper(), DataType.UNKNOWN)
+
+
+class Tensor:
+    """An input or an output of `Model.predict`. `Tensor(other)` shares everything with `other`."""
+
+    name = Setting("")
+    dtype = Setting(DataType.FLOAT32)
+    shape: Setting[list[int]] = Setting([], list[int])
+    format = Setting(Format.NCHW)
+
+    def __init__(self, tensor: Tensor | None = None) -> None:
+        self._data: Array | None = None
+        if tensor is not None:
+            check_type("tensor", tensor, Tensor)
+            self.__dict__ = tensor.__dict__
+
+    @property
+    def element_num(self) -> int:
+        """0 while an extent is dynamic."""
+        return math.prod(max(extent, 0) for extent in self.shape)
+
+    @property
+    def data_size(self) -> int:
+        """In bytes."""
+        if self.dtype in (DataType.UNKNOWN, DataType.INVALID):
+            return 0
+        return self.element_num * np.dtype(self.dtype.name.lower()).itemsize
+
+    def set_data_from_numpy(self, numpy_obj: Array) -> None:
+        """Take an array of this type and size, in any shape. A contiguous one is not copied."""
+        check_type("numpy_obj", numpy_obj, np.ndarray)
+        if _data_type(numpy_obj.dtype) != self.dtype:
+            raise CallFailed(
+                f"data type not equal! tensor {self.name!r} is {self.dtype}, "
+                f"but the array is {numpy_obj.dtype}"
+            )
+        if numpy_obj.nbytes != self.data_size:
+            raise CallFailed(
+                f"data size not equal! tensor {self.name!r} has shape {self.shape}, "
+                f"but the array has {list(numpy_obj.shape)}{self._resize_hint()}"
+            )
+        self._data = np.ascontiguousarray(numpy_obj)
+
+    def get_data_to_numpy(self) -> Array:
+        """The data itself, not a copy. Zeros until it is set."""
+        if self._data is not None and self._data.dtype == object:
+            return self._data
+        if min(self.shape, default=0) < 0 or self.dtype in (DataType.UNKNOWN, DataType.INVALID):
+            raise CallFailed(
+                f"tensor {self.name!r} has no data: it is {self.dtype} "
+                f"of shape {self.shape}{self._resize_hint()}"
+            )
+        if self._data is None:
+            self._data = np.zeros(self.shape, self.dtype.name.lower())
+        if self._data.size != self.element_num or _data_type(self._data.dtype) != self.dtype:
+            raise CallFailed(
+                f"tensor {self.name!r} has changed its shape or type since its data was set"
+            )
+        return self._data.reshape(self.shape)
+
+    def _resize_hint(self) -> str:
+        return "; call Model.resize first" if min(self.shape, default=0) < 0 else ""
+
+    def __str__(self) -> str:
+        names = "name", "dtype", "shape", "format", "element_num", "data_size"
+        return describe(**{name: getattr(self, name) for name in names})
+
+
+def make_tensor(
+    name: str, shape: Shape, dtype: DType, layout: str = "DEFAULT", data: Array | None = None
+) -> Tensor:
+    tensor = Tensor()
+    tensor.name, tensor.shape, tensor.dtype = name, list(shape), _data_type(dtype)
+    tensor.format = Format.__members__.get(layout, Format.DEFAULT)
+    tensor._data = data
+    return tensor
