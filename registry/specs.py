@@ -15,6 +15,13 @@ DYNAMIC_INT8: DType = np.dtype([("q", "i1"), ("zero_point", "i2"), ("scale", "f4
 """int8 whose quantisation exists only at run time, so each element carries it along."""
 
 
+def round_half_away(x: Array) -> Array:
+    """The nearest whole number, with halves going away from zero."""
+    # A full half would carry the float just below a half up to 1.
+    half = np.nextafter(x.dtype.type(0.5), x.dtype.type(0))
+    return np.asarray(np.trunc(x + np.copysign(half, x)))
+
+
 class ValueNeeded(Exception):
     """A shape rule cannot answer until the graph runs.
 
@@ -56,8 +63,8 @@ class Quantization:
 
     def quantize(self, real: Array, dtype: npt.DTypeLike = INT8) -> Array:
         """Round halves away from zero, as MindSpore Lite does, and saturate. NaN counts as 0."""
-        steps = np.nan_to_num(real / self.aligned(self.scale, real.ndim))
-        q = np.trunc(steps + np.copysign(0.5, steps)) + self.aligned(self.zero_point, real.ndim)
+        steps = np.nan_to_num(real / self.aligned(self.scale, real.ndim).astype(FLOAT32))
+        q = round_half_away(np.asarray(steps)) + self.aligned(self.zero_point, real.ndim)
         bounds = np.iinfo(np.dtype(dtype).name)
         return np.asarray(q.clip(bounds.min, bounds.max)).astype(dtype)
 

@@ -6,7 +6,7 @@ number of outer axes, with any strides, costs one lookup and no new code.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeAlias
@@ -125,7 +125,3 @@ def vectors(f: Function, start: Operand, stop: Operand, tail: int) -> Iterator[t
     if tail:
         with f.when(whole < stop):
             yield whole, tail
-
-
-Arrange: TypeAlias = Callable[[Array], Array]
-"""Views an array of a node's output shape the way a kernel walks it. It must never copy."""

@@ -111,6 +111,6 @@ def _linker() -> Any:
 def _generator_digest() -> str:
     """Any change to the code that writes kernels makes new keys."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

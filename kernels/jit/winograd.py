@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from opulate.kernels.jit.access import Arguments, load_floats, offsets, vectors
 from opulate.kernels.jit.finish import Finish
@@ -34,9 +33,9 @@ def matrices(tile: int) -> tuple[Array, Array, Array]:
     of_weights = np.zeros((tile + 2, 3))
     for i, point in enumerate(points):
         others = np.delete(points, i)
-        of_input[i, :-1] = polynomial.polyfromroots(others)
+        of_input[i, :-1] = np.poly(others)[::-1]
         of_weights[i] = point ** np.arange(3) / np.prod(point - others)
-    of_input[-1], of_weights[-1, -1] = polynomial.polyfromroots(points), 1
+    of_input[-1], of_weights[-1, -1] = np.poly(points)[::-1], 1
     of_output = np.column_stack([np.vander(points, tile, increasing=True).T, np.eye(tile)[-1]])
     return of_input, of_weights, of_output
 

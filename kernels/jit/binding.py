@@ -1,0 +1,109 @@
+"""From a formula and the plan's buffers to the tasks of a job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from opulate.kernels.aligned import aligned_zeros
+from opulate.kernels.jit.access import Access, Arguments
+from opulate.kernels.jit.finish import Finish
+from opulate.kernels.jit.formula import Formula, Operand
+from opulate.kernels.jit.mapping import copy_task
+from opulate.kernels.jit.task import Job, Task
+from opulate.registry import Border, Buffers, Step, TensorSpec
+from opulate.schema.dtypes import Array, Shape
+
+Arrange: TypeAlias = Callable[[Array], Array]
+"""Views an array the way a kernel walks it. Raises `ValueError` if that would take a copy."""
+
+Phases: TypeAlias = Iterable[Sequence[Task]]
+
+
+def reshaped(shape: Shape) -> Arrange:
+    return lambda array: array.reshape(shape, copy=False)
+
+
+class Binding:
+    """One step's buffers. What a kernel cannot walk in place goes through a contiguous copy."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self.inputs, self.outputs, self.scratch = buffers
+        self._before: list[Task] = []
+        self._after: list[Task] = []
+
+    def read(self, array: Array, arrange: Arrange) -> Array:
+        try:
+            return arrange(array)
+        except ValueError:
+            dense = aligned_zeros(array.shape, array.dtype)
+            self._before.append(copy_task(array, dense))
+            return arrange(dense)
+
+    def write(self, array: Array, arrange: Arrange) -> Array:
+        try:
+            return arrange(array)
+        except ValueError:
+            dense = aligned_zeros(array.shape, array.dtype)
+            self._after.append(copy_task(dense, array))
+            return arrange(dense)
+
+    def job(self, phases: Phases) -> Job:
+        middle = list(phases)  # making these may add to the other two
+        return Job([self._before, *middle, self._after])
+
+
+class FormulaBinding(Binding):
+    def __init__(self, buffers: Buffers, formula: Formula, tensors: Sequence[TensorSpec]) -> None:
+        super().__init__(buffers)
+        self.formula = formula
+        arrays = dict(zip(tensors, self.inputs[len(self.inputs) - len(tensors) :], strict=True))
+        self.operands: list[Array] = []
+        """Each broadcast to the shape of the result."""
+        for term in formula.terms:
+            if isinstance(term, Operand):
+                array = arrays[term.source] if isinstance(term.source, TensorSpec) else term.source
+                lined_up = self.read(array, reshaped(term.shape))
+                self.operands.append(np.broadcast_to(lined_up, formula.shape))
+
+    def finish(self, arrange: Arrange) -> tuple[Finish, Arguments]:
+        """The formula, for a kernel that walks its result as `arrange` views it."""
+        operands = [self.read(operand, arrange) for operand in self.operands]
+        return self.finish_on(self.write(self.outputs[0], arrange), operands)
+
+    def finish_on(self, output: Array, operands: Sequence[Array]) -> tuple[Finish, Arguments]:
+        arguments: Arguments = {}
+        accesses = iter([Access.of(f"t{n}", view, arguments) for n, view in enumerate(operands)])
+        terms = tuple(next(accesses) if isinstance(t, Operand) else t for t in self.formula.terms)
+        result = self.formula.stored[self.formula.output]
+        return Finish(terms, result, Access.of("out", output, arguments)), arguments
+
+
+def formula_step(
+    formula: Formula,
+    reads: Sequence[TensorSpec],
+    phases: Callable[[FormulaBinding], Phases],
+    *,
+    border: Border | None = None,
+    scratch_bytes: int = 0,
+) -> Step:
+    """A step whose kernels read `reads`, the first with `border` around it, and end in `formula`."""
+    sources = (term.source for term in formula.terms if isinstance(term, Operand))
+    tensors = list(dict.fromkeys(source for source in sources if isinstance(source, TensorSpec)))
+
+    def bind(buffers: Buffers) -> Job:
+        binding = FormulaBinding(buffers, formula, tensors)
+        return binding.job(phases(binding))
+
+    borders = {0: border} if border and any(border) else {}
+    return Step(bind, [*reads, *tensors], formula.sites[1:], borders, scratch_bytes)
+
+
+def plain_step(reads: Sequence[TensorSpec], phases: Callable[[Binding], Phases]) -> Step:
+    def bind(buffers: Buffers) -> Job:
+        binding = Binding(buffers)
+        return binding.job(phases(binding))
+
+    return Step(bind, reads)
