@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+from opulate.converter import boundary
+from opulate.converter.passes import optimize
+from opulate.converter.shapes import annotate, forget_unknown_hints
 from opulate.graph import Model
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import FormatError, located, printable
@@ -28,9 +31,15 @@ def convert(
     data, path = read_source(source)
     with located(printable(str(path or ""))):
         model = _import(data, path, input_shapes, allow_custom)
-        for tensor in model.tensors:
-            if tensor.shape == (-2,):
-                tensor.shape = ()
+        if nhwc_inputs:
+            boundary.make_inputs_nhwc(model)
+        if float_inputs:
+            boundary.make_inputs_float(model)
+        if float_outputs:
+            boundary.make_outputs_float(model)
+        annotate(model, has_true_hints=True)
+        optimize(model)
+        forget_unknown_hints(model)
     return model
 
 

@@ -35,6 +35,10 @@ def is_single(tensor: Tensor) -> bool:
     return all(extent == 1 for extent in tensor.shape)
 
 
+def have_same_rank(a: Tensor, b: Tensor) -> bool:
+    return UNRANKED not in (a.shape, b.shape) and len(a.shape) == len(b.shape)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """The result's shape, for operands that are known to fit."""
     if UNRANKED in shapes:

@@ -1,0 +1,54 @@
+"""Rewrites that make a model faster and leave its results as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from opulate.converter.passes import (
+    activations,
+    affine,
+    constants,
+    layer_norm,
+    qdq,
+    redundant,
+    transposes,
+    windows,
+)
+from opulate.converter.passes.editor import Editor, Rule, editors
+from opulate.graph import Model
+
+__all__ = ["optimize"]
+
+_ROUNDS = 2  # one rewrite can expose another; a fixed number keeps the time linear
+
+
+def optimize(model: Model) -> None:
+    """Run every pass on every subgraph, in place. The shapes must be `annotate`'s."""
+    for editor in editors(model):
+        editor.drop_unread(everywhere=True)
+        for _ in range(_ROUNDS):
+            changes = [editor.sweep(rule) for rule in _passes(editor)]
+            if not any(changes):
+                break
+        editor.sweep(transposes.absorb_into_matmul)
+        editor.sweep(transposes.as_reshape)
+        editor.sweep(redundant.merge_reshapes)
+
+
+def _passes(editor: Editor) -> Iterator[Rule]:
+    """Lazily, since some rules start by looking at the graph as the one before left it."""
+    yield constants.fold()
+    yield redundant.drop_identity
+    yield constants.merge_duplicates()
+    yield transposes.sink(editor)
+    yield redundant.sink_squeeze
+    yield redundant.merge_reshapes
+    yield activations.recognize_square
+    yield layer_norm.recognize
+    yield activations.recognize_clamp
+    yield activations.recognize_gate
+    yield windows.fold_space_to_batch
+    yield windows.fold_pad
+    yield affine.fold
+    yield activations.fuse
+    yield qdq.fuse

@@ -31,6 +31,12 @@ Extent: TypeAlias = int | tuple[Tensor, int] | None
 """An element of a computed shape: a number, a dynamic axis of a tensor, or anything."""
 
 
+def fold() -> Rule:
+    """Constants and shapes in one sweep, since each makes more of the other known."""
+    shapes = fold_shapes()
+    return lambda editor, node: fold_constants(editor, node) or shapes(editor, node)
+
+
 def fold_constants(editor: Editor, node: Node) -> Replacement:
     """Replace results that are the same on every run. Make exact the shapes of the others."""
     tensors = (*node.inputs, *node.outputs)

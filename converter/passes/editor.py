@@ -186,6 +186,8 @@ class Editor:
     def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
         if list(perm) == sorted(perm):
             return x
+        if x.is_constant and len(x.quant) < 2:
+            return self.constant(np.transpose(x.data, perm), quant=x.quant)
         shape = (-1,) * len(perm) if x.shape == UNRANKED else tuple(x.shape[i] for i in perm)
         return self.add("Transpose", x, perm, shape=shape)
 
@@ -205,6 +207,10 @@ class Editor:
         if axes and x.data is not None and len(x.quant) < 2:
             return self.constant(x.data.reshape(shape), quant=x.quant)
         return self.add("Unsqueeze", x, shape=tuple(shape), axis=axes) if axes else x
+
+    def with_rank(self, x: Tensor, rank: int) -> Tensor:
+        """`x` with unit axes in front, as broadcasting would add them."""
+        return self.unsqueeze(x, range(rank - len(x.shape)))
 
     def squeeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         shape = tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)

@@ -25,6 +25,17 @@ UNARY = (
 )
 
 
+def data_operands(node: Node) -> int:
+    """For a node that works element by element, how many of its first inputs broadcast; else 0."""
+    if node.op in (*ARITHMETIC, *COMPARISONS, "LogicalAnd", "LogicalOr", "PowFusion"):
+        return len(node.inputs)
+    if node.op == "Where":
+        return 3 if len(node.inputs) == 3 else 0
+    if node.op in ("Clip", "QuantDTypeCast"):
+        return int(len(node.inputs) == 1)
+    return int(node.op in (*UNARY, "Cast"))
+
+
 def attr(node: Node, name: str) -> Any:
     return node.primitive.attrs[name]
 

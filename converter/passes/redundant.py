@@ -1,0 +1,103 @@
+"""Nodes that do nothing, or that undo each other."""
+
+from __future__ import annotations
+
+from opulate.converter.passes.editor import Editor, Replacement
+from opulate.converter.passes.operands import (
+    RESHAPES,
+    attr,
+    data_operands,
+    integers,
+    is_quantized,
+    is_unfused,
+    only_moves_data,
+)
+from opulate.converter.shapes import UNRANKED, is_single, is_static
+from opulate.graph import Node, Tensor
+from opulate.schema.dtypes import OBJECT, computed_as
+
+_NEUTRAL = {"AddFusion": 0, "SubFusion": 0, "MulFusion": 1, "DivFusion": 1}
+_IDENTITY_IF_SHAPE_STAYS = (*RESHAPES, "BroadcastTo", "TileFusion", "SliceFusion")
+
+
+def drop_identity(editor: Editor, node: Node) -> Replacement:
+    """Casts to the same type, reshapes to the same shape, adding 0, multiplying by 1."""
+    if not node.inputs or len(node.outputs) != 1 or not only_moves_data(node):
+        return None
+    x, y = node.inputs[0], node.outputs[0]
+    if OBJECT in (x.dtype, y.dtype) or computed_as(x.dtype) != computed_as(y.dtype):
+        return None
+    if node.op in _NEUTRAL:
+        return _other_than_neutral(node)
+    is_identity = (
+        (node.op == "Cast" and x.dtype == y.dtype)
+        or (node.op == "Concat" and len(node.inputs) == 1)
+        or (node.op == "PadFusion" and set(integers(node, 1) or [1]) == {0})
+        or (node.op in _IDENTITY_IF_SHAPE_STAYS and is_static(x.shape) and x.shape == y.shape)
+    )
+    return x if is_identity else None
+
+
+def _other_than_neutral(node: Node) -> Tensor | None:
+    if not is_unfused(node) or is_quantized(node):
+        return None
+    is_commutative = node.op in ("AddFusion", "MulFusion")
+    for x, other in (node.inputs, node.inputs[::-1])[: 1 + is_commutative]:
+        keeps_rank = not other.shape or (x.shape != UNRANKED and len(other.shape) <= len(x.shape))
+        is_number = other.is_constant and not other.quant and is_single(other)
+        if is_number and keeps_rank and other.data == _NEUTRAL[node.op]:
+            return x
+    return None
+
+
+def merge_reshapes(editor: Editor, node: Node) -> Replacement:
+    """Two reshapes in a row become one, or none."""
+    first = editor.producer(node.inputs[0], *RESHAPES) if node.op in RESHAPES else None
+    if first is None or not (only_moves_data(first) and only_moves_data(node)):
+        return None
+    x, y = first.inputs[0], node.outputs[0]
+    if {first.op, node.op} == {"Squeeze", "Unsqueeze"}:
+        axes = unit_axes(first)
+        if axes and axes == unit_axes(node):
+            return x
+    if y.shape == UNRANKED or 0 in y.shape or y.shape.count(-1) > 1 or not y.shape:
+        return None
+    return editor.reshape(x, y.shape)
+
+
+def unit_axes(node: Node) -> list[int] | None:
+    """The axes that a Squeeze drops or an Unsqueeze adds, counted in the tensor that has them."""
+    larger = node.inputs[0] if node.op == "Squeeze" else node.outputs[0]
+    axes = integers(node, 1) if len(node.inputs) > 1 else attr(node, "axis")
+    if not axes or larger.shape == UNRANKED:
+        return None
+    return sorted(axis % len(larger.shape) for axis in axes)
+
+
+def sink_squeeze(editor: Editor, node: Node) -> Replacement:
+    """Move element-wise work above a Squeeze, next to the 1-D convolution that can absorb it."""
+    count = data_operands(node)
+    computed = [tensor for tensor in node.inputs if not tensor.is_constant]
+    if not count or len(computed) != 1 or computed[0] not in node.inputs[:count]:
+        return None
+    x, y = computed[0], node.outputs[0]
+    squeeze = editor.private_producer(x, "Squeeze")
+    axes = unit_axes(squeeze) if squeeze and only_moves_data(squeeze) else None
+    if not squeeze or not axes or any(len(t.shape) > len(x.shape) for t in node.inputs[:count]):
+        return None
+    if y.shape == UNRANKED or any(len(tensor.quant) > 1 for tensor in node.inputs):
+        return None
+    inputs = [
+        squeeze.inputs[0] if t is x else t if is_single(t) else _widened(editor, t, x, axes)
+        for t in node.inputs[:count]
+    ]
+    (result,) = editor.redo(node, inputs + node.inputs[count:])
+    shape = list(y.shape)
+    for axis in axes:
+        shape.insert(axis, 1)
+    result.shape = tuple(shape)
+    return editor.squeeze(result, axes)
+
+
+def _widened(editor: Editor, constant: Tensor, like: Tensor, axes: list[int]) -> Tensor:
+    return editor.unsqueeze(editor.with_rank(constant, len(like.shape)), axes)
