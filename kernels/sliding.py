@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, TypeAlias
 
+import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import BeforeValidator
 
 from opulate.kernels.access import AccessWindow
+from opulate.kernels.border import IMAGE_AXES, fill_inner_border
 from opulate.kernels.checks import NonNegative, Positive, require
 from opulate.kernels.window import Window
 from opulate.registry import Border
 from opulate.schema.dtypes import Array, Shape
+from opulate.schema.limits import current_limits
 
 Pair: TypeAlias = tuple[int, int]
 """Height and width."""
@@ -119,6 +123,28 @@ class Sliding:
     def bordered_shape(self, batch: int, channels: int) -> Shape:
         (height, width), (top, right, bottom, left) = self.input_size, self.border
         return batch, top + height + bottom, left + width + right, channels
+
+    def with_border(self, x: Array, value: Any = 0) -> Array:
+        """`x` inside its border, for a kernel to which no plan has given room around it."""
+        if not any(self.border):
+            return x
+        shape = self.bordered_shape(x.shape[0], x.shape[3])
+        current_limits().check_tensor(shape, x.itemsize)
+        bordered = np.empty(shape, x.dtype)
+        self.inside(bordered)[...] = x
+        fill_inner_border(bordered, self.border, value, axes=IMAGE_AXES)
+        return bordered
+
+    def inside(self, bordered: Array) -> Array:
+        (height, width), (top, _, _, left) = self.input_size, self.border
+        return bordered[:, top : top + height, left : left + width]
+
+    def taps(self, x: Array) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """Each tap's row and column, and the pixel that it reads for each output."""
+        if all(self.output_size):
+            patches = self.patches(self.with_border(x))
+            for row, column in np.ndindex(self.kernel):
+                yield (row, column), patches[:, :, :, row, column]
 
     def patches(self, bordered: Array) -> Array:
         """What each output reads, as a view [batch, row, column, tap row, tap column, channel]."""

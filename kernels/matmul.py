@@ -1,0 +1,143 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opulate.kernels.checks import FusedActivation, require, require_kind, require_rank
+from opulate.kernels.fused import finish, require_bias
+from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
+from opulate.schema.dtypes import Array, Shape
+from opulate.schema.errors import ModelError
+
+
+@reg_populate("MatMulFusion")
+class MatMulParameter(OpParameter):
+    """As numpy's `matmul`. A transpose swaps the last two axes, and leaves a vector as it is."""
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+    activation_type: FusedActivation = "NO_ACTIVATION"
+
+    def oriented(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+        """The shapes as they are multiplied: [..., rows, depth] and [..., depth, columns]."""
+        a = (1, *a) if len(a) == 1 else _swapped(a) if self.transpose_a else a
+        b = (*b, 1) if len(b) == 1 else _swapped(b) if self.transpose_b else b
+        return a, b
+
+    def channel_axis(self, position: int, shape: Shape, constants: Sequence[Any]) -> int:
+        if position == 0:
+            return -1 if self.transpose_a else -2
+        return -2 if position == 1 and self.transpose_b else -1
+
+    def flops(self, site: Site) -> int:
+        a, _ = self.oriented(site.inputs[0].shape, site.inputs[1].shape)
+        return 2 * site.outputs[0].size * a[-1]
+
+    def keeps_samples_apart(self, site: Site) -> bool:
+        a, b, *bias = site.inputs
+        rank = site.outputs[0].ndim
+        if any(spec.value is None for spec in bias):
+            return False
+        if rank == a.ndim == b.ndim == 2:
+            return b.value is not None and not self.transpose_a
+        return min(a.ndim, b.ndim) > 1 and all(
+            spec.ndim == rank if spec.value is None else spec.ndim < rank or spec.shape[0] == 1
+            for spec in (a, b)
+        )
+
+
+@reg_populate("FullConnection")
+class FullConnectionParameter(OpParameter):
+    """The weight is [out, in]."""
+
+    has_bias: bool = False
+    use_axis: bool = False
+    axis: int = 0
+    activation_type: FusedActivation = "NO_ACTIVATION"
+
+    def flops(self, site: Site) -> int:
+        return 2 * site.outputs[0].size * site.inputs[1].shape[1]
+
+    def keeps_samples_apart(self, site: Site) -> bool:
+        are_constants = all(spec.value is not None for spec in site.inputs[1:])
+        return are_constants and site.outputs[0].ndim > 1
+
+
+def _swapped(shape: Shape) -> Shape:
+    return *shape[:-2], shape[-1], shape[-2]
+
+
+def _product_spec(shape: Shape, a: TensorSpec, b: TensorSpec) -> TensorSpec:
+    require_kind(a, "fiu", "the first operand")
+    require(a.dtype == b.dtype, f"the operands must be of one type, found {a.dtype} and {b.dtype}")
+    return a.like(shape)
+
+
+@reg_shape(MatMulParameter)
+def matmul_shape(
+    params: MatMulParameter, a: TensorSpec, b: TensorSpec, bias: TensorSpec | None = None
+) -> TensorSpec:
+    shapes = f"shapes {list(a.shape)} and {list(b.shape)}"
+    require(a.ndim and b.ndim, f"a scalar has no matrix product: found {shapes}")
+    left, right = params.oriented(a.shape, b.shape)
+    require(
+        left[-1] == right[-2],
+        f"{shapes} do not multiply: the inner dimensions are {left[-1]} and {right[-2]}",
+    )
+    try:
+        batch = np.broadcast_shapes(left[:-2], right[:-2])
+    except ValueError:
+        raise ModelError(f"the batch axes of {shapes} do not broadcast") from None
+    require_bias(bias, right[-1])
+    rows, columns = left[-2:-1] * (a.ndim > 1), right[-1:] * (b.ndim > 1)
+    return _product_spec((*batch, *rows, *columns), a, b)
+
+
+@reg_kernel(MatMulParameter)
+def matmul(
+    params: MatMulParameter, a: Array, b: Array, bias: Array | None = None, *, site: Site
+) -> Array:
+    a = a[None] if a.ndim == 1 else a.swapaxes(-1, -2) if params.transpose_a else a
+    b = b[:, None] if b.ndim == 1 else b.swapaxes(-1, -2) if params.transpose_b else b
+    return finish(a @ b, bias, params.activation_type).reshape(site.outputs[0].shape)
+
+
+@reg_shape(FullConnectionParameter)
+def full_connection_shape(
+    params: FullConnectionParameter,
+    x: TensorSpec,
+    weight: TensorSpec,
+    bias: TensorSpec | None = None,
+) -> TensorSpec:
+    require_rank(weight, 2, "the weight")
+    columns, depth = weight.shape
+    require(
+        params.has_bias == (bias is not None),
+        f"has_bias is {params.has_bias}, but the node has {'a' if bias else 'no'} bias input",
+    )
+    require_bias(bias, columns)
+    mismatch = f"x of shape {list(x.shape)} does not make rows of {depth}, as the weight takes"
+    if not params.use_axis:
+        require(depth and x.size % depth == 0, mismatch)
+        return _product_spec((x.size // depth, columns), x, weight)
+    require(abs(params.axis) <= x.ndim, f"axis {params.axis} is out of range for rank {x.ndim}")
+    require(depth == math.prod(x.shape[params.axis :]) > 0, f"from axis {params.axis}, {mismatch}")
+    return _product_spec((*x.shape[: params.axis], columns), x, weight)
+
+
+@reg_kernel(FullConnectionParameter)
+def full_connection(
+    params: FullConnectionParameter,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    site: Site,
+) -> Array:
+    y = x.reshape(-1, weight.shape[1]) @ weight.T
+    return finish(y, bias, params.activation_type).reshape(site.outputs[0].shape)
