@@ -1,0 +1,105 @@
+"""opulate compare"""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opulate.cli.console import json_option, plain, print_json, print_table, say
+from opulate.cli.inputs import gather_inputs, input_option, input_specs, seed_option, shape_option
+from opulate.converter.compare import DEFAULT_TOLERANCE, Comparison, TensorComparison, compare
+from opulate.graph import load
+from opulate.schema.dtypes import Shape
+from opulate.schema.errors import InputError
+from opulate.schema.files import file_kind, read_source, write_atomically
+
+_PATH = click.Path(path_type=Path)
+_STYLES = {"ok": "green", "diverges": "bold red", "unchecked": "dim"}
+
+
+@click.command()
+@click.argument("reference", metavar="A", type=_PATH)
+@click.argument("candidate", metavar="[B]", type=_PATH, required=False)
+@input_option
+@shape_option
+@seed_option
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    default=DEFAULT_TOLERANCE,
+    show_default=True,
+    help="The largest error allowed, as a share of the reference tensor's peak.",
+)
+@click.option("--isolate", is_flag=True, help="Feed each node the reference's values.")
+@click.option("--backend", default="auto", show_default=True, help="What runs the model tested.")
+@click.option(
+    "--reference-backend", default="numpy", show_default=True, help="What runs a .ms reference."
+)
+@click.option("--html", "page", metavar="FILE", type=_PATH, help="Write a report with a plot.")
+@json_option
+def command(
+    reference: Path,
+    candidate: Path | None,
+    sources: tuple[str, ...],
+    shapes: dict[str, Shape],
+    seed: int,
+    page: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> int:
+    """Find the node at which two models, or two backends, part.
+
+    A is the reference and B the .ms model tested; an ONNX or TFLite file is the reference in
+    either place. With A alone, --backend is tested against --reference-backend.
+    The exit code is 1 if any tensor is past the tolerance.
+    """
+    candidate = candidate or reference
+    if _is_source(candidate):
+        if _is_source(reference):
+            raise InputError("one model must be a .ms file; make it with `opulate convert`")
+        reference, candidate = candidate, reference
+    if page and page.resolve() in (reference.resolve(), candidate.resolve()):
+        raise InputError(f"--html would overwrite the model {page}")
+    model = load(candidate)
+    inputs = gather_inputs(input_specs(model, shapes), sources, seed=seed)
+    comparison = compare(reference, model, inputs, **options)
+    if page:
+        write_atomically(page, comparison.to_html().encode())
+    if as_json:
+        print_json(_document(comparison))
+    else:
+        _print(comparison)
+    return 0 if comparison.passed else 1
+
+
+def _is_source(path: Path) -> bool:
+    return file_kind(read_source(path)[0]) in ("onnx", "tflite")
+
+
+def _document(comparison: Comparison) -> dict[str, Any]:
+    first = comparison.first_divergence
+    summary = {"passed": comparison.passed, "first_divergence": first and asdict(first)}
+    return summary | asdict(comparison)
+
+
+def _print(comparison: Comparison) -> None:
+    headers = ["node", "operator", "reference", ">max error", ">of peak", ">cosine", ">SNR dB", ""]
+    title = f"{comparison.candidate} against {comparison.reference}"
+    print_table(headers, map(_cells, comparison.tensors), title)
+    say()
+    say(comparison, style="green" if comparison.passed else "bold red")
+    for name in comparison.unchecked_outputs:
+        say(f"The reference's output {name!r} is unchecked: the model tested has nothing for it.")
+    if comparison.reference == comparison.candidate:
+        say("Both sides have the same name and backend.", style="dim")
+    if comparison.count("diverges") > 1 and not comparison.is_isolated:
+        say("--isolate tells each node's own error from what it passes on.", style="dim")
+
+
+def _cells(row: TensorComparison) -> list[object]:
+    figures = row.difference.cells() if row.difference else [""] * 4
+    status = plain(f"{row.status} ({row.note})" if row.note else row.status, _STYLES[row.status])
+    return [row.node or row.tensor, row.op, row.reference or "", *figures, status]

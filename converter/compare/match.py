@@ -1,0 +1,219 @@
+"""Finding the reference's counterpart of each tensor.
+
+Names alone would mislead. Converters name a fused node after its first part, though it computes
+the last; they add tensors, and change layouts without a word. So a name only says where in the
+reference to look, and the values decide. The candidate is fed the reference's values meanwhile,
+which keeps them recognisable past a faulty node.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from opulate.converter.compare.feeds import pair_inputs
+from opulate.converter.compare.measure import (
+    INCOMPARABLE,
+    Difference,
+    describe_layout,
+    layouts,
+    measure,
+    unlikeness,
+)
+from opulate.converter.compare.sides import ModelSide, Side, Step
+from opulate.registry import Quantization
+from opulate.schema.dtypes import Array
+
+MatchedBy: TypeAlias = Literal["name", "position", "value"]
+
+_SAMPLE = 2048
+_SHORTLIST = 4
+_RECOGNISABLE = 0.12
+"""The `unlikeness` up to which a tensor passes for a damaged copy of another."""
+_LONGEST_SHAPE = 8
+
+
+@dataclass(frozen=True)
+class Match:
+    """A tensor of the reference, and how to set it beside one of the candidate."""
+
+    key: str
+    stored: Array
+    order: tuple[int, ...]
+    quant: Quantization | None
+    own_quant: Quantization | None
+    by: MatchedBy
+
+    def expected(self) -> Array:
+        return _real(self.stored, self.quant).transpose(self.order)
+
+    def difference(self, value: Array) -> Difference:
+        if value.size != self.stored.size:
+            return INCOMPARABLE
+        return measure(self.expected(), _real(value, self.own_quant))
+
+    def unlikeness(self, value: Array, places: Array | slice = slice(None)) -> float:
+        expected = self.stored.transpose(self.order).flat[places]
+        return unlikeness(_real(expected, self.quant), _real(value.flat[places], self.own_quant))
+
+    def in_place_of(self, value: Array) -> Array:
+        """The reference's values, as the candidate would hold them."""
+        may_be_shape = value.dtype.kind in "iu" and value.ndim <= 1 and not self.own_quant
+        if value.size != self.stored.size or value.dtype == object:
+            return value
+        if may_be_shape and value.size <= _LONGEST_SHAPE:
+            return value  # the next node may need it in the candidate's own layout
+        expected = self.expected().reshape(value.shape)
+        return self.own_quant.quantize(expected, value.dtype) if self.own_quant else expected
+
+    def layout(self, value: Array) -> str:
+        if value.size != self.stored.size:
+            return f"the reference's shape is {list(self.stored.shape)}"
+        return describe_layout(self.stored.shape, self.order, value.shape)
+
+
+def _real(value: Array, quant: Quantization | None) -> Array:
+    return quant.dequantize(value) if quant else value
+
+
+class Matcher:
+    """Pairs the tensors of two recorded sides."""
+
+    def __init__(self, reference: Side, candidate: ModelSide, tolerance: float) -> None:
+        self.reference, self.candidate, self.tolerance = reference, candidate, tolerance
+        self.matches: dict[str, Match] = {}
+        self.isolated: dict[str, Difference] = {}
+        """Each match's difference when its node reads the reference's values."""
+        self._namesakes = self._pair_names()
+        self._named = set(self._namesakes.values())
+        self._origins = {key: [other] for key, other in pair_inputs(reference, candidate).items()}
+        """For each tensor, the nearest ones of the reference that are known to come before it."""
+        self._taken = set(reference.inputs)
+        self._pair_outputs()
+        self._outputs_agree = bool(self.matches) and all(
+            self._agrees(match, candidate.values[key]) for key, match in self.matches.items()
+        )
+
+    def run(self, feeds: Sequence[Array]) -> None:
+        self.candidate.watch(feeds, self._visit)
+
+    def _pair_names(self) -> dict[str, str]:
+        reference = self.reference
+        nodes = {step.name: step.outputs for step in reference.steps if step.name}
+        pairs = {}
+        for step in self.candidate.steps:
+            theirs = dict(zip(step.outputs, nodes.get(step.name, ()), strict=False))
+            for key in step.outputs:
+                if key in reference.values:
+                    pairs[key] = key
+                elif theirs.get(key) in reference.values:
+                    pairs[key] = theirs[key]
+        return pairs
+
+    def _pair_outputs(self) -> None:
+        theirs, own = self.reference.outputs, self.candidate.outputs
+        pairs = {key: key for key in own if key in theirs}
+        left = [key for key in own if key not in self.reference.values]
+        free = [key for key in theirs if key not in pairs]
+        if len(left) == len(free):
+            pairs.update(zip(left, free, strict=True))
+        for key, other in pairs.items():
+            value, stored = self.candidate.values[key], self.reference.values[other]
+            by: MatchedBy = "name" if key == other else "position"
+            plain = self._match(key, value, other, tuple(range(stored.ndim)), by)
+            # Outputs of one shape are read alike, so there a transposition is a fault.
+            moved = value.shape != stored.shape and self._closest(key, value, [other], by)
+            self.matches[key] = moved or plain
+            self._named.add(other)
+
+    def _visit(self, step: Step, key: str, value: Array) -> Array:
+        origins = list(dict.fromkeys(o for x in step.inputs for o in self._origins.get(x, ())))
+        self._origins[key] = origins[-_SHORTLIST:]
+        if self.candidate.runs[key] != 1:
+            return value
+        match = self.matches.get(key) or self._find(key, value, origins)
+        if match is None:
+            return value
+        self.matches[key], self.isolated[key] = match, match.difference(value)
+        self._origins[key] = [match.key]
+        self._taken.add(match.key)
+        return match.in_place_of(value)
+
+    def _find(self, key: str, value: Array, origins: list[str]) -> Match | None:
+        namesake, named = self._namesakes.get(key), None
+        if namesake is not None:
+            plain = self._closest(key, value, [namesake], "name")
+            if plain and self._agrees(plain, value):
+                return plain
+            named = self._closest(
+                key, value, self.reference.downstream([namesake], self._named), "name"
+            )
+            if named and self._agrees(named, value):
+                return named
+        nearby = self.reference.downstream(origins, self._named)
+        alike = self._closest(key, value, nearby, "value")
+        if alike and self._agrees(alike, value):
+            return alike
+        if named and not self._has_better_heir(key, named):
+            is_sure = named.key == key or not self._outputs_agree
+            return named if is_sure or named.unlikeness(value) < _RECOGNISABLE else None
+        if self._outputs_agree:
+            return None  # a guess could only raise a false alarm
+        guess = self._closest(key, value, [k for k in nearby if k not in self._taken], "value")
+        if guess and guess.unlikeness(value) < _RECOGNISABLE:
+            return None if self._has_better_heir(key, guess) else guess
+        return None
+
+    def _has_better_heir(self, key: str, match: Match) -> bool:
+        """Whether the candidate takes further nodes to reach what the reference has in one."""
+        values = self.candidate.values
+        own = match.unlikeness(values[key]) if values[key].size == match.stored.size else math.inf
+        for later in self.candidate.downstream([key], self._namesakes)[1:]:
+            heir = self._closest(later, values[later], [match.key]) if later in values else None
+            if heir and heir.unlikeness(values[later]) < own / 2:
+                return True
+        return False
+
+    def _agrees(self, match: Match, value: Array) -> bool:
+        return match.difference(value).relative_error <= min(self.tolerance, 1e-3)
+
+    def _closest(
+        self, key: str, value: Array, others: Iterable[str], by: MatchedBy = "value"
+    ) -> Match | None:
+        """The tensor among `others`, in the layout, that is most like `value`. The first wins."""
+        options = [
+            self._match(key, value, other, order, by)
+            for other in others
+            if (stored := self.reference.values.get(other)) is not None
+            for order in layouts(stored.shape, value.shape)
+        ]
+        options = [option for option in options if _are_comparable(option, value)]
+        if len(options) < 2 or value.dtype == object:
+            return options[0] if options else None
+        if value.size > _SAMPLE:
+            places = np.random.default_rng(0).integers(0, value.size, _SAMPLE)
+            options = sorted(options, key=lambda m: m.unlikeness(value, places))[:_SHORTLIST]
+        return min(options, key=lambda option: option.unlikeness(value))
+
+    def _match(
+        self, key: str, value: Array, other: str, order: tuple[int, ...], by: MatchedBy
+    ) -> Match:
+        stored = self.reference.values[other]
+        quant = self.reference.quant.get(other) if stored.dtype.kind in "iu" else None
+        own = self.candidate.quant.get(key) if value.dtype.kind in "iu" else None
+        if own and not quant and stored.dtype in (np.int8, np.uint8):
+            # ONNX keeps scales in the nodes around a tensor. uint8 and int8 are 128 apart.
+            shift = np.iinfo(stored.dtype).min - np.iinfo(value.dtype).min
+            quant = Quantization(own.scale, own.zero_point + shift)
+        return Match(other, stored, order, quant, own, by)
+
+
+def _are_comparable(match: Match, value: Array) -> bool:
+    def kind(x: Array, quant: Quantization | None) -> str:
+        return "f" if quant else "i" if x.dtype.kind in "biu" else x.dtype.kind
+
+    return kind(match.stored, match.quant) == kind(value, match.own_quant)
