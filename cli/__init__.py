@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -24,6 +26,10 @@ _INTERRUPTED = 130  # what shells report for Ctrl-C
 
 def _load_plugins(context: click.Context, option: click.Parameter, plugins: Sequence[str]) -> None:
     for plugin in plugins:
+        # Unlike `python -m`, a script does not look for modules in the current folder.
+        package = plugin.partition(".")[0]
+        if package.isidentifier() and (Path(package).is_dir() or Path(f"{package}.py").is_file()):
+            sys.path.append(str(Path.cwd()))
         load_plugin(plugin)
 
 
@@ -57,6 +63,7 @@ class _Commands(click.Group):
 @click.group(
     "opulate",
     cls=_Commands,
+    params=[_PLUGIN],
     invoke_without_command=True,
     subcommand_metavar="COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

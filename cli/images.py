@@ -1,7 +1,8 @@
-"""Image files as a model's input."""
+"""Image files as a model's input, and tensors as pictures."""
 
 from __future__ import annotations
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ SUFFIXES = frozenset(
 )
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_SHADES = " .:+*#"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,3 +81,46 @@ def _normalised(pixels: Array, spec: TensorSpec, options: ImageOptions) -> Array
         return pixels - 128  # an int8 image input is a uint8 one, shifted
     real = (pixels - np.array(options.mean or 0, FLOAT32)) * np.array(options.scale or 1, FLOAT32)
     return spec.quant.quantize(real, spec.dtype) if spec.quant and not is_raw else real
+
+
+def as_picture(array: Array, layout: str | None = None) -> Array | None:
+    """`array` as height, width and channels from 0 to 1, if it has the shape of one image.
+
+    Floats from 0 to 1 and bytes keep their brightness; other values are stretched to fit.
+    """
+    pixels = array[0] if array.ndim == 4 and len(array) == 1 else array
+    if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "biuf" or not pixels.size:
+        return None
+    if pixels.ndim == 3 and _has_channels_first(pixels.shape, layout):
+        pixels = pixels.transpose(1, 2, 0)
+    pixels = np.nan_to_num(np.atleast_3d(pixels).astype(np.float64), posinf=0, neginf=0)
+    if pixels.shape[-1] not in _MODES or min(pixels.shape[:2]) < 2:
+        return None
+    low, high = min(pixels.min(), 0), max(pixels.max(), 1)
+    if array.dtype in (np.int8, np.uint8):
+        low, high = np.iinfo(array.dtype).min, np.iinfo(array.dtype).max
+    picture: Array = (pixels - low) / (high - low)
+    return picture
+
+
+def encode_image(array: Array, suffix: str, layout: str | None = None) -> bytes:
+    picture = as_picture(array, layout)
+    if picture is None:
+        raise InputError(f"expected one image of 1, 3 or 4 channels, found {TensorSpec.of(array)}")
+    images, file = import_extra("PIL.Image", "image"), io.BytesIO()
+    pixels = (255 * picture).round().astype(np.uint8)
+    image = images.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    image.save(file, images.registered_extensions()[suffix])
+    return file.getvalue()
+
+
+def sketch(picture: Array, columns: int = 64, rows: int = 24) -> list[str]:
+    """The result of `as_picture` as lines of text, whose characters are twice as high as wide."""
+    grey = picture[..., :3].mean(axis=-1)
+    step = max(1, grey.shape[1] / columns, grey.shape[0] / rows / 2)
+    for axis, size in (0, 2 * step), (1, step):
+        starts = np.arange(0, grey.shape[axis] - 0.5, size).astype(int)
+        counts = np.diff(starts, append=grey.shape[axis])
+        grey = np.add.reduceat(grey, starts, axis) / np.expand_dims(counts, 1 - axis)
+    levels = (grey / (grey.max() or 1) * (len(_SHADES) - 1)).round().astype(int)
+    return ["".join(_SHADES[level] for level in row).rstrip() for row in levels]

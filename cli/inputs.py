@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import click
 import numpy as np
 
 from opulate.cli import images
+from opulate.cli.text import read_lines
 from opulate.graph import Model
 from opulate.graph.arrays import NPY_MAGIC, decode_arrays
 from opulate.graph.names import unique_names
@@ -22,6 +25,8 @@ from opulate.schema.files import read_source
 from opulate.schema.limits import current_limits
 
 SUFFIXES = frozenset({".npy", ".npz", ".bin", *images.SUFFIXES})
+
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json")  # which might have the size of raw data
 
 _SHAPE = re.compile(r"(?:(?P<name>.+)[=:])?\s*[\[(]?(?P<extents>(\d[\d\s,xX×]*)?)[\])]?")
 _UNNAMED_LIST = re.compile(r"[\d,]+(:[\d,]+)+")
@@ -72,6 +77,41 @@ input_option = click.option(
 seed_option = click.option(
     "--seed", type=click.IntRange(0), default=0, show_default=True, help="Seed of random inputs."
 )
+
+
+def _numbers(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    try:
+        quotients = [part.partition("/") for part in text.split(",")]
+        numbers = tuple(float(top) / float(bottom or 1) for top, _, bottom in quotients)
+    except (ValueError, ZeroDivisionError):
+        numbers = (math.nan,)
+    if not all(map(math.isfinite, numbers)):
+        raise click.BadParameter(f"expected numbers such as 1/255 or 124,117,104, found {text!r}")
+    return numbers
+
+
+def image_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options for images, which `command` takes as one `ImageOptions` called `image`."""
+
+    def choice(*words: str) -> click.ParamType:
+        return click.Choice(words, case_sensitive=False)
+
+    @click.option("--mean", metavar="M[,M,M]", callback=_numbers, help="Subtract from each pixel.")
+    @click.option(
+        "--scale", metavar="S[,S,S]", callback=_numbers, help="Then multiply by, such as 1/255."
+    )
+    @click.option("--channel-order", type=choice("rgb", "bgr"), default="rgb", show_default=True)
+    @click.option("--layout", type=choice("nhwc", "nchw"), help="[default: by the input's shape]")
+    @functools.wraps(command)
+    def with_image(mean: Any, scale: Any, channel_order: str, layout: str, **others: Any) -> None:
+        image = images.ImageOptions(
+            mean=mean, scale=scale, channel_order=channel_order, layout=layout
+        )
+        command(image=image, **others)
+
+    return with_image
 
 
 def by_name(shapes: Mapping[str, Shape], names: Sequence[str]) -> dict[str, Shape]:
@@ -130,6 +170,14 @@ def split_source(source: str, specs: Mapping[str, TensorSpec]) -> tuple[str | No
     return None, Path(source)
 
 
+def files_in(folder: Path) -> list[Path]:
+    """The inputs in `folder`, in the order of their names. Hidden files are left out."""
+    found = [p for p in folder.iterdir() if p.suffix.lower() in SUFFIXES and p.name[0] != "."]
+    if not found:
+        raise InputError(f"{printable(str(folder))} has no .npy, .npz, .bin or image files")
+    return sorted(found)
+
+
 def _listing(specs: Mapping[str, TensorSpec]) -> str:
     return ", ".join(f"{name!r} {spec}" for name, spec in specs.items()) or "no inputs"
 
@@ -139,8 +187,12 @@ def _read_inputs(
 ) -> dict[str, Array]:
     """What one file gives to the inputs that are `free`."""
     name, spec = next(iter(free.items()))
+    if spec.dtype == OBJECT and path.suffix.lower() not in (".npy", ".npz"):
+        return {name: np.array([line.encode() for _, line in read_lines(path)], object)}
     data = read_source(path)[0]
     with located(printable(str(path))):
+        if path.suffix.lower() in _TEXT_SUFFIXES:
+            raise InputError("inputs are not read from text; save the array with numpy.save")
         if path.suffix.lower() in images.SUFFIXES:
             return {name: images.read_image(path, spec, image or images.ImageOptions())}
         if path.suffix.lower() not in (".npy", ".npz") and not data.startswith(NPY_MAGIC):
@@ -171,8 +223,6 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
 
 def _from_raw(data: bytes, name: str, spec: TensorSpec) -> Array:
     """Little-endian values in row-major order. The file's size settles one dynamic extent."""
-    if spec.dtype == OBJECT:
-        return np.array(data.splitlines(), object)
     if spec.shape.count(-1) > 1:
         raise InputError(f"raw bytes do not tell the shape of {name!r} {spec}: {_ask(name, spec)}")
     try:

@@ -60,13 +60,18 @@ def require_savable(model: Model) -> None:
             )
 
 
+def all_tensors(model: Model) -> list[Tensor]:
+    """The tensors in the order of the file, with those that nothing uses."""
+    tensors = [*model.tensors, *model._unused_tensors]
+    tensors += [tensor for node in model._unused_nodes for tensor in node.inputs + node.outputs]
+    return list(dict.fromkeys(tensors))
+
+
 def model_record(model: Model) -> Record:
     """The root record of a valid model."""
     require_savable(model)
     nodes = [*model.nodes, *model._unused_nodes]
-    tensors = [*model.tensors, *model._unused_tensors]
-    tensors += [tensor for node in model._unused_nodes for tensor in node.inputs + node.outputs]
-    tensor_index = {tensor: index for index, tensor in enumerate(dict.fromkeys(tensors))}
+    tensor_index = {tensor: index for index, tensor in enumerate(all_tensors(model))}
     node_index = {node: index for index, node in enumerate(nodes)}
 
     def indices(tensors: list[Tensor]) -> list[int]:
@@ -115,15 +120,25 @@ def _entry_outputs(model: Model) -> list[Tensor]:
     return model.outputs
 
 
+def implied_wire(tensor: Tensor) -> dict[str, int]:
+    """What a file gets for the fields that `tensor` has not kept from another."""
+    is_list = tensor.stored is not None and tensor.stored.is_description
+    with located(str(tensor)):
+        return {
+            "nodeType": _CONSTANT if tensor.is_constant else _COMPUTED,
+            "dataType": TENSOR_LIST_ID if is_list else type_id_of(tensor.dtype),
+            "refCount": 0,
+            "offset": 0,
+        }
+
+
 def _tensor_record(tensor: Tensor) -> Record:
     quant_fields = ms_schema().tables["QuantParam"].fields
     stored = tensor.stored
-    record = {"nodeType": _CONSTANT if tensor.is_constant else _COMPUTED} | tensor._wire
-    with located(str(tensor)):
-        if stored and stored.is_description:
-            record["dataType"] = TENSOR_LIST_ID
-        elif "dataType" not in record or dtype_of(record["dataType"]) != tensor.dtype:
-            record["dataType"] = type_id_of(tensor.dtype)
+    implied = implied_wire(tensor)
+    record = implied | tensor._wire
+    if (stored and stored.is_description) or dtype_of(record["dataType"]) != tensor.dtype:
+        record["dataType"] = implied["dataType"]
     labels = {
         "name": tensor.name or None,
         "dims": list(tensor.shape),

@@ -88,7 +88,7 @@ class Tensor:
         with located(str(self)):
             array = storage.as_storable(values)
             if self.is_constant and (array.itemsize == 8 or not hasattr(values, "dtype")):
-                array = _fitted(array, self.dtype)
+                array = fitted(array, self.dtype)
             self.stored = storage.encode(array)
         if array.dtype != self.dtype:
             self.quant = ()
@@ -112,10 +112,10 @@ def narrowed(values: npt.ArrayLike) -> Array:
     """`values` with float64 as float32, and int64 as int32 if they fit."""
     array = storage.as_storable(values)
     narrow = {"float64": FLOAT32, "int64": INT32}.get(array.dtype.name)
-    return array if narrow is None else _fitted(array, narrow)
+    return array if narrow is None else fitted(array, narrow)
 
 
-def _fitted(array: Array, dtype: DType) -> Array:
+def fitted(array: Array, dtype: DType) -> Array:
     """`array` as `dtype`, unless that would lose more than a float's last digits."""
     if array.dtype.kind not in "iuf" or dtype.kind not in "iuf":
         return array

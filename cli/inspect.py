@@ -1,0 +1,188 @@
+"""`opulate inspect`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opulate.cli.console import json_option, print_json, print_table, say
+from opulate.cli.inputs import input_specs, shape_option
+from opulate.cli.options import load_with_shapes, model_argument
+from opulate.graph import Model, Node, Tensor
+from opulate.graph.display import (
+    counted,
+    declared_type,
+    describe_params,
+    format_bytes,
+    format_count,
+    stored_bytes,
+)
+from opulate.graph.names import unique_names
+from opulate.graph.survey import Survey
+from opulate.graph.weights import has_scale
+from opulate.registry.dispatch import find_kernel
+from opulate.schema.dtypes import Shape
+
+
+@click.command()
+@model_argument
+@shape_option
+@click.option("--brief", is_flag=True, help="Leave out the list of nodes.")
+@json_option
+def command(path: Path, shapes: Mapping[str, Shape], brief: bool, as_json: bool) -> None:
+    """Show a model's inputs, outputs, nodes, sizes and FLOPs."""
+    report = _Report(load_with_shapes(path, shapes))
+    if as_json:
+        print_json(report.document(brief))
+        return
+    report.print_summary()
+    report.print_operators()
+    if not brief:
+        report.print_nodes()
+    for fault in report.faults:
+        say(f"warning: {fault}", stderr=True)
+
+
+class _Report:
+    """Shapes are worked out again where the inputs' allow it; the rest are the file's hints."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        survey = Survey.of(model)
+        for node in survey.sites:
+            survey.annotate(node)
+        self.known = survey.specs
+        self.faults = list(map(str, survey.faults.values()))
+        self.flops = {node: site.params.flops(site) for node, site in survey.sites.items()}
+        self.is_complete = len(self.flops) == len(model.nodes)
+        self.keys = {tensor: key for key, tensor in reversed(model.tensors_by_name().items())}
+        self.names = dict(zip(model.nodes, unique_names(model.nodes, "node"), strict=True))
+        self.ends = {
+            "inputs": dict(zip(input_specs(model), model.inputs, strict=True)),
+            "outputs": dict(zip(unique_names(model.outputs, "output"), model.outputs, strict=True)),
+        }
+        self.by_operator = defaultdict(list)
+        for node in model.nodes:
+            self.by_operator[node.op].append(node)
+
+    def document(self, brief: bool) -> dict[str, Any]:
+        model = self.model
+        document: dict[str, Any] = {
+            "file": model.source,
+            "name": model.name,
+            "version": model.version,
+            "weight_bytes": stored_bytes(model.tensors),
+            "weight_count": self.weight_count(),
+            "flops": sum(self.flops.values()) if self.is_complete else None,
+            "operators": {op: len(nodes) for op, nodes in self.by_operator.items()},
+            "faults": self.faults,
+        }
+        for role, tensors in self.ends.items():
+            document[role] = [self.tensor(t) | {"name": name} for name, t in tensors.items()]
+        if not brief:
+            document["nodes"] = [
+                self.node(node) | {"subgraph": index}
+                for index, graph in enumerate(model.subgraphs)
+                for node in graph.nodes
+            ]
+            document["tensors"] = [self.tensor(tensor) for tensor in model.tensors]
+        return document
+
+    def tensor(self, tensor: Tensor) -> dict[str, Any]:
+        entry = {
+            "name": self.keys[tensor],
+            "dtype": str(tensor.dtype),
+            "shape": None if self.type_of(tensor).endswith("[?]") else tensor.shape,
+            "format": tensor.format,
+            "is_constant": tensor.is_constant,
+            "stored_bytes": stored_bytes([tensor]),
+        }
+        if has_scale(tensor):
+            entry["scale"] = [quant.scale for quant in tensor.quant]
+            entry["zero_point"] = [quant.zero_point for quant in tensor.quant]
+        return entry
+
+    def node(self, node: Node) -> dict[str, Any]:
+        return {
+            "name": self.names[node],
+            "op": node.op,
+            "params": {name: value for name, value in node.params if name != "op"},
+            "inputs": [self.keys[tensor] for tensor in node.inputs],
+            "outputs": [self.keys[tensor] for tensor in node.outputs],
+            "quant_type": node.quant_type,
+            "has_kernel": _has_kernel(node),
+            "weight_bytes": stored_bytes(set(node.inputs)),
+            "flops": self.flops.get(node),
+        }
+
+    def type_of(self, tensor: Tensor) -> str:
+        is_scalar = tensor in self.known and not tensor.shape
+        return f"{tensor.dtype}[]" if is_scalar else declared_type(tensor, self.model)
+
+    def weight_count(self) -> int:
+        return sum(tensor.size for tensor in self.model.tensors if tensor.is_constant)
+
+    def costs(self, nodes: Sequence[Node]) -> tuple[str, str]:
+        """The weights and the FLOPs of `nodes`."""
+        weights = stored_bytes({tensor for node in nodes for tensor in node.inputs})
+        flops = sum(self.flops.get(node, 0) for node in nodes)
+        is_known = all(node in self.flops for node in nodes)
+        return format_bytes(weights) if weights else "", format_count(flops) if is_known else "?"
+
+    def print_summary(self) -> None:
+        model = self.model
+        say(model.source + f" ({model.version})" * bool(model.version), style="bold")
+        graphs = f" in {len(model.subgraphs)} subgraphs" * (len(model.subgraphs) > 1)
+        weights = f"{self.weight_count():,} weights in {format_bytes(stored_bytes(model.tensors))}"
+        work = format_count(sum(self.flops.values()), "FLOP")
+        if any(-1 in tensor.shape for tensor in model.inputs):
+            work = "give --shape to count FLOPs"
+        elif not self.is_complete:
+            work = f"at least {work}"
+        say(f"{counted(len(model.nodes), 'node')}{graphs}, {weights}, {work}")
+        say()
+        rows = [
+            (role[:-1], name, self.type_of(tensor), _labels(tensor))
+            for role, tensors in self.ends.items()
+            for name, tensor in tensors.items()
+        ]
+        print_table(("", "Name", "Type", ""), rows)
+
+    def print_operators(self) -> None:
+        groups = sorted(self.by_operator.items(), key=lambda group: -len(group[1]))
+        rows = [
+            (op, len(nodes), *self.costs(nodes), "" if _has_kernel(nodes[0]) else "no kernel")
+            for op, nodes in groups
+        ]
+        say()
+        print_table(("Operator", ">Nodes", ">Weights", ">FLOPs", ""), rows)
+
+    def print_nodes(self) -> None:
+        def row(node: Node) -> tuple[str, ...]:
+            name = self.names[node]
+            outputs = [
+                self.type_of(t) + f" {self.keys[t]!r}" * (self.keys[t] != name)
+                for t in node.outputs
+            ]
+            return name, node.op, ", ".join(outputs), *self.costs([node]), describe_params(node)
+
+        headers = ("Node", "Operator", "Outputs", ">Weights", ">FLOPs", "Parameters")
+        for index, graph in enumerate(self.model.subgraphs):
+            title = f"Subgraph {index}: {graph.name}" * (len(self.model.subgraphs) > 1)
+            say()
+            print_table(headers, map(row, graph.nodes), title)
+
+
+def _has_kernel(node: Node) -> bool:
+    return find_kernel(node.params, quantized=True) is not None
+
+
+def _labels(tensor: Tensor) -> str:
+    labels = [tensor.format] if len(tensor.shape) == 4 else []
+    if has_scale(tensor):
+        labels.append(f"scale {tensor.quant[0].scale:.6g}, zero point {tensor.quant[0].zero_point}")
+    return ", ".join(labels)

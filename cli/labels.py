@@ -1,0 +1,54 @@
+"""The names of a classifier's classes."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opulate.cli.text import read_lines
+from opulate.schema.dtypes import Array
+from opulate.schema.errors import FormatError, printable
+
+_NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|\s+)(\S.*)")
+
+
+def read_labels(path: Path) -> list[str]:
+    """One label a line, numbered or not; or JSON, as a list or by number."""
+    lines = [line for _, line in read_lines(path)]
+    if path.suffix.lower() == ".json":
+        return _from_json("\n".join(lines), path)
+    numbered = {int(m[1]): m[2] for m in map(_NUMBERED.fullmatch, lines) if m}
+    # Only a complete numbering counts: "10 km/h" is a label as it stands.
+    if sorted(numbered) == list(range(len(lines))):
+        return [numbered[index] for index in sorted(numbered)]
+    return lines
+
+
+def _from_json(text: str, path: Path) -> list[str]:
+    try:
+        labels = json.loads(text)
+        labels = labels.get("id2label", labels) if isinstance(labels, dict) else labels
+        if not isinstance(labels, list):
+            labels = [labels[str(index)] for index in range(len(labels))]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        expected = "expected a JSON list of labels, or an object with the keys 0, 1, ..."
+        raise FormatError(f"{printable(str(path))}: {expected} ({error})") from None
+    return [" ".join(map(str, x)) if isinstance(x, list) else str(x) for x in labels]
+
+
+def score_rows(scores: Array) -> Array | None:
+    """`scores` as one row of classes for each sample, if it can be a classifier's output."""
+    inner = [extent for extent in scores.shape[scores.ndim > 1 :] if extent != 1]
+    if len(inner) != 1 or not scores.size or scores.dtype.kind not in "iuf":
+        return None
+    return scores.reshape(-1, inner[0])
+
+
+def top_classes(row: Array, count: int, labels: Sequence[str] | None) -> list[dict[str, Any]]:
+    best = np.argsort(-row.astype(np.float64), kind="stable")[:count].tolist()
+    return [{"index": i, "label": labels[i] if labels else None, "score": row[i]} for i in best]

@@ -1,0 +1,101 @@
+"""What the commands that run a model have in common.
+
+Options in camelCase are the spellings of MindSpore Lite's `benchmark` tool.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opulate.cli import inputs
+from opulate.cli.images import ImageOptions
+from opulate.graph import Model, load
+from opulate.graph.display import counted
+from opulate.runtime import Session
+from opulate.schema.dtypes import Array, Shape
+from opulate.schema.errors import located, printable
+
+FILE = click.Path(path_type=Path)
+
+model_argument = click.argument("path", metavar="MODEL", type=FILE)
+
+
+def load_with_shapes(path: Path, shapes: Mapping[str, Shape]) -> Model:
+    """The model at `path`, with the input shapes that `--shape` gives."""
+    model = load(path)
+    if shapes:
+        with located(printable(str(path))):
+            model.set_input_shapes(inputs.by_name(shapes, list(inputs.input_specs(model))))
+    return model
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model that is ready to run, and where its inputs come from."""
+
+    model: Model
+    session: Session
+    sources: Sequence[str]
+    seed: int
+    image: ImageOptions
+
+    def feeds(self, sources: Sequence[str] | None = None) -> dict[str, Array]:
+        sources = self.sources if sources is None else sources
+        return inputs.gather_inputs(self.session.inputs, sources, seed=self.seed, image=self.image)
+
+    def describe(self) -> dict[str, Any]:
+        session = self.session
+        return {"model": self.model.source, "backend": session.backend, "threads": session.threads}
+
+    def __str__(self) -> str:
+        threads = counted(self.session.threads, "thread")
+        return f"{self.model.source} on {self.session.backend}, {threads}"
+
+
+_JOB_OPTIONS = (
+    click.argument("files", metavar="MODEL [[NAME=]INPUT]...", nargs=-1),
+    click.option("--modelFile", "model_file", hidden=True),
+    click.option("--inDataFile", "data_files", hidden=True),
+    inputs.input_option,
+    inputs.shape_option,
+    inputs.seed_option,
+    click.option("--backend", default="auto", help="auto, numpy, jit or a plugin's provider."),
+    click.option("--threads", "--numThreads", type=int, help="[default: all cores, up to 8]"),
+    inputs.image_options,
+)
+
+
+def job_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the arguments and options of a `Job`, which `command` then takes first."""
+
+    @functools.wraps(command)
+    def with_job(
+        files: tuple[str, ...],
+        model_file: str | None,
+        data_files: str | None,
+        sources: tuple[str, ...],
+        shapes: Mapping[str, Shape],
+        seed: int,
+        backend: str,
+        threads: int | None,
+        image: ImageOptions,
+        **others: Any,
+    ) -> None:
+        files = (model_file, *files) if model_file else files
+        if not files:
+            raise click.UsageError("Missing argument 'MODEL'.")
+        listed = [name.strip() for name in (data_files or "").split(",") if name.strip()]
+        model = load_with_shapes(Path(files[0]), shapes)
+        session = Session(model, backend, threads)
+        command(Job(model, session, [*files[1:], *sources, *listed], seed, image), **others)
+
+    decorated: Callable[..., None] = with_job
+    for option in reversed(_JOB_OPTIONS):
+        decorated = option(decorated)
+    return decorated

@@ -1,0 +1,27 @@
+"""`opulate pack`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from opulate.cli.console import say
+from opulate.cli.options import FILE
+from opulate.cli.text import read_text
+from opulate.graph.pack import pack
+from opulate.schema.errors import located, printable
+
+
+@click.command()
+@click.argument("path", metavar="JSON", type=FILE)
+@click.option("-o", "--output", type=FILE, help="The .ms file.  [default: JSON as .ms]")
+def command(path: Path, output: Path | None) -> None:
+    """Make a model from what `dump` wrote."""
+    text = read_text(path)
+    if output is None and (output := path.with_suffix(".ms")).exists():
+        raise click.UsageError(f"{output} exists; name it with --output to replace it.")
+    with located(printable(str(path))):
+        model = pack(text, path.parent)
+    model.save(output)
+    say(f"Saved {output}: {model!r}")

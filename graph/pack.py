@@ -1,0 +1,175 @@
+"""What `dump` wrote, perhaps edited, back to a `Model`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from opulate.graph import document, storage
+from opulate.graph.arrays import decode_arrays
+from opulate.graph.model import Model, Subgraph
+from opulate.graph.names import look_up
+from opulate.graph.node import Node
+from opulate.graph.storage import Stored
+from opulate.graph.tensor import QuantParam, Tensor, fitted
+from opulate.registry.populate import describe_invalid
+from opulate.registry.primitive import CUSTOM_PREFIX
+from opulate.schema import ms_schema
+from opulate.schema.dtypes import FLOAT32, UINT8, Array, DType, dtype_of, type_id_of
+from opulate.schema.errors import FormatError, ModelError, UnsupportedError, located, printable
+from opulate.schema.files import file_within, read_source
+
+_QUANT = pydantic.TypeAdapter(tuple[QuantParam, ...])
+
+
+def pack(text: str, folder: Path) -> Model:
+    """The validated model that `text` describes. Its weights file is in `folder`."""
+    root = _parse(text)
+    arrays = _read_weights(folder, root.weights) if root.weights else {}
+    tensors = {}
+    for key, entry in root.tensors.items():
+        with located(f"tensor {key!r}"):
+            tensors[key] = _tensor(key, entry, arrays)
+
+    model = Model(outputs=_found(root.outputs, tensors), name=root.name)
+    model.version = root.version
+    model.subgraphs = [
+        Subgraph(
+            graph.name,
+            _found(graph.inputs, tensors),
+            _found(graph.outputs if index else root.outputs, tensors),
+            [_node(entry, tensors) for entry in graph.nodes],
+        )
+        for index, graph in enumerate(root.subgraphs)
+    ]
+    used = set(model.tensors)
+    model._unused_tensors = [tensor for tensor in tensors.values() if tensor not in used]
+    model._unused_nodes = [_node(entry, tensors) for entry in root.unused_nodes]
+    obfuscation = root.wire.obfuscation_data
+    model._wire = {
+        "fmkType": root.wire.source_framework,
+        "mempoolSize": root.wire.memory_pool_size,
+        "obfMetaData": None if obfuscation is None else np.array(obfuscation, UINT8),
+    }
+    model.validate()
+    return model
+
+
+def _parse(text: str) -> document.Document:
+    try:
+        root = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"not JSON: {error}") from None
+    if not isinstance(root, dict) or root.get("format") != document.FORMAT:
+        raise FormatError(f'not what `opulate dump` writes: "format" is not "{document.FORMAT}"')
+    if root.get("format_version") != document.FORMAT_VERSION:
+        raise UnsupportedError(
+            f"format_version: expected {document.FORMAT_VERSION}, found "
+            f"{root.get('format_version')!r}; is it from a newer opulate?"
+        )
+    try:
+        return document.Document.model_validate(root)
+    except pydantic.ValidationError as error:
+        raise FormatError(describe_invalid(error)) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise FormatError(f"the key {key!r} is given twice in one object")
+        members[key] = value
+    return members
+
+
+def _read_weights(folder: Path, name: str) -> dict[str, Array]:
+    data = read_source(file_within(folder, name))[0]
+    with located(printable(name)):
+        arrays = decode_arrays(data)
+        if not isinstance(arrays, dict):
+            raise FormatError("expected a .npz file, found one array")
+    return arrays
+
+
+def _found(keys: Sequence[str], tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    return [look_up(key, tensors, "tensor") for key in keys]
+
+
+def _tensor(key: str, entry: document.TensorEntry, arrays: Mapping[str, Array]) -> Tensor:
+    try:
+        quant = _QUANT.validate_python(entry.quant)
+    except pydantic.ValidationError as error:
+        raise ModelError(f"quant{describe_invalid(error)}") from None
+    name = key if entry.name is None else entry.name
+    dtype = dtype_of(type_id_of(entry.dtype))
+    tensor = Tensor(name, tuple(entry.shape), dtype, format=entry.format, quant=quant)
+    tensor._wire = {str(field): value for field, value in entry.wire.items()}
+    if entry.array is not None:
+        if entry.values is not None:
+            raise ModelError('it has both "values" and "array"')
+        array = look_up(entry.array, arrays, "array")
+        tensor.stored = _packed(array, entry.packed) if entry.packed else _stored(array, tensor)
+    elif entry.values is not None:
+        tensor.stored = _stored(_inline(entry.values, tensor), tensor)
+    return tensor
+
+
+def _packed(array: Array, entry: document.PackedEntry) -> Stored:
+    if array.dtype != UINT8 or array.ndim != 1:
+        raise ModelError(f'"packed" needs an array of bytes, found {array.dtype}{[*array.shape]}')
+    return Stored(
+        np.frombuffer(array.tobytes(), UINT8),
+        compression=entry.compression,
+        is_huffman_coded=entry.is_huffman_coded,
+        clusters=None if entry.clusters is None else np.array(entry.clusters, FLOAT32),
+        is_description=entry.is_description,
+    )
+
+
+def _inline(values: list[Any], tensor: Tensor) -> Array:
+    try:
+        array = np.array(values, np.float64 if tensor.dtype.kind == "f" else None)
+        return (array if values else array.astype(tensor.dtype)).reshape(tensor.shape)
+    except (ValueError, TypeError, OverflowError):
+        expected = f"{tensor.size} numbers for the shape {list(tensor.shape)}"
+        raise ModelError(f"values: expected {expected}, found {str(values)[:80]}") from None
+
+
+def _stored(array: Array, tensor: Tensor) -> Stored:
+    if array.shape != tensor.shape:
+        raise ModelError(f"its shape is {list(tensor.shape)}, but its array's {list(array.shape)}")
+    return storage.encode(_as_type(storage.as_storable(array), tensor.dtype))
+
+
+def _as_type(array: Array, dtype: DType) -> Array:
+    converted = fitted(array, dtype)
+    if converted.dtype != dtype:
+        raise ModelError(f"its {array.dtype} values do not fit {dtype}")
+    return converted
+
+
+def _node(entry: document.NodeEntry, tensors: Mapping[str, Tensor]) -> Node:
+    with located(f"node {entry.name!r}"):
+        attrs = {name: _attribute(entry.op, name, value) for name, value in entry.attrs.items()}
+        inputs, outputs = _found(entry.inputs, tensors), _found(entry.outputs, tensors)
+        node = Node(entry.op, inputs, outputs, attrs, name=entry.name, quant_type=entry.quant_type)
+    node._device_type = entry.device_type
+    return node
+
+
+def _attribute(op: str, name: str, value: Any) -> Any:
+    """Undo the spellings for what JSON lacks: bytes, infinities and NaN."""
+    try:
+        if op.startswith(CUSTOM_PREFIX):
+            return bytes.fromhex(value["hex"]) if isinstance(value, dict) else value
+        table = ms_schema().tables.get(op)
+        if table and name in table.fields and table.fields[name].type.startswith("float"):
+            return list(map(float, value)) if isinstance(value, list) else float(value)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise ModelError(f"{name}: cannot read the value {str(value)[:80]}") from None
+    return value
