@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
 from opulate.registry import TensorSpec
+from opulate.schema.dtypes import Array, Shape
 from opulate.schema.errors import ModelError
 
 _INT32_MAX = 2**31 - 1
@@ -44,6 +46,26 @@ def checked_axis(axis: int, rank: int, name: str = "axis") -> int:
     """`axis` counted from the front."""
     require(-rank <= axis < rank, f"{name} {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def distinct_axes(axes: Sequence[int], rank: int, name: str = "axis") -> list[int]:
+    """`axes` counted from the front, in their order. None may come twice."""
+    checked = [checked_axis(axis, rank, name) for axis in axes]
+    require(len(set(checked)) == len(checked), f"{name}: an axis is repeated in {list(axes[:16])}")
+    return checked
+
+
+def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
+    """`shape` with another extent along `axis`, which is counted from the front."""
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+def require_indices(indices: Array, extent: int, *, from_end: bool = True) -> None:
+    """Refuse an index outside an axis of `extent`. If `from_end`, -1 is the last and so on."""
+    if indices.size:
+        for index in int(indices.min()), int(indices.max()):
+            if not (-extent if from_end else 0) <= index < extent:
+                raise ModelError(f"index {index} is out of range for an axis of extent {extent}")
 
 
 def integers(spec: TensorSpec, name: str) -> list[int]:

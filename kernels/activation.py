@@ -1,0 +1,248 @@
+"""Activation in its 21 types, and the primitives that are one more activation each."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pydantic
+
+from opulate.kernels import special
+from opulate.kernels.checks import checked_axis, require, require_kind
+from opulate.kernels.elementwise import ElementwiseParameter, broadcasts_to, buffer_for
+from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
+from opulate.schema.dtypes import Array, Shape
+
+ActivationType: TypeAlias = Literal[
+    "NO_ACTIVATION", "RELU", "SIGMOID", "RELU6", "ELU", "LEAKY_RELU", "ABS", "RELU1", "SOFTSIGN",
+    "SOFTPLUS", "TANH", "SELU", "HSWISH", "HSIGMOID", "THRESHOLDRELU", "LINEAR", "HARD_TANH",
+    "SIGN", "SWISH", "GELU", "FAST_GELU",
+]  # fmt: skip
+
+SELU_ALPHA = 1.6732632423543772
+SELU_SCALE = 1.0507009873554805
+FAST_GELU_SCALE = 1.702
+
+_EXACT_ON_INTEGERS = frozenset(
+    {"NO_ACTIVATION", "LINEAR", "RELU", "RELU6", "RELU1", "HARD_TANH", "ABS", "SIGN"}
+)
+
+
+@reg_populate("Activation")
+class ActivationParameter(ElementwiseParameter):
+    activation_type: ActivationType = "NO_ACTIVATION"
+    alpha: float = 0.0
+    """The factor of ELU and LEAKY_RELU below zero, and the threshold of THRESHOLDRELU."""
+    min_val: float = 0.0
+    max_val: float = 0.0
+    approximate: bool = False
+    """Whether GELU takes its tanh form."""
+
+    @pydantic.model_validator(mode="after")
+    def _bounds_are_ordered(self) -> ActivationParameter:
+        if self.activation_type == "HARD_TANH" and not self.min_val <= self.max_val:
+            raise ValueError(
+                f"min_val: expected at most max_val {self.max_val}, found {self.min_val}"
+            )
+        return self
+
+
+@reg_shape(ActivationParameter)
+def activation_shape(params: ActivationParameter, x: TensorSpec) -> TensorSpec:
+    require_kind(x, "fiu" if params.activation_type in _EXACT_ON_INTEGERS else "f")
+    return x.like()
+
+
+@reg_kernel(ActivationParameter)
+def activation(params: ActivationParameter, x: Array, *, out: Array | None = None) -> Array:
+    y = buffer_for(out, x)
+    match params.activation_type:
+        case "NO_ACTIVATION" | "LINEAR":
+            np.copyto(y, x)
+        case "RELU":
+            np.maximum(x, 0, out=y)
+        case "RELU6":
+            _clamp(x, 0, 6, y)
+        case "RELU1":
+            _clamp(x, -1, 1, y)
+        case "HARD_TANH":
+            _clamp(x, params.min_val, params.max_val, y)
+        case "THRESHOLDRELU":
+            np.copyto(y, np.where(x <= params.alpha, 0, x))
+        case "LEAKY_RELU":
+            _leak(x, params.alpha, y)
+        case "ELU":
+            _elu(x, params.alpha, y)
+        case "SELU":
+            np.multiply(_elu(x, SELU_ALPHA, y), SELU_SCALE, out=y)
+        case "ABS":
+            np.abs(x, out=y)
+        case "SIGN":
+            np.sign(x, out=y)
+        case "TANH":
+            np.tanh(x, out=y)
+        case "SOFTSIGN":
+            np.divide(x, np.abs(x) + 1, out=y)
+        case "SOFTPLUS":
+            np.add(np.log1p(np.exp(-np.abs(x))), np.maximum(x, 0), out=y)
+        case "SIGMOID":
+            special.sigmoid(x, y)
+        case "SWISH":
+            np.multiply(special.sigmoid(x, y), x, out=y)
+        case "FAST_GELU":
+            np.multiply(special.sigmoid(x * FAST_GELU_SCALE, y), x, out=y)
+        case "HSIGMOID":
+            _hard_sigmoid(x, y)
+        case "HSWISH":
+            np.multiply(_hard_sigmoid(x, y), x, out=y)
+        case "GELU":
+            special.gelu(x, y, approximate=params.approximate)
+    return y
+
+
+def _clamp(x: Array, low: float, high: float, y: Array) -> Array:
+    if x.dtype.kind != "f":
+        bounds = np.iinfo(x.dtype)
+        low, high = (int(min(max(bound, bounds.min), bounds.max)) for bound in (low, high))
+    return x.clip(x.dtype.type(low), x.dtype.type(high), out=y)
+
+
+def _hard_sigmoid(x: Array, y: Array) -> Array:
+    _clamp(np.add(x, 3, out=y), 0, 6, y)
+    y /= 6
+    return y
+
+
+def _leak(x: Array, slope: Array | float, y: Array) -> Array:
+    np.multiply(np.minimum(x, 0, out=y), slope, out=y)
+    y += np.maximum(x, 0)
+    return y
+
+
+def _elu(x: Array, alpha: float, y: Array) -> Array:
+    np.expm1(np.minimum(x, 0, out=y), out=y)
+    y *= alpha
+    y += np.maximum(x, 0)
+    return y
+
+
+@reg_populate("Elu")
+class EluParameter(ElementwiseParameter):
+    alpha: float = 0.0
+
+
+@reg_populate("LeakyRelu")
+class LeakyReluParameter(ElementwiseParameter):
+    negative_slope: float = 0.0
+
+
+@reg_shape(EluParameter, LeakyReluParameter)
+def same_float_shape(params: OpParameter, x: TensorSpec) -> TensorSpec:
+    require_kind(x, "f")
+    return x.like()
+
+
+@reg_kernel(EluParameter)
+def elu(params: EluParameter, x: Array, *, out: Array | None = None) -> Array:
+    return _elu(x, params.alpha, buffer_for(out, x))
+
+
+@reg_kernel(LeakyReluParameter)
+def leaky_relu(params: LeakyReluParameter, x: Array, *, out: Array | None = None) -> Array:
+    return _leak(x, params.negative_slope, buffer_for(out, x))
+
+
+@reg_populate("PReLUFusion")
+class PReluParameter(ElementwiseParameter):
+    channel_shared: bool = False
+    """Not consulted: the number of slopes tells."""
+
+    @staticmethod
+    def slope_shape(x: Shape, slope: Shape) -> Shape:
+        """A list of slopes runs along the last axis, however it is shaped; others broadcast."""
+        extents = tuple(extent for extent in slope if extent != 1)
+        return extents if extents in ((), x[-1:]) else slope
+
+
+@reg_shape(PReluParameter)
+def prelu_shape(params: PReluParameter, x: TensorSpec, slope: TensorSpec) -> TensorSpec:
+    require_kind(x, "f")
+    require_kind(slope, "f", "slope")
+    require(
+        broadcasts_to(params.slope_shape(x.shape, slope.shape), x.shape),
+        f"slope has shape {list(slope.shape)}, which does not broadcast to {list(x.shape)}",
+    )
+    return x.like()
+
+
+@reg_kernel(PReluParameter)
+def prelu(params: PReluParameter, x: Array, slope: Array, *, out: Array | None = None) -> Array:
+    return _leak(x, slope.reshape(params.slope_shape(x.shape, slope.shape)), buffer_for(out, x))
+
+
+@reg_populate("Clip")
+class ClipParameter(ElementwiseParameter):
+    """Bounds that come as inputs win over these."""
+
+    min: float = 0.0
+    max: float = 0.0
+
+    def bounds(self, low: Array | None = None, high: Array | None = None) -> tuple[float, float]:
+        if low is None:
+            return self.min, self.max
+        if high is None:
+            is_unset = self.min == self.max == 0
+            return low.item(), np.inf if is_unset else self.max
+        return low.item(), high.item()
+
+
+@reg_shape(ClipParameter)
+def clip_shape(
+    params: ClipParameter,
+    x: TensorSpec,
+    low: TensorSpec | None = None,
+    high: TensorSpec | None = None,
+) -> TensorSpec:
+    require_kind(x, "fiu")
+    for name, bound in ("min", low), ("max", high):
+        if bound is not None:
+            require_kind(bound, "fiu", name)
+            require(bound.size == 1, f"{name} must be one number, found shape {list(bound.shape)}")
+    return x.like()
+
+
+@reg_kernel(ClipParameter)
+def clip(
+    params: ClipParameter,
+    x: Array,
+    low: Array | None = None,
+    high: Array | None = None,
+    *,
+    out: Array | None = None,
+) -> Array:
+    return _clamp(x, *params.bounds(low, high), buffer_for(out, x))
+
+
+@reg_populate("GLU")
+class GluParameter(OpParameter):
+    axis: int = -1
+
+    def keeps_samples_apart(self, site: Site) -> bool:
+        return self.axis % site.inputs[0].ndim != 0
+
+
+@reg_shape(GluParameter)
+def glu_shape(params: GluParameter, x: TensorSpec) -> TensorSpec:
+    require_kind(x, "f")
+    axis, shape = checked_axis(params.axis, x.ndim), list(x.shape)
+    require(shape[axis] % 2 == 0, f"axis {params.axis} of shape {shape} must have an even extent")
+    shape[axis] //= 2
+    return x.like(shape)
+
+
+@reg_kernel(GluParameter)
+def glu(params: GluParameter, x: Array, *, out: Array | None = None) -> Array:
+    value, gate = np.split(x, 2, params.axis)
+    y = special.sigmoid(gate, buffer_for(out, gate))
+    y *= value
+    return y

@@ -1,0 +1,247 @@
+"""Joining tensors along an axis, parting them, and repeating them."""
+
+from __future__ import annotations
+
+from itertools import accumulate, pairwise
+from typing import Annotated
+
+import numpy as np
+import pydantic
+
+from opulate.kernels.checks import (
+    NonNegative,
+    Positive,
+    checked_axis,
+    distinct_axes,
+    integers,
+    require,
+    with_extent,
+)
+from opulate.kernels.elementwise import broadcast_shape, common_type
+from opulate.kernels.movement import MovementParameter
+from opulate.registry import Site, TensorSpec, reg_kernel, reg_populate, reg_shape
+from opulate.schema.dtypes import Array, Shape
+from opulate.schema.limits import current_limits
+
+Extent = Annotated[int, pydantic.Field(ge=-1)]
+"""Where -1 leaves it to the input."""
+
+
+@reg_populate("Concat")
+class ConcatParameter(MovementParameter):
+    axis: int = 0
+
+    def keeps_samples_apart(self, site: Site) -> bool:
+        is_computed = all(spec.value is None for spec in site.inputs)
+        return is_computed and self.axis % site.outputs[0].ndim != 0
+
+
+@reg_shape(ConcatParameter)
+def concat_shape(params: ConcatParameter, first: TensorSpec, *others: TensorSpec) -> TensorSpec:
+    specs = first, *others
+    axis = checked_axis(params.axis, first.ndim)
+    frame = with_extent(first.shape, axis, 0)
+    for position, spec in enumerate(specs):
+        require(
+            spec.ndim == first.ndim and with_extent(spec.shape, axis, 0) == frame,
+            f"input {position} has shape {list(spec.shape)}, but must match "
+            f"{list(first.shape)} except along axis {params.axis}",
+        )
+    extent = sum(spec.shape[axis] for spec in specs)
+    return TensorSpec(with_extent(first.shape, axis, extent), common_type(specs))
+
+
+@reg_kernel(ConcatParameter)
+def concat(
+    params: ConcatParameter, first: Array, *others: Array, out: Array | None = None
+) -> Array:
+    parts = first, *others
+    if out is None:
+        return np.concatenate(parts, params.axis, dtype=common_type(parts))
+    return np.concatenate(parts, params.axis, out=out)
+
+
+@reg_populate("Stack")
+class StackParameter(MovementParameter):
+    axis: int = 0
+
+
+@reg_shape(StackParameter)
+def stack_shape(params: StackParameter, first: TensorSpec, *others: TensorSpec) -> TensorSpec:
+    axis = checked_axis(params.axis, first.ndim + 1)
+    for position, spec in enumerate(others, 1):
+        require(
+            spec.shape == first.shape,
+            f"input {position} has shape {list(spec.shape)}, but must match {list(first.shape)}",
+        )
+    shape = *first.shape[:axis], 1 + len(others), *first.shape[axis:]
+    return TensorSpec(shape, common_type((first, *others)))
+
+
+@reg_kernel(StackParameter)
+def stack(params: StackParameter, first: Array, *others: Array, out: Array | None = None) -> Array:
+    parts = first, *others
+    if out is None:
+        return np.stack(parts, params.axis, dtype=common_type(parts))
+    return np.stack(parts, params.axis, out=out)
+
+
+@reg_populate("Unstack")
+class UnstackParameter(MovementParameter):
+    axis: int = 0
+
+
+@reg_shape(UnstackParameter)
+def unstack_shape(params: UnstackParameter, x: TensorSpec, *, site: Site) -> list[TensorSpec]:
+    axis, count = checked_axis(params.axis, x.ndim), len(site.outputs)
+    require(
+        x.shape[axis] == count,
+        f"axis {params.axis} of shape {list(x.shape)} must match the {count} outputs",
+    )
+    return [x.like(x.shape[:axis] + x.shape[axis + 1 :])] * count
+
+
+@reg_kernel(UnstackParameter)
+def unstack(params: UnstackParameter, x: Array) -> list[Array]:
+    parts = np.moveaxis(x, params.axis, 0)
+    return [parts[index, ...] for index in range(len(parts))]
+
+
+class _PartingParameter(MovementParameter):
+    def spans(self, shape: Shape, count: int) -> tuple[int, list[tuple[int, int]]]:
+        """The axis, and where along it each of `count` outputs starts and ends."""
+        raise NotImplementedError
+
+    def keeps_samples_apart(self, site: Site) -> bool:
+        return self.spans(site.inputs[0].shape, len(site.outputs))[0] != 0
+
+
+@reg_populate("Split")
+class SplitParameter(_PartingParameter):
+    output_num: NonNegative = 0
+    size_splits: tuple[Extent, ...] = ()
+    """With none, the parts are equal."""
+    axis: int = 0
+
+    def spans(self, shape: Shape, count: int) -> tuple[int, list[tuple[int, int]]]:
+        axis = checked_axis(self.axis, len(shape))
+        extent, sizes = shape[axis], list(self.size_splits)
+        place = f"axis {self.axis} of shape {list(shape)}"
+        require(
+            self.output_num in (0, count),
+            f"output_num is {self.output_num}, but the node has {count} outputs",
+        )
+        if not sizes:
+            require(count and extent % count == 0, f"{place} is not divisible into {count} parts")
+            sizes = [extent // count] * count
+        require(len(sizes) == count, f"size_splits has {len(sizes)} entries for {count} outputs")
+        if sizes.count(-1) == 1:
+            sizes[sizes.index(-1)] = extent - sum(sizes) - 1
+        require(
+            min(sizes) >= 0 and sum(sizes) == extent,
+            f"size_splits {list(self.size_splits)} do not add up to {place}",
+        )
+        return axis, list(pairwise(accumulate(sizes, initial=0)))
+
+
+@reg_populate("SplitWithOverlap")
+class SplitWithOverlapParameter(_PartingParameter):
+    split_dim: int = 0
+    number_split: Positive
+    ratio: tuple[NonNegative, ...]
+    extend_top: tuple[NonNegative, ...]
+    extend_bottom: tuple[NonNegative, ...]
+
+    @pydantic.model_validator(mode="after")
+    def _one_entry_for_each_part(self) -> SplitWithOverlapParameter:
+        for name in "ratio", "extend_top", "extend_bottom":
+            if (found := len(getattr(self, name))) != self.number_split:
+                raise ValueError(f"{name}: expected {self.number_split} values, found {found}")
+        if not any(self.ratio):
+            raise ValueError("ratio: expected a positive value, found only zeros")
+        return self
+
+    def spans(self, shape: Shape, count: int) -> tuple[int, list[tuple[int, int]]]:
+        axis = checked_axis(self.split_dim, len(shape), "split_dim")
+        extent, total = shape[axis], sum(self.ratio)
+        borders = [-(-extent * share // total) for share in accumulate(self.ratio, initial=0)]
+        parts = zip(pairwise(borders), self.extend_top, self.extend_bottom, strict=True)
+        spans = [(start - top, end + bottom) for (start, end), top, bottom in parts]
+        require(
+            all(start >= 0 and end <= extent for start, end in spans),
+            f"extend_top and extend_bottom reach outside the extent {extent}: {spans[:8]}",
+        )
+        return axis, spans
+
+
+@reg_shape(SplitParameter, SplitWithOverlapParameter)
+def split_shape(params: _PartingParameter, x: TensorSpec, *, site: Site) -> list[TensorSpec]:
+    axis, spans = params.spans(x.shape, len(site.outputs))
+    return [x.like(with_extent(x.shape, axis, end - start)) for start, end in spans]
+
+
+@reg_kernel(SplitParameter, SplitWithOverlapParameter)
+def split(params: _PartingParameter, x: Array, *, site: Site) -> list[Array]:
+    axis, spans = params.spans(x.shape, len(site.outputs))
+    return [x[(slice(None),) * axis + (slice(*span),)] for span in spans]
+
+
+@reg_populate("TileFusion")
+class TileParameter(MovementParameter):
+    dims: tuple[int, ...] = ()
+    """The axis that each multiple is for. With none, the multiples line up with the last axes."""
+
+    def layout(self, shape: Shape, multiples: list[int]) -> tuple[Shape, Shape]:
+        """`shape` and a multiple for each of its axes, with unit axes in front if there are more."""
+        rank = max(len(shape), len(multiples))
+        current_limits().check("max_rank", rank, "the length of multiples")
+        require(min(multiples, default=0) >= 0, f"multiples must not be negative: {multiples}")
+        axes = distinct_axes(self.dims or range(-len(multiples), 0), rank, "dims")
+        require(
+            len(axes) == len(multiples),
+            f"dims {list(self.dims)} must have an entry for each of the multiples {multiples}",
+        )
+        by_axis = dict(zip(axes, multiples, strict=True))
+        return (1,) * (rank - len(shape)) + shape, tuple(by_axis.get(i, 1) for i in range(rank))
+
+
+@reg_shape(TileParameter)
+def tile_shape(params: TileParameter, x: TensorSpec, multiples: TensorSpec) -> TensorSpec:
+    shape, counts = params.layout(x.shape, integers(multiples, "multiples"))
+    return x.like([extent * count for extent, count in zip(shape, counts, strict=True)])
+
+
+@reg_kernel(TileParameter)
+def tile(params: TileParameter, x: Array, multiples: Array) -> Array:
+    shape, counts = params.layout(x.shape, multiples.ravel().tolist())
+    if 0 in shape or 0 in counts:
+        return np.empty(np.multiply(shape, counts), x.dtype)
+    return np.tile(x.reshape(shape), counts)
+
+
+@reg_populate("BroadcastTo")
+class BroadcastToParameter(MovementParameter):
+    shape: tuple[Extent, ...] | None = None
+    """An input wins over it. In both, 1 and -1 keep the extent of x."""
+
+
+@reg_shape(BroadcastToParameter)
+def broadcast_to_shape(
+    params: BroadcastToParameter, x: TensorSpec, shape: TensorSpec | None = None
+) -> TensorSpec:
+    require(shape or params.shape is not None, "no shape: expected the attribute, or an input")
+    wanted = list(params.shape or ()) if shape is None else integers(shape, "shape")
+    current_limits().check("max_rank", len(wanted), "the length of shape")
+    new_axes = wanted[: max(len(wanted) - x.ndim, 0)]
+    require(
+        min(wanted, default=0) >= -1 and -1 not in new_axes,
+        f"shape {wanted} has a negative extent that {list(x.shape)} cannot supply",
+    )
+    return x.like(broadcast_shape(x.shape, tuple(map(abs, wanted))))
+
+
+@reg_kernel(BroadcastToParameter)
+def broadcast_to(
+    params: BroadcastToParameter, x: Array, shape: Array | None = None, *, site: Site
+) -> Array:
+    return np.broadcast_to(x, site.outputs[0].shape)
