@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from opulate.schema import Record
 from opulate.schema.dtypes import Array
 from opulate.schema.errors import FileError, ModelError
 from opulate.schema.files import file_within, read_source
+from opulate.schema.limits import current_limits
 
 
 class ExternalFiles:
@@ -19,6 +21,7 @@ class ExternalFiles:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
         self.contents: dict[Path, bytes] = {}
+        self.referred: Counter[Path] = Counter()
 
     def read(self, entries: Sequence[Record]) -> Array:
         if len(entries) != 1:
@@ -35,4 +38,7 @@ class ExternalFiles:
             raise FileError(
                 f"its data is bytes {offset} to {end} of {location!r}, which has {len(data)}"
             )
+        self.referred[path] += end - offset
+        times = self.referred[path] // max(len(data), 1)
+        current_limits().check("max_aliasing", times, f"how often tensors cover {location!r}")
         return np.frombuffer(data, np.uint8)[offset:end]

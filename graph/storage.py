@@ -11,12 +11,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 import numpy.typing as npt
 
-from opulate.schema.dtypes import BOOL, FLOAT32, INT32, OBJECT, Array, DType, Shape, type_id_of
+from opulate.graph import bitfields, entropy
+from opulate.schema.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT32,
+    OBJECT,
+    Array,
+    DType,
+    Shape,
+    type_id_of,
+)
 from opulate.schema.errors import ModelError, UnsupportedError
 from opulate.schema.limits import current_limits
 
 if TYPE_CHECKING:
     from opulate.graph.tensor import QuantParam
+
+_BIT_FIELD_CODECS = ("NONE", "BITPACKING", "INDEXING", "SPARSE")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +47,7 @@ class Stored:
 def is_compressed(stored: Stored, dtype: DType, quant: Sequence[QuantParam]) -> bool:
     """Odd widths are bit-packed even where the file says that nothing is compressed."""
     bits = quant[0].num_bits if quant and dtype.kind == "i" and dtype.itemsize <= 2 else 8
-    return stored.compression != "NONE" or stored.is_huffman_coded or (bits < 16 and bits % 8 != 0)
+    return stored.compression != "NONE" or stored.is_huffman_coded or (0 < bits < 16 and bits != 8)
 
 
 def check(stored: Stored, shape: Shape, dtype: DType, quant: Sequence[QuantParam]) -> None:
@@ -47,8 +60,38 @@ def check(stored: Stored, shape: Shape, dtype: DType, quant: Sequence[QuantParam
             f"shape {list(shape)} of {dtype} has a size of {needed:,} bytes, "
             f"but its data has {stored.raw.size:,}"
         )
-    if 0 in shape:
+    if is_compressed(stored, dtype, quant):
+        _check_codec(stored, dtype, quant)
+        current_limits().check("max_decompressed_bytes", needed, "its decompressed size in bytes")
+    if 0 in shape or is_compressed(stored, dtype, quant):
         current_limits().check_tensor(shape, dtype.itemsize)
+
+
+def _check_codec(stored: Stored, dtype: DType, quant: Sequence[QuantParam]) -> None:
+    codec = "Huffman" if stored.is_huffman_coded else stored.compression
+    is_small_integer = dtype.kind == "i" and dtype.itemsize <= 2
+    if codec in _BIT_FIELD_CODECS:
+        bits = quant[0].num_bits if quant else 0
+        if not is_small_integer or not 1 <= bits <= 8 * dtype.itemsize:
+            raise ModelError(f"{codec} compression cannot hold {dtype} with numBits {bits}")
+    elif codec not in ("FSE", "FSE_INFER", "FSE_INT", "Huffman"):
+        raise UnsupportedError(f"unknown compression {codec}; is the file from a newer schema?")
+    elif not {"FSE_INT": is_small_integer, "Huffman": dtype == INT8}.get(codec, dtype.kind == "f"):
+        raise ModelError(f"{codec} compression cannot hold {dtype}")
+
+
+def _decompress(stored: Stored, count: int, dtype: DType, quant: Sequence[QuantParam]) -> Array:
+    raw, codec = stored.raw, stored.compression
+    if stored.is_huffman_coded:
+        return entropy.decode_huffman(raw, count)
+    if codec not in _BIT_FIELD_CODECS:
+        return entropy.decode_fse(raw, count, dtype, holds_integers=codec == "FSE_INT")
+    bits = quant[0].num_bits
+    if codec == "INDEXING":
+        return bitfields.decode_indexed(raw, count, bits, dtype)
+    if codec == "SPARSE":
+        return bitfields.decode_sparse(raw, count, bits, dtype, [q.zero_point for q in quant])
+    return bitfields.unpack(raw, count, bits, dtype)
 
 
 def decode(stored: Stored, shape: Shape, dtype: DType, quant: Sequence[QuantParam]) -> Array:
@@ -56,7 +99,7 @@ def decode(stored: Stored, shape: Shape, dtype: DType, quant: Sequence[QuantPara
     if dtype == OBJECT:
         values = _decode_strings(stored.raw.tobytes(), shape)
     elif is_compressed(stored, dtype, quant):
-        raise UnsupportedError(f"{stored.compression} compression cannot be decoded")
+        values = _decompress(stored, math.prod(shape), dtype, quant).reshape(shape)
     elif dtype == BOOL and stored.raw.max(initial=0) > 1:
         values = (stored.raw != 0).reshape(shape)  # numpy misbehaves on other bytes than 0 and 1
     else:

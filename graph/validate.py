@@ -10,6 +10,7 @@ from opulate.graph.model import Model, Subgraph
 from opulate.graph.node import Node
 from opulate.graph.tensor import Tensor
 from opulate.registry.dispatch import check_input_count
+from opulate.schema.dtypes import FLOAT32
 from opulate.schema.errors import ModelError, OpulateError, located, printable
 from opulate.schema.limits import current_limits
 
@@ -64,7 +65,7 @@ def _check_tensors(model: Model, problems: list[OpulateError]) -> None:
             if tensor.stored and tensor.is_constant:
                 storage.check(tensor.stored, tensor.shape, tensor.dtype, tensor.quant)
                 if storage.is_compressed(tensor.stored, tensor.dtype, tensor.quant):
-                    decompressed += tensor.size * tensor.dtype.itemsize
+                    decompressed += tensor.size * FLOAT32.itemsize  # as nodes will read them
     with collecting(problems):
         what = "the size in bytes of the decompressed weights"
         current_limits().check("max_decompressed_bytes", decompressed, what)

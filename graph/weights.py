@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from opulate.graph.node import Node
@@ -38,10 +40,13 @@ def channel_axis(node: Node, position: int, version: str | None) -> int | None:
     count, shape = len(tensor.quant), tensor.shape
     if count < 2 or not has_scale(tensor):
         return None
-    constants = [t.data if t.size <= 16 else None for t in node.inputs]
+    constants = [t.data if t.is_constant and t.size <= 16 else None for t in node.inputs]
     axis = node.params.channel_axis(position, shape, constants) if len(shape) > 1 else 0
-    for candidate in (axis, 0):
-        if shape and shape[candidate] == count:
+    # The runtime takes a file with no version for an old one, but recent converters write those.
+    old_axis = _old_axis(node, axis % max(len(shape), 1) == len(shape) - 1)
+    is_old = _is_before(version, (1, 8) if node.op == "Conv2dTransposeFusion" else (1, 6))
+    for candidate in (old_axis, axis) if is_old else (axis, old_axis, 0):
+        if -len(shape) <= candidate < len(shape) and shape[candidate] == count:
             return candidate % len(shape)
     raise ModelError(
         f"{tensor} has {count} quantisation entries, but axis {axis} of its shape {list(shape)} "
@@ -49,29 +54,45 @@ def channel_axis(node: Node, position: int, version: str | None) -> int | None:
     )
 
 
+def _old_axis(node: Node, is_last_now: bool) -> int:
+    return int(node.op == "MatMulFusion" and is_last_now)
+
+
+def _is_before(version: str | None, release: tuple[int, int]) -> bool:
+    """Whether `version` names a release, and an earlier one."""
+    found = re.fullmatch(r"MindSpore Lite (\d{1,4})\.(\d{1,4})\b.*", version or "")
+    return found is not None and (int(found[1]), int(found[2])) < release
+
+
 def float_values(tensor: Tensor, axis: int | None, *, dequantize: bool) -> Array:
     """A constant as a float node reads it."""
     data = tensor.data
     assert data is not None and tensor.stored is not None
     if tensor.stored.clusters is not None and not tensor.quant and data.dtype == np.int8:
-        index = data.astype(np.intp) + 128
+        index = data.view(np.uint8) ^ np.uint8(128)  # q + 128
         if index.max(initial=0) >= tensor.stored.clusters.size:
             raise ModelError(f"{tensor} refers to a cluster past its {tensor.stored.clusters.size}")
         return np.asarray(tensor.stored.clusters[index], FLOAT32)
     quant = quantization_of(tensor, axis) if dequantize else None
     if quant is None:
         return data.astype(computed_as(data.dtype), copy=False)
+    if axis is None and len(quant.scale) > 1:
+        raise ModelError(f"{tensor} is quantised per channel, but no node tells along which axis")
     values = quant.dequantize(data)
     if axis is None:
         return values  # the runtime ignores the corrections of a single entry
     gain = np.array([q.var_corr if 0 <= q.var_corr <= 10 else 1 for q in tensor.quant], FLOAT32)
     shift = np.array([q.mean_corr for q in tensor.quant], FLOAT32)
-    corrected: Array = values * quant.aligned(gain, data.ndim) + quant.aligned(shift, data.ndim)
-    return corrected
+    values *= quant.aligned(gain, data.ndim)
+    values += quant.aligned(shift, data.ndim)
+    return values
 
 
 def is_weight_quantized(node: Node, version: str | None) -> bool:
     """Whether a float node dequantises its constants."""
-    return node.quant_type != "QUANT_NONE" or any(
-        tensor.quant[0].inited for tensor in node.inputs if tensor.quant and tensor.is_constant
-    )
+    if node.quant_type != "QUANT_NONE":
+        return True
+    # Early converters left the node unmarked, and marked the entries instead.
+    marked = [tensor for tensor in node.inputs if tensor.quant and tensor.quant[0].inited]
+    is_early = not version or _is_before(version, (1, 3))
+    return is_early and bool(marked) and all(tensor.is_constant for tensor in marked)
