@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,13 @@ import pydantic
 
 from opulate.kernels.checks import FusedActivation, Positive, require, require_kind, require_rank
 from opulate.kernels.fused import finish, require_bias
+from opulate.kernels.integer import Factor, Rescale, exact_sums, factored
 from opulate.kernels.sliding import PadMode, Pads, PositivePair, Sliding, without_stale_pads
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array, Shape
+
+FILTER_AXES = (1, 2, 3)
+"""The axes of a weight [out, height, width, in / group] that a convolution sums over."""
 
 
 class FilterParameter(OpParameter):
@@ -92,6 +98,31 @@ def conv2d_shape(
 def conv2d(params: Conv2DParameter, x: Array, weight: Array, bias: Array | None = None) -> Array:
     y = correlate(params.sliding(x.shape, weight.shape), x, weight)
     return finish(y, bias, params.activation_type)
+
+
+@reg_kernel(Conv2DParameter, quantized=True)
+def quantized_conv2d(
+    params: Conv2DParameter, x: Array, weight: Array, bias: Array | None = None, *, site: Site
+) -> Array:
+    product = partial(correlate, params.sliding(x.shape, weight.shape))
+    return filter_exactly(
+        params, site, product, x, factored(weight, site.inputs[1], FILTER_AXES), bias
+    )
+
+
+def filter_exactly(
+    params: FilterParameter,
+    site: Site,
+    product: Callable[[Array, Array], Array],
+    x: Array,
+    filters: Factor,
+    bias: Array | None,
+) -> Array:
+    """The quantised result of a convolution whose bare sums are `product(x, filters)`."""
+    pixels = factored(x, site.inputs[0], FILTER_AXES)
+    sums = exact_sums(product, pixels, filters, FILTER_AXES)
+    scale, is_whole = pixels.scale * filters.scale.ravel(), pixels.is_whole and filters.is_whole
+    return Rescale.at(site, scale, bias, params.activation_type, is_whole=is_whole)(sums)
 
 
 def correlate(sliding: Sliding, x: Array, weight: Array) -> Array:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
 
 from opulate.kernels.checks import NonNegative, require
-from opulate.kernels.conv import FilterParameter, correlate
+from opulate.kernels.conv import FILTER_AXES, FilterParameter, correlate, filter_exactly
 from opulate.kernels.dilate import dilate
 from opulate.kernels.fused import finish, require_bias
+from opulate.kernels.integer import factored
 from opulate.kernels.sliding import Sliding, counted, span_of
 from opulate.registry import Border, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array, Shape
@@ -74,22 +76,36 @@ def conv2d_transpose_shape(
 def conv2d_transpose(
     params: Conv2dTransposeParameter, x: Array, weight: Array, bias: Array | None = None
 ) -> Array:
-    return finish(spread(params, x, weight), bias, params.activation_type)
+    y = spread(params, x, as_filters(params.group, weight))
+    return finish(y, bias, params.activation_type)
 
 
-def spread(params: Conv2dTransposeParameter, x: Array, weight: Array) -> Array:
-    """The bare sums: the flipped kernel, slid over `x` with zeros between its pixels."""
-    forward = params.sliding(x.shape, weight.shape)
+@reg_kernel(Conv2dTransposeParameter, quantized=True)
+def quantized_conv2d_transpose(
+    params: Conv2dTransposeParameter,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    site: Site,
+) -> Array:
+    filters = factored(weight, site.inputs[1], FILTER_AXES, partial(as_filters, params.group))
+    return filter_exactly(params, site, partial(spread, params), x, filters, bias)
+
+
+def spread(params: Conv2dTransposeParameter, x: Array, filters: Array) -> Array:
+    """The bare sums: the flipped filters, slid over `x` with zeros between its pixels."""
+    forward = params.sliding(x.shape, filters.shape)
     sparse = dilate(x, (1, *params.stride, 1))
     top, left = forward.span[0] - 1 - forward.pads.top, forward.span[1] - 1 - forward.pads.left
     sparse = sparse[:, max(-top, 0) :, max(-left, 0) :]
     pads = Border(top=max(top, 0), left=max(left, 0))
     size = sparse.shape[1], sparse.shape[2]
     backward = Sliding(size, forward.input_size, forward.kernel, (1, 1), params.dilation, pads)
-    return correlate(backward, sparse, as_filters(weight, params.group)[:, ::-1, ::-1])
+    return correlate(backward, sparse, filters[:, ::-1, ::-1])
 
 
-def as_filters(weight: Array, group: int) -> Array:
+def as_filters(group: int, weight: Array) -> Array:
     """The weight in a convolution's layout, [out, height, width, in / group]."""
     channels, height, width, each = weight.shape
     grouped = weight.reshape(group, channels // group, height, width, each)

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from opulate.kernels.checks import FusedActivation, require, require_kind, require_rank
+from opulate.kernels.checks import FusedActivation, require, require_rank
 from opulate.kernels.fused import finish, require_bias
+from opulate.kernels.integer import (
+    Rescale,
+    exact_sums,
+    factored,
+    has_scale,
+    quantized_as,
+    real_values,
+)
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
-from opulate.schema.dtypes import Array, Shape
+from opulate.schema.dtypes import FLOAT32, Array, Shape
 from opulate.schema.errors import ModelError
 
 
@@ -28,6 +36,14 @@ class MatMulParameter(OpParameter):
         a = (1, *a) if len(a) == 1 else _swapped(a) if self.transpose_a else a
         b = (*b, 1) if len(b) == 1 else _swapped(b) if self.transpose_b else b
         return a, b
+
+    def left(self, a: Array) -> Array:
+        """`a` as [..., rows, depth]."""
+        return a[None] if a.ndim == 1 else a.swapaxes(-1, -2) if self.transpose_a else a
+
+    def right(self, b: Array) -> Array:
+        """`b` as [..., depth, columns]."""
+        return b[:, None] if b.ndim == 1 else b.swapaxes(-1, -2) if self.transpose_b else b
 
     def channel_axis(self, position: int, shape: Shape, constants: Sequence[Any]) -> int:
         if position == 0:
@@ -73,9 +89,34 @@ def _swapped(shape: Shape) -> Shape:
 
 
 def _product_spec(shape: Shape, a: TensorSpec, b: TensorSpec) -> TensorSpec:
-    require_kind(a, "fiu", "the first operand")
-    require(a.dtype == b.dtype, f"the operands must be of one type, found {a.dtype} and {b.dtype}")
-    return a.like(shape)
+    types = [FLOAT32 if has_scale(spec) else spec.dtype for spec in (a, b)]
+    require(
+        types[0] == types[1] and types[0].kind in "fiu",
+        f"the operands must be numbers of one type, found {types[0]} and {types[1]}",
+    )
+    return TensorSpec(shape, types[0])
+
+
+def _multiply(
+    site: Site,
+    operands: tuple[Array, Array],
+    arrangers: tuple[Callable[[Array], Array], Callable[[Array], Array]],
+    bias: Array | None,
+    activation: FusedActivation,
+) -> Array:
+    """The product of the operands, once arranged as matrices. Quantised ones add up exactly."""
+    (a, b), (left, right) = operands, arrangers
+    if not any(map(has_scale, site.inputs[:2])):
+        bias = None if bias is None else real_values(bias, site.inputs[2])
+        y = finish(left(a) @ right(b), bias, activation)
+        return quantized_as(y, site.outputs[0]).reshape(site.outputs[0].shape)
+    rows, columns = (
+        factored(a, site.inputs[0], (-1,), left),
+        factored(b, site.inputs[1], (-2,), right),
+    )
+    is_whole = rows.is_whole and columns.is_whole
+    rescale = Rescale.at(site, rows.scale * columns.scale, bias, activation, is_whole=is_whole)
+    return rescale(exact_sums(np.matmul, rows, columns, (-2,))).reshape(site.outputs[0].shape)
 
 
 @reg_shape(MatMulParameter)
@@ -99,12 +140,11 @@ def matmul_shape(
 
 
 @reg_kernel(MatMulParameter)
+@reg_kernel(MatMulParameter, quantized=True)
 def matmul(
     params: MatMulParameter, a: Array, b: Array, bias: Array | None = None, *, site: Site
 ) -> Array:
-    a = a[None] if a.ndim == 1 else a.swapaxes(-1, -2) if params.transpose_a else a
-    b = b[:, None] if b.ndim == 1 else b.swapaxes(-1, -2) if params.transpose_b else b
-    return finish(a @ b, bias, params.activation_type).reshape(site.outputs[0].shape)
+    return _multiply(site, (a, b), (params.left, params.right), bias, params.activation_type)
 
 
 @reg_shape(FullConnectionParameter)
@@ -131,6 +171,7 @@ def full_connection_shape(
 
 
 @reg_kernel(FullConnectionParameter)
+@reg_kernel(FullConnectionParameter, quantized=True)
 def full_connection(
     params: FullConnectionParameter,
     x: Array,
@@ -139,5 +180,5 @@ def full_connection(
     *,
     site: Site,
 ) -> Array:
-    y = x.reshape(-1, weight.shape[1]) @ weight.T
-    return finish(y, bias, params.activation_type).reshape(site.outputs[0].shape)
+    arrangers = lambda x: x.reshape(-1, weight.shape[1]), np.transpose
+    return _multiply(site, (x, weight), arrangers, bias, params.activation_type)

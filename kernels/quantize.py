@@ -9,10 +9,20 @@ import numpy as np
 import pydantic
 
 from opulate.kernels.checks import checked_axis, require, require_kind
-from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
-from opulate.registry.specs import DYNAMIC_INT8
-from opulate.schema.dtypes import FLOAT32, INT8, UINT8, Array, Shape, computed_as, dtype_of
+from opulate.kernels.integer import has_scale, quantized_as, real_values
+from opulate.registry import (
+    OpParameter,
+    Quantization,
+    Site,
+    TensorSpec,
+    reg_kernel,
+    reg_populate,
+    reg_shape,
+)
+from opulate.registry.specs import DYNAMIC_INT8, round_half_away
+from opulate.schema.dtypes import INT8, UINT8, Array, Shape, computed_as, dtype_of
 
+_ENTRIES = "scales", "zero points", "mean corrections", "variance corrections"
 _FLAT_RANGE = 0.01
 """What the device takes for the range of data that has none."""
 _FARTHEST_ZERO_POINT = 32_000
@@ -37,33 +47,59 @@ class QuantDTypeCastParameter(OpParameter):
 
 
 @reg_shape(QuantDTypeCastParameter)
-def quant_cast_shape(params: QuantDTypeCastParameter, x: TensorSpec, *, site: Site) -> TensorSpec:
+def quant_cast_shape(
+    params: QuantDTypeCastParameter, x: TensorSpec, *entries: TensorSpec, site: Site
+) -> TensorSpec:
     target = computed_as(dtype_of(params.dst_t))
-    if x.dtype != DYNAMIC_INT8:
-        require_kind(x, "fiu")
-    if {x.dtype, target} != {INT8, UINT8}:
-        require(x.dtype.kind in "fV" or x.quant, f"its {x.dtype} input has no quantisation scale")
+    if entries:
+        _check_entries(params, x, entries)
+    elif {x.dtype, target} == {INT8, UINT8}:
+        return x.like(dtype=target)
+    else:
         require(
-            target.kind == "f" or all(y.quant and y.dtype == target for y in site.outputs),
-            f"dst_t is {target}, but its output is no {target} tensor with a quantisation scale",
+            x.dtype.kind == "f" or has_scale(x), f"its {x.dtype} input has no quantisation scale"
         )
+    require(
+        target.kind == "f" or all(y.quant and y.dtype == target for y in site.outputs),
+        f"dst_t is {target}, but its output is no {target} tensor with a quantisation scale",
+    )
     return x.like(dtype=target)
 
 
+def _check_entries(
+    params: QuantDTypeCastParameter, x: TensorSpec, entries: Sequence[TensorSpec]
+) -> None:
+    require_kind(x, "iu")
+    require(
+        len(entries) == len(_ENTRIES),
+        f"expected 1 input, or x and its {', '.join(_ENTRIES)}; found {1 + len(entries)}",
+    )
+    count = entries[0].size
+    expected = 1 if count == 1 else x.shape[checked_axis(params.axis, x.ndim)]
+    for name, spec in zip(_ENTRIES, entries, strict=True):
+        require_kind(spec, "fiu", f"the {name}")
+        require(spec.size == expected, f"expected {expected} {name}, found {spec.size}")
+
+
 @reg_kernel(QuantDTypeCastParameter)
-def quant_cast(params: QuantDTypeCastParameter, x: Array, *, site: Site) -> Array:
+def quant_cast(params: QuantDTypeCastParameter, x: Array, *entries: Array, site: Site) -> Array:
     y = site.outputs[0]
+    if entries:
+        return quantized_as(_dequantized_by(x, params.axis, *entries), y)
     if {x.dtype, y.dtype} == {INT8, UINT8}:
         return np.asarray(x.view(UINT8) ^ np.uint8(128)).view(y.dtype)
-    real = real_values(x, site.inputs[0])
-    return y.quant.quantize(real, y.dtype) if y.quant else real.astype(y.dtype, copy=False)
+    return quantized_as(real_values(x, site.inputs[0]), y)
 
 
-def real_values(x: Array, spec: TensorSpec) -> Array:
-    """The reals that `x` stands for."""
-    if x.dtype == DYNAMIC_INT8:
-        return np.asarray((x["q"].astype(FLOAT32) - x["zero_point"]) * x["scale"])
-    return spec.quant.dequantize(x) if spec.quant else x
+def _dequantized_by(x: Array, axis: int, *entries: Array) -> Array:
+    """A weight whose quantisation entries are inputs. They mean what they would on the tensor."""
+    scale, zero_point, shift, gain = (entry.ravel() for entry in entries)
+    quant = Quantization(scale, zero_point, axis if scale.size > 1 else None)
+    if quant.axis is None:
+        return quant.dequantize(x)
+    gain = np.where((gain >= 0) & (gain <= 10), gain, 1)
+    real: Array = quant.dequantize(x) * quant.aligned(gain, x.ndim) + quant.aligned(shift, x.ndim)
+    return real
 
 
 @reg_populate("DynamicQuant")
@@ -104,16 +140,11 @@ def dynamic_quant(params: DynamicQuantParameter, x: Array, *, out: Array | None)
     else:
         scale = np.where(high == low, _FLAT_RANGE, high - low).astype(np.float64) / 255
         scale = np.maximum(scale, peak / _FARTHEST_ZERO_POINT)
-        zero_point = np.nan_to_num(round_away(-128 - low / scale))
+        zero_point = np.nan_to_num(round_half_away(-128 - low / scale))
     steps = x / scale.astype(x.dtype) + zero_point.astype(x.dtype)
-    y["q"] = round_away(steps).clip(-128, 127)
+    y["q"] = round_half_away(steps).clip(-128, 127)
     y["zero_point"], y["scale"] = zero_point, scale
     return y
-
-
-def round_away(x: Array) -> Array:
-    """To the nearest whole number, and halves away from zero."""
-    return np.asarray(np.trunc(x + np.copysign(x.dtype.type(0.5), x)))
 
 
 @reg_populate("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
@@ -153,7 +184,7 @@ def fake_quant(params: FakeQuantParameter, x: Array, low: Array, high: Array) ->
     require((low <= high).all(), "min must not be above max")
     first, last = int(params.narrow_range), 2**params.num_bits - 1
     scale = np.where(low == high, 1, (high - low) / (last - first))
-    zero_point = round_away(first - low / scale).clip(first, last)
+    zero_point = round_half_away(first - low / scale).clip(first, last)
     least, most = (first - zero_point) * scale, (last - zero_point) * scale
     steps = np.floor((x.clip(least, most) - least) / scale + 0.5)
     y: Array = np.where(low == high, low, steps * scale + least)

@@ -58,7 +58,9 @@ class Window:
         steps = [1] * len(shape) if steps is None else steps
         if len(steps) != len(shape):
             raise InputError(f"expected a step for each axis of {list(shape)}, found {list(steps)}")
-        return cls(*(_in_whole_steps(Dimension(0, n, s)) for n, s in zip(shape, steps, strict=True)))
+        return cls(
+            *(_in_whole_steps(Dimension(0, n, s)) for n, s in zip(shape, steps, strict=True))
+        )
 
     def __getitem__(self, axis: int) -> Dimension:
         return self.dimensions[axis]
@@ -158,7 +160,9 @@ class Window:
         if d.is_broadcast:
             return [self] * parts
         each, longer = divmod(d.count, parts)
-        cuts = [min(d.start + (i * each + min(i, longer)) * d.step, d.end) for i in range(parts + 1)]
+        cuts = [
+            min(d.start + (i * each + min(i, longer)) * d.step, d.end) for i in range(parts + 1)
+        ]
         return [self.with_dimension(axis, Dimension(*c, d.step)) for c in itertools.pairwise(cuts)]
 
     def first_slice(self, rank: int) -> Window:
