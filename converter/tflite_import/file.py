@@ -1,0 +1,82 @@
+"""A .tflite file as records, with every index checked when it is followed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from opulate.schema import Record
+from opulate.schema.dtypes import Array
+from opulate.schema.errors import FormatError, printable
+from opulate.schema.idl import Schema, load_schema
+from opulate.schema.reader import read
+
+T = TypeVar("T")
+
+CUSTOM_PREFIX = "Custom:"
+
+_SCHEMA_VERSION = 3
+
+
+def tflite_schema() -> Schema:
+    return load_schema(Path(__file__).with_name("tflite.fbs"))
+
+
+def numbers(vector: Array | None) -> list[int]:
+    return [] if vector is None else list(vector.tolist())
+
+
+def item(items: Sequence[T] | None, index: int, what: str) -> T:
+    if not items or not 0 <= index < len(items):
+        raise FormatError(f"it refers to {what} {index}, but there are {len(items or ())}")
+    return items[index]
+
+
+class TfliteFile:
+    def __init__(self, data: bytes) -> None:
+        if data[4:8] != tflite_schema().file_identifier:
+            raise FormatError(f"expected a TFLite model, but the file starts with {data[:8]!r}")
+        self._data = data
+        self._root = read(tflite_schema(), data).root
+        if (version := self._root["version"]) != _SCHEMA_VERSION:
+            raise FormatError(f"expected TFLite schema version {_SCHEMA_VERSION}, found {version}")
+        if not self._root["subgraphs"]:
+            raise FormatError("the TFLite model has no subgraph")
+
+    def subgraph(self, index: int) -> Record:
+        subgraphs: list[Record] = self._root["subgraphs"]
+        return item(subgraphs, index, "subgraph")
+
+    def code_of(self, operator: Record) -> str:
+        """Such as "CONV_2D", or "Custom:" and the name of a custom operator."""
+        record = item(self._root["operator_codes"], operator["opcode_index"], "operator code")
+        codes = tflite_schema().enums["BuiltinOperator"]
+        newer = record["builtin_code"]
+        number = max(codes.numbers.get(newer, newer), record["deprecated_builtin_code"])
+        name = codes.names.get(number, f"builtin operator {number}")
+        return CUSTOM_PREFIX + printable(record["custom_code"] or "") if name == "CUSTOM" else name
+
+    def bytes_of(self, tensor: Record) -> Array | None:
+        """The stored bytes of a constant, or None for any other tensor."""
+        if tensor["buffer"] == 0:
+            return None
+        buffer = item(self._root["buffers"], tensor["buffer"], "buffer")
+        data = self._inline_or_appended(buffer["data"], buffer["offset"], buffer["size"])
+        return data if data.size else None
+
+    def custom_options_of(self, operator: Record) -> bytes:
+        place = operator["large_custom_options_offset"], operator["large_custom_options_size"]
+        return self._inline_or_appended(operator["custom_options"], *place).tobytes()
+
+    def _inline_or_appended(self, inline: Array | None, offset: int, size: int) -> Array:
+        if offset <= 1:
+            return np.zeros(0, np.uint8) if inline is None else inline
+        if offset + size > len(self._data):
+            raise FormatError(
+                f"its data spans bytes {offset} to {offset + size}, "
+                f"but the file has {len(self._data)} bytes"
+            )
+        return np.frombuffer(self._data, np.uint8, size, offset)

@@ -1,0 +1,116 @@
+"""Operators that resize images, rearrange their pixels, or find boxes in them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opulate.converter.tflite_import.lowering import cast, count_to, element, extent_of
+from opulate.converter.tflite_import.operation import TfliteOperator, reg_tflite_import, require
+from opulate.graph import Tensor
+from opulate.schema.dtypes import FLOAT32, INT32
+
+_DETECTIONS_PER_CLASS = 100
+
+
+def _resize(op: TfliteOperator, x: Tensor, size: Tensor, method: str, mode: str) -> Tensor:
+    attrs = {"format": "NHWC", "method": method, "coordinate_transform_mode": mode}
+    if op.value(size) is None:
+        return op.add("Resize", x, size, **attrs)
+    height, width = _size(op, size)
+    return op.add("Resize", x, new_height=height, new_width=width, **attrs)
+
+
+def _size(op: TfliteOperator, size: Tensor) -> list[int]:
+    sizes = op.integers(size, "the size")
+    require(len(sizes) == 2 and min(sizes) > 0, f"expected a height and a width, found {sizes}")
+    return sizes
+
+
+@reg_tflite_import("RESIZE_BILINEAR")
+def resize_bilinear(op: TfliteOperator, x: Tensor, size: Tensor) -> Tensor:
+    options = op.options("ResizeBilinearOptions")
+    corners, centres = options["align_corners"], options["half_pixel_centers"]
+    require(not (corners and centres), "align_corners and half_pixel_centers are both set")
+    mode = "ALIGN_CORNERS" if corners else "HALF_PIXEL" if centres else "ASYMMETRIC"
+    return _resize(op, x, size, "LINEAR", mode)
+
+
+@reg_tflite_import("RESIZE_NEAREST_NEIGHBOR")
+def resize_nearest(op: TfliteOperator, x: Tensor, size: Tensor) -> Tensor:
+    options = op.options("ResizeNearestNeighborOptions")
+    corners, centres = options["align_corners"], options["half_pixel_centers"]
+    op.rank(x, 4)
+    if not corners and op.value(size) is not None and min(x.shape[1:3]) > 0:
+        if not np.any(np.remainder(_size(op, size), x.shape[1:3])):
+            return _resize(op, x, size, "NEAREST", "ASYMMETRIC")  # each pixel is repeated
+
+    # Resize breaks ties in its own way, so pick the rows and columns in LiteRT's arithmetic.
+    y = x
+    for axis in (1, 2):
+        old, new = cast(op, extent_of(op, x, axis), FLOAT32), element(op, size, axis - 1)
+        last, steps = op.add("SubFusion", old, 1.0), cast(op, new, FLOAT32)
+        if corners:
+            old, steps = last, op.add("Maximum", op.add("SubFusion", steps, 1.0), 1.0)
+        places = op.add("AddFusion", cast(op, count_to(op, new), FLOAT32), 0.5 * centres)
+        places = op.add("MulFusion", places, op.add("DivFusion", old, steps))
+        places = op.add("Minimum", op.add("AddFusion", places, 0.5 * corners), last)
+        y = op.add("Gather", y, cast(op, places, INT32), [axis])
+    return y
+
+
+@reg_tflite_import("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
+def depth_and_space(op: TfliteOperator, x: Tensor) -> Tensor:
+    name = op.code.title().replace("_", "")
+    return op.add(name, x, format="NHWC", **op.options(f"{name}Options"))
+
+
+@reg_tflite_import("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
+def batch_and_space(op: TfliteOperator, x: Tensor, block: Tensor, edges: Tensor) -> Tensor:
+    is_sequence = op.rank(x, 3, 4) == 3
+    if is_sequence:
+        x = op.add("Unsqueeze", x, axis=2)
+        block = op.add("Concat", block, [1], axis=0)
+        edges = op.add("Concat", edges, [[0, 0]], axis=0)
+    # The official runtime refuses BatchToSpaceND, and the input form of SpaceToBatch.
+    primitive, block_field, edges_field = {
+        "SPACE_TO_BATCH_ND": ("SpaceToBatchND", "block_shape", "paddings"),
+        "BATCH_TO_SPACE_ND": ("BatchToSpace", "block_size", "crops"),
+    }[op.code]
+    if op.value(block) is None or op.value(edges) is None:
+        y = op.add(primitive, x, block, edges)
+    else:
+        flat = op.integers(edges, edges_field)
+        attrs = {block_field: op.integers(block, "the block"), edges_field: (flat[:2], flat[2:])}
+        y = op.add(primitive, x, **attrs)
+    return op.add("Squeeze", y, axis=2) if is_sequence else y
+
+
+@reg_tflite_import("Custom:TFLite_Detection_PostProcess")
+def detection_post_process(
+    op: TfliteOperator, encodings: Tensor, scores: Tensor, anchors: Tensor
+) -> list[Tensor]:
+    given = {"detections_per_class": _DETECTIONS_PER_CLASS, "use_regular_nms": False}
+    given |= op.attributes()
+
+    def option(name: str) -> float:
+        value = given.get(name)
+        require(isinstance(value, int | float), f"the option {name} must be a number")
+        require(np.isfinite(given[name]), f"the option {name} must be finite")
+        return given[name]
+
+    if op.rank(encodings, 3) and encodings.shape[2] != 4:  # key points follow each box
+        encodings = op.add("SliceFusion", encodings, [0, 0, 0], [-1, -1, 4], axes=range(3))
+    counts = ("max_detections", "max_classes_per_detection", "detections_per_class", "num_classes")
+    return op.add_multi(
+        "DetectionPostProcess",
+        encodings,
+        scores,
+        anchors,
+        outputs=4,
+        format="NHWC",
+        scale=[option(f"{side}_scale") for side in "hwxy"],
+        nms_iou_threshold=option("nms_iou_threshold"),
+        nms_score_threshold=option("nms_score_threshold"),
+        use_regular_nms=bool(option("use_regular_nms")),
+        **{name: int(option(name)) for name in counts},
+    )

@@ -1,0 +1,161 @@
+"""What an import rule is given, and how one is registered."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from flatbuffers import flexbuffers
+
+from opulate.converter.shapes import UNRANKED
+from opulate.converter.tflite_import.facts import Facts, real_type
+from opulate.converter.tflite_import.file import CUSTOM_PREFIX, tflite_schema
+from opulate.graph import Node, Tensor
+from opulate.graph.builder import Operand, make_node
+from opulate.registry.table import Table
+from opulate.schema import Record
+from opulate.schema.dtypes import FLOAT32, Array
+from opulate.schema.errors import ConversionError, FormatError, PluginError
+
+Rule: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+R = TypeVar("R", bound=Rule)
+
+TFLITE_IMPORTS: Table[str, Rule] = Table("TFLite importer")
+
+_FIX_SHAPES = "; fixing the input shapes may make it so"
+
+
+def reg_tflite_import(*codes: str, override: bool = False) -> Callable[[R], R]:
+    """Register `rule(op, *inputs)` for builtin operators such as "CONV_2D", or "Custom:NAME".
+
+    `op` is a `TfliteOperator`. The rule adds nodes with `op.add`, and returns the tensor, or the
+    list of tensors, that holds the result. It is written for real numbers: quantised inputs and
+    outputs are converted around it. A parameter with a default of None is an optional input.
+    To refuse, raise `ConversionError` with the reason.
+    """
+    builtins = tflite_schema().enums["BuiltinOperator"].numbers
+    for code in codes or (None,):
+        if not isinstance(code, str) or not (code in builtins or code.startswith(CUSTOM_PREFIX)):
+            raise PluginError(
+                f"reg_tflite_import takes names such as 'CONV_2D' or 'Custom:NAME', found {code!r}"
+            )
+
+    def register(rule: R) -> R:
+        for code in codes:
+            TFLITE_IMPORTS.add(code, rule, source=rule, label=code, override=override)
+        return rule
+
+    return register
+
+
+def require(holds: object, reason: str) -> None:
+    if not holds:
+        raise ConversionError(reason)
+
+
+@dataclass(eq=False)
+class TfliteOperator:
+    """One operator of a .tflite file, and the nodes that stand for it so far."""
+
+    code: str
+    """Such as "CONV_2D" or "Custom:NAME"."""
+    name: str
+    outputs: Sequence[Tensor]
+    """The results as the file declares them. An extent of -1 is unknown."""
+    custom_options: bytes
+    """A custom operator's options, undecoded."""
+    _record: Record
+    _facts: Facts
+    _shifts: Sequence[int]
+    """What was taken from the stored integers of each input, and then of each output."""
+    _nodes: list[Node] = field(default_factory=list)
+
+    def options(self, table: str) -> Record:
+        """The builtin options of that type, such as "Conv2DOptions", or else their defaults."""
+        for union in ("builtin_options", "builtin_options_2"):
+            if self._record[f"{union}_type"] == table and self._record[union]:
+                return dict(self._record[union])
+        return dict(tflite_schema().tables[table].defaults)
+
+    def attributes(self) -> dict[str, Any]:
+        """The numbers, strings and lists of numbers in a custom operator's FlexBuffers map."""
+        if not self.custom_options:
+            return {}
+        # The decoder checks nothing, so damage surfaces as any kind of exception.
+        with contextlib.suppress(Exception):
+            found = flexbuffers.GetRoot(self.custom_options).AsMap
+            if len(found) <= len(self.custom_options):
+                pairs = zip(found.Keys, found.Values, strict=True)
+                return {key.AsKey: _flat(value, len(self.custom_options)) for key, value in pairs}
+        raise FormatError("its custom options are not a FlexBuffers map of plain values")
+
+    def add(self, op: str, /, *inputs: Operand, **attrs: Any) -> Tensor:
+        """Add a .ms node, as `Builder.add` does, and return its output."""
+        return self.add_multi(op, *inputs, outputs=1, **attrs)[0]
+
+    def add_multi(self, op: str, /, *inputs: Operand, outputs: int, **attrs: Any) -> list[Tensor]:
+        """As `add`, for a node with any number of outputs."""
+        return self._add(op, inputs, outputs, attrs)
+
+    def _add(
+        self, op: str, inputs: Sequence[Operand], outputs: int, attrs: Mapping[str, Any]
+    ) -> list[Tensor]:
+        name = f"{self.name}/{op}_{len(self._nodes)}"
+        dtype = next((real_type(x) for x in inputs if isinstance(x, Tensor)), FLOAT32)
+        names = [name] if outputs == 1 else [f"{name}:{i}" for i in range(outputs)]
+        node = make_node(op, inputs, [Tensor(n, UNRANKED, dtype) for n in names], attrs, name)
+        self._facts.trace(node)
+        self._nodes.append(node)
+        return node.outputs.copy()
+
+    def value(self, tensor: Tensor) -> Array | None:
+        """The real values of `tensor`, if they are known before the model runs."""
+        return self._facts.value(tensor)
+
+    def constant(self, tensor: Tensor, what: str) -> Array:
+        """As `value`, but refuse the operator if there is none. `what` names the input."""
+        value = self.value(tensor)
+        if value is None:
+            raise ConversionError(f"{what} must be constant{_FIX_SHAPES}")
+        return value
+
+    def integers(self, tensor: Tensor, what: str) -> list[int]:
+        """As `constant`, flattened to a list."""
+        value = self.constant(tensor, what)
+        require(value.dtype.kind in "iu", f"{what} must hold integers, found {value.dtype}")
+        return list(value.ravel().tolist())
+
+    def rank(self, tensor: Tensor, *allowed: int) -> int:
+        """The rank of `tensor`, which must be known, and one of `allowed` if any are given."""
+        require(tensor.shape != UNRANKED, f"the rank of {tensor} must be known{_FIX_SHAPES}")
+        rank, expected = len(tensor.shape), " or ".join(map(str, allowed))
+        require(rank in allowed or not allowed, f"{tensor} must have rank {expected}, found {rank}")
+        return rank
+
+    def extent(self, tensor: Tensor, axis: int) -> int:
+        """The extent of `tensor` along `axis`, which must be fixed."""
+        require(-self.rank(tensor) <= axis < self.rank(tensor), f"{tensor} has no axis {axis}")
+        require(tensor.shape[axis] >= 0, f"axis {axis} of {tensor} must be fixed{_FIX_SHAPES}")
+        return tensor.shape[axis]
+
+    def transposed(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
+        """`tensor` with its axes in `order`. A constant keeps its type and its scales."""
+        self.rank(tensor, len(order))
+        if tensor.data is None:
+            return self.add("Transpose", tensor, order)
+        moved = Tensor.constant(np.transpose(tensor.data, order), tensor.name, quant=tensor.quant)
+        if (axis := self._facts.channel_axes.get(tensor)) is not None:
+            self._facts.channel_axes[moved] = order.index(axis)
+        return moved
+
+
+def _flat(value: Any, longest: int) -> Any:
+    if value.IsString or value.IsBlob or not (value.IsVector or value.IsTypedVector):
+        return value.Value
+    items = value.AsVector if value.IsVector else value.AsTypedVector
+    if value.IsMap or len(items) > longest or not all(i.IsNumeric or i.IsBool for i in items):
+        raise ValueError("nested")
+    return [item.Value for item in items]
