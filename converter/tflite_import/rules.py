@@ -19,7 +19,7 @@ from opulate.converter.tflite_import.file import CUSTOM_PREFIX
 from opulate.converter.tflite_import.operation import TFLITE_IMPORTS, Rule, TfliteOperator, require
 from opulate.converter.tflite_import.quantized import QuantizedWriter, same_scale
 from opulate.graph import Tensor
-from opulate.registry.table import BUILT_IN, owner_of
+from opulate.registry.table import BUILT_IN
 from opulate.schema.errors import ConversionError, FormatError, OpulateError, PluginError
 
 _STATEFUL = frozenset(
@@ -106,8 +106,8 @@ def _called(rule: Rule, op: TfliteOperator, inputs: list[Tensor | None]) -> list
         raise
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
-        if (owner := owner_of(rule)) != BUILT_IN:
-            raise PluginError(f"the rule from plugin {owner!r} failed: {failure}") from error
+        if (entry := TFLITE_IMPORTS.get(op.code)) and entry.owner != BUILT_IN:
+            raise PluginError(f"the rule from plugin {entry.owner!r} failed: {failure}") from error
         given = ", ".join(f"{t.dtype}{list(t.shape)}" for t in inputs[:8] if t)
         raise ConversionError(f"its inputs ({given}) make no sense for it: {failure}") from error
     return results
