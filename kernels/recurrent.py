@@ -141,6 +141,19 @@ def _flat_layout(params: LSTMParameter, size: int, width: int, hidden: int, out:
     return [*sizes, rest]
 
 
+def _unflattened(
+    params: LSTMParameter, flat: Array, width: int, hidden: int, out: int
+) -> tuple[Array, Array, Array, Array]:
+    directions, rows = 1 + params.bidirectional, 4 * hidden
+    sizes = _flat_layout(params, flat.size, width, hidden, out)
+    w, r, projection, biases = np.split(flat, np.cumsum(sizes[:-1]))
+    biases = biases.reshape(directions, len(biases) // (directions * rows), rows)
+    if biases.shape[1] == 2:  # from a GPU, which keeps each direction's w and r together
+        both = flat[: w.size + r.size].reshape(directions, rows * (width + out))
+        w, r = np.split(both, [rows * width], axis=1)
+    return w, r, biases[:, : 2 * params.has_bias].sum(axis=1), projection
+
+
 def _pack_lstm(
     params: LSTMParameter, shapes: Sequence[Shape], dtype: DType, weights: Sequence[Array]
 ) -> list[_Gates]:
@@ -148,9 +161,7 @@ def _pack_lstm(
     directions = 1 + params.bidirectional
     width, out, hidden = (shape[-1] for shape in shapes)
     if len(weights) == 1:
-        sizes = _flat_layout(params, weights[0].size, width, hidden, out)
-        w, r, projection, bias = np.split(weights[0].ravel(), np.cumsum(sizes[:-1]))
-        bias = bias.reshape(sizes[-1] // (directions * 4 * hidden), directions, 4, hidden).sum(0)
+        w, r, bias, projection = _unflattened(params, weights[0].ravel(), width, hidden, out)
         order = [0, 3, 1, 2]  # from input, forget, cell, output
     else:
         w, r, bias, projection = (*weights, np.empty(0))[:4]
