@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import numpy as np
 import pydantic
 
 from opulate.kernels import special
-from opulate.kernels.checks import checked_axis, require, require_kind
+from opulate.kernels.checks import checked_axis, require, require_kind, require_one
 from opulate.kernels.elementwise import ElementwiseParameter, broadcasts_to, buffer_for
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array, Shape
@@ -56,48 +57,34 @@ def activation_shape(params: ActivationParameter, x: TensorSpec) -> TensorSpec:
 @reg_kernel(ActivationParameter)
 def activation(params: ActivationParameter, x: Array, *, out: Array | None = None) -> Array:
     y = buffer_for(out, x)
-    match params.activation_type:
-        case "NO_ACTIVATION" | "LINEAR":
-            np.copyto(y, x)
-        case "RELU":
-            np.maximum(x, 0, out=y)
-        case "RELU6":
-            _clamp(x, 0, 6, y)
-        case "RELU1":
-            _clamp(x, -1, 1, y)
-        case "HARD_TANH":
-            _clamp(x, params.min_val, params.max_val, y)
-        case "THRESHOLDRELU":
-            np.copyto(y, np.where(x <= params.alpha, 0, x))
-        case "LEAKY_RELU":
-            _leak(x, params.alpha, y)
-        case "ELU":
-            _elu(x, params.alpha, y)
-        case "SELU":
-            np.multiply(_elu(x, SELU_ALPHA, y), SELU_SCALE, out=y)
-        case "ABS":
-            np.abs(x, out=y)
-        case "SIGN":
-            np.sign(x, out=y)
-        case "TANH":
-            np.tanh(x, out=y)
-        case "SOFTSIGN":
-            np.divide(x, np.abs(x) + 1, out=y)
-        case "SOFTPLUS":
-            np.add(np.log1p(np.exp(-np.abs(x))), np.maximum(x, 0), out=y)
-        case "SIGMOID":
-            special.sigmoid(x, y)
-        case "SWISH":
-            np.multiply(special.sigmoid(x, y), x, out=y)
-        case "FAST_GELU":
-            np.multiply(special.sigmoid(x * FAST_GELU_SCALE, y), x, out=y)
-        case "HSIGMOID":
-            _hard_sigmoid(x, y)
-        case "HSWISH":
-            np.multiply(_hard_sigmoid(x, y), x, out=y)
-        case "GELU":
-            special.gelu(x, y, approximate=params.approximate)
+    _ACTIVATIONS[params.activation_type](params, x, y)
     return y
+
+
+# Each takes the parameters, x, and the array for the result.
+_ACTIVATIONS: dict[ActivationType, Callable[[ActivationParameter, Array, Array], object]] = {
+    "NO_ACTIVATION": lambda p, x, y: np.copyto(y, x),
+    "LINEAR": lambda p, x, y: np.copyto(y, x),
+    "RELU": lambda p, x, y: np.maximum(x, 0, out=y),
+    "RELU6": lambda p, x, y: _clamp(x, 0, 6, y),
+    "RELU1": lambda p, x, y: _clamp(x, -1, 1, y),
+    "HARD_TANH": lambda p, x, y: _clamp(x, p.min_val, p.max_val, y),
+    "THRESHOLDRELU": lambda p, x, y: np.copyto(y, np.where(x <= p.alpha, 0, x)),
+    "LEAKY_RELU": lambda p, x, y: _leak(x, p.alpha, y),
+    "ELU": lambda p, x, y: _elu(x, p.alpha, y),
+    "SELU": lambda p, x, y: np.multiply(_elu(x, SELU_ALPHA, y), SELU_SCALE, y),
+    "ABS": lambda p, x, y: np.abs(x, y),
+    "SIGN": lambda p, x, y: np.sign(x, y),
+    "TANH": lambda p, x, y: np.tanh(x, y),
+    "SOFTSIGN": lambda p, x, y: np.divide(x, np.abs(x) + 1, y),
+    "SOFTPLUS": lambda p, x, y: np.add(np.log1p(np.exp(-np.abs(x))), np.maximum(x, 0), y),
+    "SIGMOID": lambda p, x, y: special.sigmoid(x, y),
+    "SWISH": lambda p, x, y: np.multiply(special.sigmoid(x, y), x, y),
+    "FAST_GELU": lambda p, x, y: np.multiply(special.sigmoid(x * FAST_GELU_SCALE, y), x, y),
+    "HSIGMOID": lambda p, x, y: _hard_sigmoid(x, y),
+    "HSWISH": lambda p, x, y: np.multiply(_hard_sigmoid(x, y), x, y),
+    "GELU": lambda p, x, y: special.gelu(x, y, approximate=p.approximate),
+}
 
 
 def _clamp(x: Array, low: float, high: float, y: Array) -> Array:
@@ -206,8 +193,7 @@ def clip_shape(
     require_kind(x, "fiu")
     for name, bound in ("min", low), ("max", high):
         if bound is not None:
-            require_kind(bound, "fiu", name)
-            require(bound.size == 1, f"{name} must be one number, found shape {list(bound.shape)}")
+            require_one(bound, name, "fiu")
     return x.like()
 
 

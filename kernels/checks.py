@@ -10,6 +10,7 @@ from pydantic import Field
 from opulate.registry import TensorSpec
 from opulate.schema.dtypes import Array, Shape
 from opulate.schema.errors import ModelError
+from opulate.schema.limits import current_limits
 
 _INT32_MAX = 2**31 - 1
 
@@ -40,6 +41,12 @@ def require_kind(spec: TensorSpec, kinds: str, name: str = "x") -> None:
     }
     expected = " or ".join(words[kind] for kind in kinds)
     require(spec.dtype.kind in kinds, f"{name} must be of type {expected}, found {spec.dtype}")
+
+
+def require_one(spec: TensorSpec, name: str, kinds: str = "fiub") -> None:
+    """A single number comes in any shape that has one element."""
+    require_kind(spec, kinds, name)
+    require(spec.size == 1, f"{name} must be one number, found shape {list(spec.shape)}")
 
 
 def checked_axis(axis: int, rank: int, name: str = "axis") -> int:
@@ -76,5 +83,13 @@ def integers(spec: TensorSpec, name: str) -> list[int]:
 
 
 def integer(spec: TensorSpec, name: str) -> int:
-    require(spec.size == 1, f"{name} must be one number, found shape {list(spec.shape)}")
+    require_one(spec, name, "iu")
     return integers(spec, name)[0]
+
+
+def extents(spec: TensorSpec, name: str = "shape") -> Shape:
+    """The elements of an input that is the shape of a tensor to make."""
+    current_limits().check("max_rank", spec.size, f"the length of {name}")
+    values = integers(spec, name)
+    require(min(values, default=0) >= 0, f"{name} must have no negative extent, found {values}")
+    return tuple(values)

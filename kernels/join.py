@@ -192,7 +192,7 @@ class TileParameter(MovementParameter):
     """The axis that each multiple is for. With none, the multiples line up with the last axes."""
 
     def layout(self, shape: Shape, multiples: list[int]) -> tuple[Shape, Shape]:
-        """`shape` and a multiple for each of its axes, with unit axes in front if there are more."""
+        """`shape`, with a unit axis in front for each spare multiple; and each axis's multiple."""
         rank = max(len(shape), len(multiples))
         current_limits().check("max_rank", rank, "the length of multiples")
         require(min(multiples, default=0) >= 0, f"multiples must not be negative: {multiples}")
