@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from opulate.registry.table import checkpoint, registering_as, roll_back
+from opulate.registry.table import checkpoint, registering_plugin, roll_back
 from opulate.schema.errors import PluginError
 from opulate.schema.files import PathLike
 
@@ -21,8 +21,7 @@ ENTRY_POINT_GROUP = "opulate.plugins"
 _lock = threading.RLock()
 _started = _finished = False
 _failures: list[PluginError] = []
-_requested: list[tuple[str, str | None]] = []
-"""Each `load_plugin` target, with the module that it added to `sys.modules`."""
+_requested: list[str] = []
 
 
 class PluginWarning(UserWarning):
@@ -46,9 +45,10 @@ def discover() -> None:
                     _import(point.name, point.load)
                 except PluginError as error:
                     _failures.append(error)
-                    warnings.warn(str(error), PluginWarning, stacklevel=2)
         finally:
             _finished = True
+    for failure in _failures:  # last, since a filter may turn a warning into an error
+        warnings.warn(str(failure), PluginWarning, stacklevel=2)
 
 
 def plugin_failures() -> tuple[PluginError, ...]:
@@ -59,7 +59,7 @@ def plugin_failures() -> tuple[PluginError, ...]:
 
 def requested_plugins() -> tuple[str, ...]:
     """What `load_plugin` was given, so that another process can load the same."""
-    return tuple(target for target, _ in _requested)
+    return tuple(_requested)
 
 
 def load_plugin(plugin: PathLike) -> None:
@@ -70,54 +70,76 @@ def load_plugin(plugin: PathLike) -> None:
     if is_file:
         target = str(Path(target).resolve())
     with _lock:
-        if target in requested_plugins():
+        if target in _requested:
             return
-        before = set(sys.modules)
         if is_file:
-            module = _import(Path(target).name, lambda: _import_file(Path(target)))
+            _import(Path(target).name, lambda: _import_file(Path(target)))
         else:
-            module = _import(target, lambda: importlib.import_module(target))
-        name = getattr(module, "__name__", target)
-        _requested.append((target, None if name in before else name))
+            _import(target, lambda: importlib.import_module(target))
+        _requested.append(target)
 
 
 @contextmanager
 def scoped_registrations() -> Iterator[None]:
     """Undo, at the end of the block, all that was registered in it. The scope is process-wide."""
     discover()
-    mark, loaded = checkpoint(), len(_requested)
+    undo, loaded = _undo_point(), len(_requested)
     try:
         yield
     finally:
-        roll_back(mark)
-        for _, module in _requested[loaded:]:
-            sys.modules.pop(module or "", None)  # so that loading it again registers it again
+        undo()
         del _requested[loaded:]
 
 
-def _import(name: str, load: Callable[[], object]) -> object:
+def _undo_point() -> Callable[[], None]:
+    """A function that drops what is registered from now on."""
+    mark, before = checkpoint(), set(sys.modules)
+
+    def undo() -> None:
+        packages = {module.partition(".")[0] for module in roll_back(mark)}
+        for name in sys.modules.keys() - before:
+            if name.partition(".")[0] in packages:
+                del sys.modules[name]  # so that importing it again registers it again
+
+    return undo
+
+
+def _import(name: str, load: Callable[[], object]) -> None:
+    """Credit what `load` registers to the plugin `name`, and drop it all if that fails."""
+    undo, token = _undo_point(), registering_plugin.set(name)
     try:
-        with registering_as(name):
-            return load()
+        load()
     except (Exception, SystemExit) as error:
-        raise PluginError(
-            f"plugin {name!r} failed to load: {type(error).__name__}: {error}"
-        ) from error
+        undo()
+        cause = error if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
+        raise PluginError(f"plugin {name!r} failed to load: {cause}") from error
+    finally:
+        registering_plugin.reset(token)
 
 
-def _import_file(path: Path) -> object:
-    name = path.stem
-    while name in sys.modules:
-        if getattr(sys.modules[name], "__file__", None) == str(path):
-            return sys.modules[name]
+def _import_file(path: Path) -> None:
+    if not path.is_file():
+        raise PluginError(f"there is no file {path}")
+    name = path.stem.replace(".", "_")
+    # The file must not take the place of a module that has its name, such as numpy.
+    while (origin := _origin(name)) is not None and Path(origin).resolve() != path:
         name += "_"
+    if name in sys.modules:
+        return
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
-        raise ImportError(f"{path} is not a Python file")
+        raise PluginError(f"{path} is not a Python file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise
-    return module
+
+
+def _origin(name: str) -> str | None:
+    """The file that `import name` would give: "" for a module without one, None for no module."""
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__file__", None) or ""
+    spec = importlib.util.find_spec(name)
+    return (spec.origin or "") if spec else None

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -26,11 +26,11 @@ _serials = itertools.count()
 class Entry(Generic[V]):
     value: V
     owner: str
+    module: str
     serial: int
     """Orders the registrations of all tables."""
     overrides: bool
-    """Whether it took another entry's place."""
-    previous: Entry[V] | None
+    """Whether it asked to take another entry's place."""
 
 
 class Table(Generic[K, V]):
@@ -41,57 +41,70 @@ class Table(Generic[K, V]):
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.entries: dict[K, Entry[V]] = {}
+        """The claim that holds, for each key."""
+        self._claims: list[tuple[K, Entry[V]]] = []
+        self._plain: dict[K, Entry[V]] = {}
         Table.instances.append(self)
 
     def add(self, key: K, value: V, *, source: object, label: str, override: bool = False) -> None:
-        """Register `value`. `source` is the function or class that shows whose it is."""
+        """Register `value`. `source` is the function or class that shows whose it is.
+
+        An override holds even if what it overrides is registered later, so the order in which
+        plugins are imported does not matter.
+        """
         owner = owner_of(source)
-        previous = self.entries.get(key)
-        if previous and not override:
+        if not override and (first := self._plain.get(key)):
             raise PluginError(
-                f"{owner} registers a {self.kind} for {label}, but {previous.owner} already has; "
+                f"{owner} registers a {self.kind} for {label}, but {first.owner} already has; "
                 "pass override=True to replace it"
             )
-        self.entries[key] = Entry(value, owner, next(_serials), previous is not None, previous)
+        self._claim(key, Entry(value, owner, _module_of(source), next(_serials), override))
+
+    def _claim(self, key: K, entry: Entry[V]) -> None:
+        self._claims.append((key, entry))
+        if not entry.overrides:
+            self._plain[key] = entry
+        if entry.overrides or key not in self.entries:
+            self.entries[key] = entry
 
     def get(self, key: K) -> Entry[V] | None:
         return self.entries.get(key)
 
-    def roll_back(self, mark: int) -> None:
-        for key in list(self.entries):
-            entry: Entry[V] | None = self.entries[key]
-            # Built-ins register when first imported, which may be at any time, and only once.
-            while entry and entry.serial > mark and entry.owner != BUILT_IN:
-                entry = entry.previous
-            if entry:
-                self.entries[key] = entry
-            else:
-                del self.entries[key]
+    def roll_back(self, mark: int) -> set[str]:
+        # Built-ins register when first imported, which may be at any time, and only once.
+        kept = [(key, e) for key, e in self._claims if e.serial < mark or e.owner == BUILT_IN]
+        modules = {e.module for _, e in self._claims if e.serial > mark and e.owner != BUILT_IN}
+        if modules:
+            self.entries, self._plain, self._claims = {}, {}, []
+            for key, entry in kept:
+                self._claim(key, entry)
+        return modules
 
 
 def owner_of(source: object) -> str:
-    module = getattr(source, "__module__", None) or "unknown"
-    return BUILT_IN if module.startswith("opulate.") else registering_plugin.get() or module
+    """Who to credit with registering `source`, a function or a class, at this moment."""
+    module = _module_of(source)
+    return BUILT_IN if _is_ours(module) else registering_plugin.get() or module
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == BUILT_IN
+
+
+def _module_of(source: object) -> str:
+    """Where `source` is defined; or, since a plugin may register one of ours, who is doing so."""
+    module = getattr(source, "__module__", None) or BUILT_IN
+    frame = inspect.currentframe()
+    while frame and _is_ours(module):
+        module = frame.f_globals.get("__name__", "unknown")
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+    return module
 
 
 def checkpoint() -> int:
     return next(_serials)
 
 
-def roll_back(mark: int) -> None:
-    """Undo what plugins have registered since `checkpoint` returned `mark`."""
-    for table in Table.instances:
-        table.roll_back(mark)
-
-
-@contextmanager
-def registering_as(plugin: str) -> Iterator[None]:
-    """Credit the block's registrations to `plugin`, and drop them all if it fails."""
-    mark, token = checkpoint(), registering_plugin.set(plugin)
-    try:
-        yield
-    except BaseException:
-        roll_back(mark)
-        raise
-    finally:
-        registering_plugin.reset(token)
+def roll_back(mark: int) -> set[str]:
+    """Undo what plugins have registered since `checkpoint` gave `mark`. Return their modules."""
+    return {module for table in Table.instances for module in table.roll_back(mark)}

@@ -1,0 +1,254 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import opulate
+from support.command import EDGES, EXAMPLES, invoke
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def run(*arguments):
+    return invoke("run", *arguments, "--backend", "numpy")
+
+
+def doubler(shape=(2, 3), output="y"):
+    builder = opulate.Builder()
+    y = builder.add("MulFusion", builder.input("x", shape), 2.0)
+    builder.finish(**{output: y}).save("m.ms")
+    return "m.ms"
+
+
+def two_inputs():
+    """difference = a - b; root = sqrt(difference)."""
+    builder = opulate.Builder()
+    a, b = builder.input("a", (2, 3)), builder.input("b", (2, 3))
+    difference = builder.add("SubFusion", a, b, name="difference")
+    builder.finish(root=builder.add("Sqrt", difference, name="sqrt")).save("m.ms")
+    np.save("a.npy", X * X + 1)
+    np.save("b.npy", np.ones((2, 3)))
+    return "m.ms"
+
+
+def result_of(*arguments):
+    done = run(*arguments, "-o", "result.npy")
+    assert done.code == 0, done.err
+    return np.load("result.npy")
+
+
+def test_every_kind_of_array_file_gives_the_same_result():
+    np.save("x.npy", X.astype(">f8"))
+    np.savez("named.npz", other=X + 1, x=X)
+    np.savez("unnamed.npz", X)
+    X.tofile("X.BIN")
+    for source in "x.npy", "x=x.npy", "named.npz", "unnamed.npz", "X.BIN":
+        np.testing.assert_array_equal(result_of(doubler(), source), 2 * X)
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        ["a.npy", "b.npy"],
+        ["-i", "b=b.npy", "-i", "a=a.npy"],
+        ["b.npy", "a=a.npy"],
+        ["--inDataFile=a.npy,b.npy"],
+    ],
+)
+def test_inputs_go_by_name_or_by_position(sources):
+    np.testing.assert_allclose(result_of(two_inputs(), *sources), X)
+
+
+def test_the_size_of_a_raw_file_settles_a_dynamic_extent():
+    X.tofile("x.bin")
+    np.testing.assert_array_equal(result_of(doubler((-1, 3)), "x.bin"), 2 * X)
+    assert "--shape x=N,N" in run(doubler((-1, -1)), "x.bin").error
+    assert result_of("m.ms", "x.bin", "--shape", "x=3x2").shape == (3, 2)
+
+
+def test_random_inputs_follow_the_seed():
+    first, again, other = (result_of(doubler(), "--seed", seed) for seed in (1, 1, 2))
+    np.testing.assert_array_equal(first, again)
+    assert (first != other).all()
+
+
+def test_the_summary_has_the_figures_of_each_output():
+    np.save("x.npy", X)
+    summary = run(doubler(), "x.npy", "--json").json["outputs"]["y"]
+    assert [summary[key] for key in ("shape", "min", "max", "mean")] == [[2, 3], 0, 10, 5]
+    last_line = run("m.ms", "x.npy").out.splitlines()[-1]
+    assert " ".join(last_line.split()) == "output y float32[2, 3] 0 10 5 0 2 4 6 8 10"
+
+
+def test_intermediate_tensors():
+    sources = two_inputs(), "a.npy", "b.npy"
+    np.testing.assert_array_equal(result_of(*sources, "-t", "difference"), X * X)
+    run(*sources, "--all-tensors", "-o", "all.npz")
+    assert list(np.load("all.npz")) == ["difference", "root"]
+    assert "did you mean 'difference'" in run(*sources, "-t", "diference").error
+    assert (
+        "holds one output, but there are 2" in run(*sources, "--all-tensors", "-o", "a.bin").error
+    )
+
+
+def test_check_finite_names_the_node():
+    sources = two_inputs(), "b.npy", "a.npy"
+    assert "5 NaN or infinite values" in run(*sources).out
+    assert run(*sources, "--json").json["outputs"]["root"]["not_finite"] == 5
+    assert "node 'sqrt' (Sqrt)" in run(*sources, "--check-finite").error
+
+
+def test_a_name_stays_plain_in_the_terminal_and_in_file_names():
+    model = doubler(output="../[bold]\x1b[2Jy")
+    done = run(model, "-o", "results")
+    assert r"../[bold]\x1b[2Jy" in done.out and "\x1b" not in done.out
+    assert sorted(map(str, Path().rglob("*.npy"))) == [str(Path("results/bold_2Jy.npy"))]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"", "the file is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"\x1c\0\0\0TFL3" + bytes(32), "a TFLite model"),
+        (b"\x08\x08\x12\x04test", "an ONNX model"),
+        (EDGES.read_bytes()[:200], "damaged or cut short"),
+    ],
+)
+@pytest.mark.parametrize("command", ["run", "inspect", "bench", "profile", "dump"])
+def test_a_file_that_is_no_model_is_named_as_what_it_is(command, contents, message):
+    Path("bad.ms").write_bytes(contents)
+    error = invoke(command, "bad.ms").error
+    assert "bad.ms: " in error and message in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nchw.npy"], "looks like NCHW given for NHWC"),
+        (["short.bin"], "expected 288 bytes, found 24"),
+        (["pickled.npy"], "allow_pickle"),
+        (["absent.npy"], "absent.npy: cannot read it"),
+        (["z=nchw.npy"], "there is no input 'z'"),
+        (["nchw.npy", "nchw.npy"], "one file too many"),
+        (["broken.png"], "cannot read it as an image"),
+        (["--shape", "x=1,2"], "expected a shape of rank 4"),
+        (["--shape", "big"], "expected a shape such as"),
+        (["--shape", "99999,99999,99999,3"], "over the limit"),
+        (["--mean", "grey"], "expected numbers"),
+        (["--threads", "0"], "threads must be"),
+        (["-o", "y.pdf"], "expected .npz"),
+        (["-o", "absent/y.npy"], "cannot write it"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, message):
+    np.save("nchw.npy", np.zeros((1, 3, 4, 6)))
+    np.save("pickled.npy", np.array([{}]))
+    X.tofile("short.bin")
+    Path("broken.png").write_bytes(b"\x89PNG")
+    assert message in run(doubler((1, 4, 6, 3)), *arguments).error
+
+
+def test_images_are_resized_normalised_and_laid_out():
+    Image.new("RGB", (50, 30), (10, 20, 30)).save("photo.PNG")
+    plain = result_of(doubler((1, 4, 6, 3)), "photo.PNG")
+    np.testing.assert_array_equal(plain, np.broadcast_to([20, 40, 60], (1, 4, 6, 3)))
+
+    options = "--channel-order", "BGR", "--mean", "10,0,5", "--scale", "1/10"
+    planes = result_of(doubler((1, 3, 4, 6)), "photo.PNG", *options)
+    np.testing.assert_allclose(planes[0, :, 2, 5], [4, 4, 1], rtol=1e-6)
+
+    ambiguous = result_of(doubler((1, 3, 3, 3)), "photo.PNG", "--layout", "nchw")
+    np.testing.assert_array_equal(ambiguous[0, :, 0, 0], [20, 40, 60])
+
+
+def test_the_example_draws_outlines():
+    done = run(EDGES, EXAMPLES / "shapes.png", "--show", "-o", "edges.png")
+    edges = np.asarray(Image.open("edges.png"))
+    assert np.flatnonzero(edges[33, 64:128]).tolist() == [6, 7, 8, 9, 54, 55, 56, 57]
+    assert "################" in done.out and "++              ++" in done.out
+
+
+def test_a_folder_runs_each_file_and_goes_on_after_a_bad_one():
+    Path("in").mkdir()
+    np.save("in/a.npy", X)
+    Path("in/b.bin").write_bytes(b"short")
+    (X + 1).tofile("in/c.bin")
+    Path("in/notes.md").write_text("no input")
+    done = run(doubler(), "in", "-o", "out")
+    assert "1 of 3 files failed, first b.bin" in done.error
+    np.testing.assert_array_equal(np.load("out/a.npy.npz")["y"], 2 * X)
+    np.testing.assert_array_equal(np.load("out/c.bin.npz")["y"], 2 * X + 2)
+    assert "from 2 to 12" in done.out
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("labels.txt", "cat\n10 km/h\nBär\n".encode()),
+        ("labels.txt", "\r\ncat \r\n\r\n10 km/h\r\nBär\r\n\r\n".encode("utf-8-sig")),
+        ("LABELS.TXT", "cat\r10 km/h\rBär".encode("utf-16")),
+        ("labels.txt", "0: cat\n2: Bär\n1: 10 km/h".encode()),
+        ("labels.JSON", '["cat", "10 km/h", "Bär"]'.encode("utf-8-sig")),
+        ("labels.json", '{"1": "10 km/h", "0": "cat", "2": "Bär"}'.encode()),
+    ],
+)
+def test_labels_name_the_top_classes(name, contents):
+    Path(name).write_bytes(contents)
+    np.save("x.npy", [[2, 1, 3]])
+    (top,) = run(doubler((1, 3)), "x.npy", "--labels", name, "--json").json["outputs"]["y"]["top"]
+    assert [tuple(c.values()) for c in top] == [(2, "Bär", 6), (0, "cat", 4), (1, "10 km/h", 2)]
+
+
+def test_labels_that_do_not_match_the_classes_are_refused():
+    Path("labels.txt").write_text("cat\ndog")
+    assert "each of the 2 labels" in run(doubler((1, 3)), "--labels", "labels.txt").error
+
+
+def like_the_official_tool(expected, *more):
+    X.tofile("x.bin")
+    Path("y.out").write_bytes(expected)
+    doubler((1, 3))
+    flags = "--modelFile=m.ms", "--inDataFile=x.bin", "--inputShapes=2,3"
+    return run(*flags, "--benchmarkDataFile=y.out", *more)
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        b"y 2 2 3\n0 2 4 6 8 10 \n",
+        b"\xef\xbb\xbf\r\nY 2 2 3\r\n\r\n0 2 4\r\n6.0 8E0\t10\r\n\r\n",
+        b"node-name 4 1 1 2 3\n0 2 4 6 8 10",
+    ],
+)
+def test_the_official_tools_expected_outputs(expected):
+    assert like_the_official_tool(expected, "--json").json["outputs"]["y"]["error_percent"] == 0
+
+
+def test_the_threshold_is_a_mean_relative_error_in_per_cent():
+    expected = b"y 2 2 3\n0 2 4 6 10 8"  # off by 20 % and by 25 %
+    assert "off by 22.5 %" in like_the_official_tool(expected).error
+    assert like_the_official_tool(expected, "--accuracyThreshold=23").code == 0
+
+
+@pytest.mark.parametrize(
+    ("expected", "message"),
+    [
+        (b"", "holds no outputs"),
+        (b"0 2 4 6.5 8 10.5", "line 1: expected a name"),
+        (b"y 2 2 3\n0 2 4", "expected 6 values"),
+        (b"y 2 2 3\n0,0 2,0 4,0", "line 2"),
+        (b"y 2 3 2\n0 2 4 6 8 10", "the shape [3, 2], not [2, 3]"),
+        (b"y 2 2 3\n0 2 4 6 8 nan", "off by inf"),
+    ],
+)
+def test_faulty_expected_outputs(expected, message):
+    assert message in like_the_official_tool(expected).error
+
+
+@pytest.mark.parametrize("name", ["y.txt", "y.npz", "y.npy"])
+def test_saved_outputs_serve_as_expected_ones(name):
+    run(doubler(output="a b"), "-o", name)
+    assert run("m.ms", "--expect", name, "--threshold", 0).code == 0
+    assert "over the threshold" in run("m.ms", "--expect", name, "--seed", 1).error
