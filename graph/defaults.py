@@ -12,6 +12,17 @@ from opulate.schema import ms_schema
 CONVOLUTIONS = ("Conv2DFusion", "Conv2dTransposeFusion")
 _POOLS = ("MaxPoolFusion", "AvgPoolFusion")
 
+ONE_TYPE = frozenset(
+    {
+        *("AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "PowFusion", "Eltwise"),
+        *("Maximum", "Minimum", "Mod", "FloorDiv", "FloorMod", "SquaredDifference"),
+        *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
+        *("BiasAdd", "ScaleFusion", "PReLUFusion", "Concat", "Stack"),
+        *("MatMulFusion", "FullConnection", *CONVOLUTIONS),
+    }
+)
+"""Operators whose operands share a type, so that a plain 2 beside floats means 2.0."""
+
 _WINDOW_LENGTHS = {
     **dict.fromkeys(("kernel_size", "stride", "strides", "dilation", "output_paddings"), 2),
     **dict.fromkeys(("pad", "pad_list"), 4),
@@ -20,7 +31,7 @@ _WINDOW_LENGTHS = {
 
 def with_defaults(op: str, attrs: Mapping[str, Any], inputs: Sequence[Tensor]) -> dict[str, Any]:
     """`attrs` in full. One number stands for a list, and None keeps an attribute absent."""
-    given = dict(_spelled_out(op, name, value) for name, value in attrs.items())
+    given = spelled_out(op, attrs)
     if op in CONVOLUTIONS:
         return _convolution(op, given, inputs) | given
     if op in _POOLS:
@@ -32,6 +43,11 @@ def with_defaults(op: str, attrs: Mapping[str, Any], inputs: Sequence[Tensor]) -
     if op == "Softmax":
         return {"axis": (-1,)} | given
     return given
+
+
+def spelled_out(op: str, attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """`attrs` with a list wherever one number stands for one."""
+    return dict(_spelled_out(op, name, value) for name, value in attrs.items())
 
 
 def _spelled_out(op: str, name: str, value: Any) -> tuple[str, Any]:

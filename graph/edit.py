@@ -13,7 +13,7 @@ from opulate.graph.model import Model
 from opulate.graph.names import look_up, unique_names
 from opulate.graph.node import Node
 from opulate.graph.survey import Survey
-from opulate.graph.tensor import Tensor
+from opulate.graph.tensor import Tensor, checked_shape
 from opulate.schema.errors import InputError, ModelError
 
 
@@ -66,6 +66,8 @@ def remove_node(model: Model, node: Node) -> None:
 
 
 def rename(model: Model, tensor: Tensor, name: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise InputError(f"{tensor} cannot be renamed: expected a name, found {name!r}")
     if any(other.name == name and other is not tensor for other in model.tensors):
         raise InputError(f"{tensor} cannot be renamed: there already is a tensor {name!r}")
     tensor.name = name
@@ -75,7 +77,7 @@ def set_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
     inputs = dict(zip(unique_names(model.inputs, "input"), model.inputs, strict=True))
     with _editing(model, checked=model.nodes):
         for name, extents in shapes.items():
-            tensor, shape = look_up(name, inputs, "input"), tuple(map(int, extents))
+            tensor, shape = look_up(name, inputs, "input"), checked_shape(extents)
             if tensor.shape and len(shape) != len(tensor.shape):
                 raise InputError(
                     f"input {name!r}: expected a shape of rank {len(tensor.shape)}, as in "

@@ -7,6 +7,7 @@ from typing import Any
 
 import pydantic
 
+from opulate.graph.defaults import spelled_out
 from opulate.graph.tensor import Tensor
 from opulate.registry import CustomParameter, OpParameter, Primitive
 from opulate.registry.populate import describe_invalid, find_populator, populate
@@ -62,7 +63,7 @@ class Node:
         A name is a field of `params`, or else one of the file's attributes, such as `format`.
         """
         with located(str(self)):
-            self.primitive = _updated(self.primitive, changes)
+            self.primitive = _updated(self.primitive, spelled_out(self.op, changes))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_populated": None}
@@ -132,3 +133,5 @@ def _validated(params: OpParameter) -> OpParameter:
         return type(params)(**{aliases.get(name, name): value for name, value in params})
     except pydantic.ValidationError as error:
         raise ModelError(describe_invalid(error)) from None
+    except TypeError as error:  # a validator that counts on the types that a file has
+        raise ModelError(f"a value has the wrong type: {error}") from error

@@ -106,7 +106,9 @@ def _tensor(key: str, entry: document.TensorEntry, arrays: Mapping[str, Array]) 
     except pydantic.ValidationError as error:
         raise ModelError(f"quant{describe_invalid(error)}") from None
     name = key if entry.name is None else entry.name
-    dtype = dtype_of(type_id_of(entry.dtype))
+    dtype = dtype_of(type_id_of(entry.dtype)) if entry.dtype.isalnum() else None
+    if dtype is None or dtype.name != entry.dtype:  # to numpy, "float" is float64
+        raise ModelError(f"dtype: expected a name such as float32, found {entry.dtype!r}")
     tensor = Tensor(name, tuple(entry.shape), dtype, format=entry.format, quant=quant)
     tensor._wire = {str(field): value for field, value in entry.wire.items()}
     if entry.array is not None:
@@ -133,7 +135,7 @@ def _packed(array: Array, entry: document.PackedEntry) -> Stored:
 
 def _inline(values: list[Any], tensor: Tensor) -> Array:
     try:
-        array = np.array(values, np.float64 if tensor.dtype.kind == "f" else None)
+        array = np.array(list(map(float, values)) if tensor.dtype.kind == "f" else values)
         return (array if values else array.astype(tensor.dtype)).reshape(tensor.shape)
     except (ValueError, TypeError, OverflowError):
         expected = f"{tensor.size} numbers for the shape {list(tensor.shape)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 
 from opulate.graph import weights
@@ -23,7 +24,7 @@ class Survey:
     """Follows nodes in order. A node at fault only leaves its outputs unknown."""
 
     tracer: Tracer
-    specs: dict[Tensor, TensorSpec] = field(default_factory=dict)
+    specs: MutableMapping[Tensor, TensorSpec] = field(default_factory=dict)
     sites: dict[Node, Site] = field(default_factory=dict)
     faults: dict[Node, OpulateError] = field(default_factory=dict)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy.typing as npt
 from opulate.graph import storage
 from opulate.graph.storage import Stored
 from opulate.schema.dtypes import FLOAT32, INT32, OBJECT, Array, DType, Shape
-from opulate.schema.errors import located
+from opulate.schema.errors import InputError, located
 
 
 class QuantParam(NamedTuple):
@@ -106,6 +107,17 @@ class Tensor:
         dtype = "object" if self.dtype == OBJECT else self.dtype
         kind = ", constant" if self.is_constant else ""
         return f"Tensor({self.name!r}, {dtype}{list(self.shape)}{kind})"
+
+
+def checked_shape(extents: Any) -> Shape:
+    """A shape that a person gave, in which None is a dynamic extent too."""
+    try:
+        shape = tuple(-1 if extent is None else operator.index(extent) for extent in extents)
+        if all(abs(extent) < 1 << 31 for extent in shape):
+            return shape
+    except TypeError:
+        pass
+    raise InputError(f"expected a shape of whole numbers that fit 32 bits, found {extents!r}")
 
 
 def narrowed(values: npt.ArrayLike) -> Array:
