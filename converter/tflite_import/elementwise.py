@@ -119,9 +119,9 @@ def gelu(op: TfliteOperator, x: Tensor) -> Tensor:
 @reg_tflite_import("PRELU")
 def prelu(op: TfliteOperator, x: Tensor, slope: Tensor) -> Tensor:
     slopes = op.value(slope)
-    if slopes is not None and len(x.shape) == 4 and slopes.ndim <= 4:
-        if is_single(slope) or slopes.size == slopes.shape[-1] == x.shape[-1]:
-            return op.add("PReLUFusion", x, slopes.ravel(), channel_shared=slopes.size == 1)
+    is_by_channel = is_single(slope) or (slope.size,) == slope.shape[-1:] == x.shape[-1:]
+    if slopes is not None and is_by_channel and slopes.ndim <= len(x.shape) == 4:
+        return op.add("PReLUFusion", x, slopes.ravel(), channel_shared=slopes.size == 1)
     negative = op.add("MulFusion", op.add("Minimum", x, 0.0), slope)
     return op.add("AddFusion", activated(op, x, "RELU"), negative)
 

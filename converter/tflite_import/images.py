@@ -40,9 +40,9 @@ def resize_nearest(op: TfliteOperator, x: Tensor, size: Tensor) -> Tensor:
     options = op.options("ResizeNearestNeighborOptions")
     corners, centres = options["align_corners"], options["half_pixel_centers"]
     op.rank(x, 4)
-    if not corners and op.value(size) is not None and min(x.shape[1:3]) > 0:
-        if not np.any(np.remainder(_size(op, size), x.shape[1:3])):
-            return _resize(op, x, size, "NEAREST", "ASYMMETRIC")  # each pixel is repeated
+    is_fixed = op.value(size) is not None and min(x.shape[1:3]) > 0
+    if is_fixed and not corners and not np.any(np.remainder(_size(op, size), x.shape[1:3])):
+        return _resize(op, x, size, "NEAREST", "ASYMMETRIC")  # each pixel is repeated
 
     # Resize breaks ties in its own way, so pick the rows and columns in LiteRT's arithmetic.
     y = x

@@ -53,7 +53,7 @@ class _Job:
     facts: Facts = field(default_factory=Facts)
     refusals: dict[str, None] = field(default_factory=dict)
     is_resized: bool = False
-    """Whether an input has a shape that the file does not allow for, so that its shapes are void."""
+    """Whether an input has a shape that the file does not allow for, which voids its shapes."""
     subgraph_uses: int = 0
 
 

@@ -27,7 +27,7 @@ def fused(
 
 
 def clamped(op: TfliteOperator, x: Tensor, options: Record) -> Tensor:
-    """`x` through a fused activation. Outside recurrent cells LiteRT knows only those that clamp."""
+    """`x` through a fused activation. Outside recurrent cells, all of those clamp."""
     name = options["fused_activation_function"]
     require(name in (*_FUSED, "RELU_N1_TO_1"), f"its fused activation {name} is not supported")
     return activated(op, x, name)

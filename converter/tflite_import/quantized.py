@@ -17,7 +17,7 @@ from opulate.graph.builder import Operand, make_node
 from opulate.schema.dtypes import FLOAT32, INT8, UINT8, computed_as, type_id_of
 
 _PRODUCTS = ("Conv2DFusion", "FullConnection", "MatMulFusion")
-_WEIGHT_POSITIONS = dict.fromkeys((*_PRODUCTS, "Conv2dTransposeFusion"), 1) | {"Gather": 0}
+_WEIGHT_POSITIONS = dict.fromkeys(_PRODUCTS, 1) | {"Gather": 0}
 _RESCALING = (*_PRODUCTS, "AddFusion", "Concat", "Softmax")
 _SCALE_KEEPING = ("MaxPoolFusion", "AvgPoolFusion", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
 _RESCALING_ACTIVATIONS = ("SIGMOID", "TANH")
@@ -49,7 +49,8 @@ class QuantizedWriter:
                 node.inputs[2] = _bias_of(*node.inputs)
         else:
             for position, tensor in enumerate(node.inputs):
-                if tensor.quant and self._is_weight(node, position):
+                # The official package cannot load any other float node with an int8 weight.
+                if tensor.quant and node.op == "Gather" and self._is_weight(node, position):
                     node.quant_type = "QUANT_WEIGHT"
                 else:
                     node.inputs[position] = self.real(tensor)
@@ -112,7 +113,7 @@ class QuantizedWriter:
         return result
 
     def _is_weight(self, node: Node, position: int) -> bool:
-        """Whether `node` can take that input as int8, and would find its scales on the right axis."""
+        """Whether that input is an int8 weight, with its scales where `node` looks for them."""
         tensor = node.inputs[position]
         if _WEIGHT_POSITIONS.get(node.op) != position or not tensor.is_constant:
             return False

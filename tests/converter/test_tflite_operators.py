@@ -1,0 +1,56 @@
+"""Each TFLite operator computes what LiteRT does: as imported, as converted, and on a device."""
+
+import copy
+import warnings
+
+import pytest
+
+import opulate
+from opulate.converter import PortabilityWarning
+from opulate.converter.tflite_import import import_tflite
+from support.device import needs_device, run_on_device
+from support.tflite import assert_like_litert, run
+from support.tflite_cases import FLOAT, QUANTIZED
+
+pytest.importorskip("ai_edge_litert")
+pytestmark = pytest.mark.filterwarnings("ignore::opulate.converter.PortabilityWarning")
+
+CASES = {name: (graph, 0) for name, graph in FLOAT.items()}
+CASES |= {f"quantized-{name}": (graph, 1) for name, graph in QUANTIZED.items()}
+
+NEED_FIXED_SHAPES = ("BROADCAST_ARGS-0", "SUM-1", "UNIDIRECTIONAL_SEQUENCE_LSTM-1")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_operator_matches_litert(name):
+    graph, steps = CASES[name]
+    data = graph.to_bytes()
+    for model in import_tflite(data), opulate.convert(data):
+        assert_like_litert(run(model, graph.feeds), data, graph.feeds, steps=steps)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in NEED_FIXED_SHAPES])
+def test_an_operator_matches_litert_with_a_dynamic_batch(name):
+    graph, steps = copy.deepcopy(CASES[name])
+    fixed = graph.to_bytes()
+    for value in graph.inputs:
+        if value.data.ndim:
+            value.fields["shape_signature"] = [-1, *value.data.shape[1:]]
+    model = opulate.convert(graph.to_bytes())
+    assert all(tensor.shape[:1] in ((), (-1,)) for tensor in model.inputs)
+    assert_like_litert(run(model, graph.feeds), fixed, graph.feeds, steps=steps)
+
+
+@needs_device
+@pytest.mark.parametrize("name", CASES)
+def test_a_device_agrees_unless_the_conversion_warns(name):
+    graph, steps = CASES[name]
+    data = graph.to_bytes()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", PortabilityWarning)
+        model = opulate.convert(data)
+    if any(warning.category is PortabilityWarning for warning in caught):
+        pytest.skip(str(caught[0].message))
+    # The official cosine is the least exact of its functions.
+    found = run_on_device(model, graph.feeds)
+    assert_like_litert(found, data, graph.feeds, steps=steps, rtol=2e-3)
