@@ -119,7 +119,7 @@ def attention_shape(
 
 
 def _check_logit_terms(found: _Operands, logits: Shape) -> None:
-    batch, heads, queries, keys = logits
+    batch, _, queries, keys = logits
     current_limits().check_tensor(logits, 8)
     terms = {"the position bias": found.position_bias, "the mask": _per_head(found.mask)}
     for name, term in terms.items():
@@ -143,7 +143,7 @@ def _per_head(mask: Array | None) -> Array | None:
 def attention(
     params: AttentionParameter, q: Array, k: Array, v: Array, *operands: Array
 ) -> list[Array]:
-    """The result; the keys as [batch, heads, size, length]; and the values, the last two swapped."""
+    """The result, keys [batch, heads, size, length] and values [batch, heads, length, size]."""
     found = _sorted_out(params, operands)
 
     def heads_of(x: Array, w: Array, bias: Array | None = None) -> Array:

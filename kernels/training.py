@@ -27,6 +27,15 @@ class _Update(OpParameter):
     op: str
 
 
+class _Loss(OpParameter):
+    why_no_kernel = (
+        "it is a training loss, and opulate does not train; "
+        "`opulate extract` can cut out the part before it"
+    )
+
+    op: str
+
+
 @reg_populate(
     *("AbsGrad", "AddGrad", "BiasAddGrad", "DivGrad", "FlattenGrad", "LogGrad", "MulGrad"),
     *("NegGrad", "RsqrtGrad", "SigmoidCrossEntropyWithLogitsGrad", "SqrtGrad", "SubGrad"),
@@ -126,6 +135,26 @@ class ReducedLossGradParameter(_Gradient):
 
 @reg_populate("SmoothL1LossGrad")
 class SmoothL1LossGradParameter(_Gradient):
+    beta: float
+
+
+@reg_populate("SigmoidCrossEntropyWithLogits", "SoftmaxCrossEntropyWithLogits")
+class CrossEntropyParameter(_Loss):
+    pass
+
+
+@reg_populate("SparseSoftmaxCrossEntropyWithLogits")
+class SparseCrossEntropyParameter(_Loss):
+    is_grad: bool
+
+
+@reg_populate("BinaryCrossEntropy")
+class BinaryCrossEntropyParameter(_Loss):
+    reduction: str
+
+
+@reg_populate("SmoothL1Loss")
+class SmoothL1LossParameter(_Loss):
     beta: float
 
 

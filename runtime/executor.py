@@ -69,7 +69,9 @@ class Executor:
         entry_call: Sequence[Tensor] = ()
         while True:
             invoke = self._advance(frame, watcher)
-            found.update((t, frame.values[t]) for t in self.wanted if t in frame.values)
+            for tensor in self.wanted:
+                if tensor in frame.values:
+                    found[tensor] = frame.values[tensor]
             stage = frame.stage
             if invoke and stage and stage.last_node:
                 calls += 1
@@ -87,7 +89,12 @@ class Executor:
                 return [self._value(tensor, found) for tensor in self.wanted]
             frame = waiting.pop()
             assert frame.stage and frame.stage.last_node
-            frame.receive(frame.stage.last_node.outputs, results)
+            call = frame.stage.last_node
+            if len(results) < len(call.outputs):
+                raise ModelError(
+                    f"{call}: it has {len(call.outputs)} outputs, but gets back {len(results)}"
+                )
+            frame.receive(call.outputs, results)
 
     def _check_progress(self, stage: Stage, calls: int, depth: int) -> None:
         limits = current_limits()
@@ -131,6 +138,9 @@ class Executor:
             operands = zip(node.inputs, evaluator.site.inputs, strict=True)
             inputs = [_protected(values.get(tensor, spec.value)) for tensor, spec in operands]
             result = watcher.unplanned(node, evaluator, inputs) if watcher else evaluator(inputs)
+            if isinstance(result, Invoke) or (result and isinstance(result[0], Closure)):
+                # The rule has passed this stage's shapes, and has no result's shape to add.
+                evaluator.has_rule = False
             if isinstance(result, Invoke):
                 return result
             frame.receive(node.outputs, [_protected(value) for value in result])
