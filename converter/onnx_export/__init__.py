@@ -1,0 +1,54 @@
+"""Writing a model as ONNX."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from opulate.converter.onnx_export import (  # noqa: F401 (they register the built-in exporters)
+    ops_creation,
+    ops_detection,
+    ops_elementwise,
+    ops_indexing,
+    ops_norm,
+    ops_products,
+    ops_resample,
+    ops_shapes,
+    ops_spatial,
+)
+from opulate.converter.onnx_export.graph import OnnxGraph
+from opulate.converter.onnx_export.table import reg_onnx_export
+from opulate.converter.onnx_export.value import Value
+from opulate.converter.onnx_export.walk import Walk
+from opulate.graph import Model
+from opulate.graph.names import unique_names
+from opulate.schema.errors import ConversionError, InputError, import_extra, located, printable
+
+if TYPE_CHECKING:
+    import onnx
+
+__all__ = ["OnnxGraph", "Value", "reg_onnx_export", "to_onnx"]
+
+
+def to_onnx(model: Model) -> onnx.ModelProto:
+    """An ONNX model with the same inputs and outputs, which computes what `model` computes.
+
+    Otherwise a `ConversionError` that lists every node that cannot be exported, with the reason.
+    """
+    if not isinstance(model, Model):
+        raise InputError(f"expected a Model, as load returns it; found {type(model).__name__}")
+    import_extra("onnx", "onnx")
+    from opulate.converter.onnx_export.writer import write_model
+
+    model.validate()
+    with located(printable(model.source)), model.limits.in_force(), np.errstate(all="ignore"):
+        walk = Walk(model)
+        results = walk.run()
+        if count := len(walk.refusals):
+            heading = f"{count} node{'s' * (count > 1)} cannot be exported to ONNX:"
+            raise ConversionError("\n  ".join([heading, *walk.refusals]))
+        given = [walk.values[tensor] for tensor in model.inputs]
+        inputs = dict(zip(unique_names(model.inputs, "input"), given, strict=True))
+        outputs = dict(zip(unique_names(model.outputs, "output"), results, strict=True))
+        return write_model(walk.graph, model.name, inputs, outputs)

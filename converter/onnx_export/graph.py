@@ -1,0 +1,205 @@
+"""The ONNX graph that exporters add to.
+
+A .ms image is NHWC and an ONNX one NCHW, so every convolution is written between two transposes.
+Each transposed value remembers its source. Transposing it back then costs nothing, an operator
+that works element by element is applied to the source instead, and the transposes that nothing
+reads in the end are dropped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from opulate.converter.onnx_export.inference import element_type, fold, infer
+from opulate.converter.onnx_export.value import INT64, Extent, Value
+from opulate.registry import Site
+from opulate.schema.dtypes import DType
+from opulate.schema.errors import ConversionError
+
+TO_NCHW = (0, 3, 1, 2)
+TO_NHWC = (0, 2, 3, 1)
+
+_ELEMENTWISE = frozenset(
+    "Abs Add And Cast Ceil Clip Cos DequantizeLinear Div Elu Equal Erf Exp Floor Greater "  # noqa: SIM905
+    "GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max "
+    "Min Mod Mul Neg Not Or Pow PRelu QuantizeLinear Reciprocal Relu Round Selu Sigmoid Sign Sin "
+    "Softplus Softsign Sqrt Sub Sum Tanh ThresholdedRelu Where Xor".split()
+)
+
+
+class OnnxNode(NamedTuple):
+    op: str
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+    attrs: Mapping[str, Any]
+    origin: str
+    """The name of the .ms node that it helps to compute."""
+
+
+class OnnxGraph:
+    """Nodes of ONNX's default domain, at opset 18."""
+
+    site: Site
+    """The node being exported. Its shapes may have -1, and its outputs are only as declared."""
+
+    def __init__(self) -> None:
+        self.nodes: list[OnnxNode] = []
+        self.origin = ""
+        self._transposes: dict[tuple[Value, tuple[int, ...]], Value] = {}
+
+    def constant(self, data: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Value:
+        array = np.asarray(data, dtype)
+        return Value(self, array.dtype, array.shape, array)
+
+    def op(self, op: str, /, *operands: Any, **attrs: Any) -> Value:
+        """Add the ONNX node `op`, and return its output.
+
+        An operand is a `Value`, an array, None for an absent one, a list for an int64 vector, or
+        a number, which takes the type of the last `Value`.
+        """
+        inputs = self._values(operands)
+        if op in _ELEMENTWISE and (order := _shared_order(inputs)):
+            back = _inverse(order)
+            inputs = [x and self._broadcast_as(x, back) for x in inputs]
+            return self.transpose(self._add(op, inputs, 1, attrs)[0], order)
+        return self._add(op, inputs, 1, attrs)[0]
+
+    def multi(self, op: str, /, *operands: Any, outputs: int, **attrs: Any) -> list[Value]:
+        """As `op`, for a node with any number of outputs."""
+        return self._add(op, self._values(operands), outputs, attrs)
+
+    def cast(self, x: Value, dtype: npt.DTypeLike) -> Value:
+        target = np.dtype(dtype)
+        return x if x.dtype == target else self.op("Cast", x, to=element_type(target))
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        x, inner = self.untransposed(x)
+        order = tuple(inner[axis] for axis in order)
+        if order == tuple(range(x.ndim)):
+            return x
+        if (x, order) not in self._transposes:
+            self._transposes[x, order] = self._transposed(x, order)
+        return self._transposes[x, order]
+
+    def untransposed(self, x: Value) -> tuple[Value, tuple[int, ...]]:
+        """A source and an order such that `x` is `transpose(source, order)`.
+
+        Axis a of `x` is then axis `order[a]` of the source.
+        """
+        return x.transposes or (x, tuple(range(x.ndim)))
+
+    def reshape(self, x: Value, shape: Sequence[Extent]) -> Value:
+        """One extent may be -1, for the rest. 0 means 0."""
+        known = tuple(extent if isinstance(extent, int) else -1 for extent in shape)
+        is_constant = all(isinstance(extent, int) for extent in shape)
+        if is_constant and known == x.dims and known.count(-1) <= 1:
+            return x
+        if x.data is not None and is_constant and not x.packed:
+            return self.constant(x.data.reshape(known))
+        if x.transposes and _keeps_element_order(*x.transposes):
+            x = x.transposes[0]
+        has_rest = any(isinstance(extent, int) and extent < 0 for extent in shape)
+        attrs = {} if has_rest or (is_constant and 0 not in known) else {"allowzero": 1}
+        y = self.op("Reshape", x, list(shape), **attrs)
+        y.dims = tuple(map(max, y.shape, known))
+        return y
+
+    def extent(self, x: Value, axis: int) -> Extent:
+        if x.shape[axis] >= 0:
+            return x.shape[axis]
+        source, order = self.untransposed(x)
+        return self.op("Gather", self.op("Shape", source), np.int64(order[axis]))
+
+    def extents(self, x: Value) -> list[Extent]:
+        return [self.extent(x, axis) for axis in range(x.ndim)]
+
+    def items(self, x: Value, name: str) -> list[Extent]:
+        """The elements of a short integer operand, such as a shape, be it constant or not."""
+        if x.data is not None:
+            return list(x.integers(name))
+        count = math.prod(x.require_static(name))
+        flat = self.cast(self.reshape(x, [count]), INT64)
+        return [self.op("Gather", flat, np.int64(index)) for index in range(count)]
+
+    def scalar(self, number: Extent, dtype: npt.DTypeLike = INT64) -> Value:
+        if isinstance(number, Value):
+            return self.cast(self.reshape(number, []), dtype)
+        return self.constant(number, dtype)
+
+    def vector(self, items: Sequence[Extent]) -> Value:
+        if not any(isinstance(item, Value) for item in items):
+            return self.constant(np.array(items, INT64))
+        return self.op("Concat", *(self.reshape(self.scalar(i), [1]) for i in items), axis=0)
+
+    def _values(self, operands: Sequence[Any]) -> list[Value | None]:
+        types = [x.dtype for x in operands if isinstance(x, Value)]
+        return [self._value(x, types[-1] if types else None) for x in operands]
+
+    def _value(self, operand: Any, dtype: DType | None) -> Value | None:
+        if operand is None or isinstance(operand, Value):
+            return operand
+        if isinstance(operand, list | tuple):
+            return self.vector(operand)
+        return self.constant(operand, None if hasattr(operand, "dtype") else dtype)
+
+    def _add(
+        self, op: str, inputs: Sequence[Value | None], count: int, attrs: Mapping[str, Any]
+    ) -> list[Value]:
+        outputs = [Value(self, *found) for found in infer(op, inputs, count, attrs)]
+        if (folded := fold(op, inputs, attrs)) is not None:
+            return [self.constant(folded.astype(outputs[0].dtype))]
+        self.nodes.append(OnnxNode(op, inputs, outputs, attrs, self.origin))
+        return outputs
+
+    def _transposed(self, x: Value, order: tuple[int, ...]) -> Value:
+        if sorted(order) != list(range(x.ndim)):
+            raise ConversionError(f"{list(order)} is no order of the axes of {list(x.shape)}")
+        if x.data is None:
+            y = self._add("Transpose", [x], 1, {"perm": order})[0]
+            y.transposes = x, order
+            return y
+        y = self.constant(x.data.transpose(order))
+        y.label = x.label
+        if packed := x.packed:
+            quant = packed.quant
+            if quant and quant.axis is not None:
+                quant = replace(quant, axis=order.index(quant.axis % x.ndim))
+            y.packed = packed._replace(stored=packed.stored.transpose(order), quant=quant)
+        return y
+
+    def _broadcast_as(self, x: Value, order: tuple[int, ...]) -> Value:
+        """`x` as an operand of others that have all the axes, and are transposed by `order`."""
+        if x.size == 1:
+            return x
+        if missing := len(order) - x.ndim:
+            x = self.reshape(x, [*[1] * missing, *self.extents(x)])
+        return self.transpose(x, order)
+
+
+def _inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def _keeps_element_order(source: Value, order: Sequence[int]) -> bool:
+    moved = [axis for axis in order if source.shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+def _shared_order(inputs: Sequence[Value | None]) -> tuple[int, ...] | None:
+    """The transposition to put off until after an element-wise operator, if that saves any."""
+    operands = [x for x in inputs if x]
+    if any(x.dims is None for x in operands):
+        return None
+    rank = max(x.ndim for x in operands)
+    orders = {
+        x.transposes[1] if x.transposes and x.ndim == rank else None
+        for x in operands
+        if x.data is None and (x.size != 1 or x.ndim == rank)
+    }
+    return TO_NHWC if TO_NHWC in orders else orders.pop() if len(orders) == 1 else None

@@ -1,0 +1,163 @@
+"""Matrix products, and the layers that are made of them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opulate.converter.onnx_export.graph import OnnxGraph
+from opulate.converter.onnx_export.idioms import (
+    activated,
+    biased,
+    filled,
+    gathered,
+    sliced,
+    widened,
+)
+from opulate.converter.onnx_export.ops_elementwise import activate
+from opulate.converter.onnx_export.table import reg_onnx_export
+from opulate.converter.onnx_export.value import INT64, Value
+from opulate.kernels.activation import ActivationParameter
+from opulate.kernels.matmul import FullConnectionParameter, MatMulParameter
+from opulate.kernels.recurrent import GRUParameter, LSTMParameter
+from opulate.kernels.splice import AffineParameter, SpliceParameter
+from opulate.schema.dtypes import INT32
+from opulate.schema.errors import ConversionError
+
+
+@reg_onnx_export(MatMulParameter)
+def matmul(
+    params: MatMulParameter, graph: OnnxGraph, a: Value, b: Value, bias: Value | None = None
+) -> Value:
+    if a.ndim == b.ndim == 2 and a.dtype.kind == "f" and bias and bias.ndim == 1:
+        flags = {"transA": int(params.transpose_a), "transB": int(params.transpose_b)}
+        y = graph.op("Gemm", a, b, graph.cast(bias, a.dtype), **flags)
+    else:
+        left, right = _oriented(a, params.transpose_a), _oriented(b, params.transpose_b)
+        y = graph.op("MatMul", widened(left), widened(right))
+        y = graph.cast(y + graph.scalar(bias, y.dtype) if bias and b.ndim == 1 else y, a.dtype)
+        y = y if b.ndim == 1 else biased(y, bias)
+    return activated(y, params.activation_type)
+
+
+def _oriented(x: Value, is_transposed: bool) -> Value:
+    if not is_transposed or x.ndim < 2:
+        return x
+    return x.graph.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+@reg_onnx_export(FullConnectionParameter)
+def full_connection(
+    params: FullConnectionParameter,
+    graph: OnnxGraph,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+) -> Value:
+    leading = graph.extents(x)[: params.axis] if params.use_axis else [-1]
+    rows = graph.reshape(x, [*(leading or [1]), graph.extent(weight, 1)])
+    product = MatMulParameter(transpose_b=True, activation_type=params.activation_type)
+    y = matmul(product, graph, rows, weight, bias)
+    return y if leading else graph.reshape(y, [-1])
+
+
+@reg_onnx_export(SpliceParameter)
+def splice(params: SpliceParameter, graph: OnnxGraph, x: Value) -> Value:
+    frames = gathered(x, graph.constant(params.forward_indexes, INT64), 1)
+    count = len(params.forward_indexes) // len(params.context)
+    return graph.reshape(frames, [graph.extent(x, 0), count, params.output_dim])
+
+
+@reg_onnx_export(AffineParameter)
+def affine(
+    params: AffineParameter, graph: OnnxGraph, x: Value, weight: Value, bias: Value | None = None
+) -> Value:
+    first, last = min(params.context), max(params.context)
+    parts = [sliced(x, {1: slice(at - first, at - last or None)}) for at in params.context]
+    y = matmul(params.product, graph, graph.op("Concat", *parts, axis=2), weight, bias)
+    return activate(ActivationParameter(activation_type=params.activation_type), graph, y)
+
+
+@reg_onnx_export(LSTMParameter)
+def lstm(params: LSTMParameter, graph: OnnxGraph, x: Value, *operands: Value) -> list[Value]:
+    is_flat = len(operands) == 3
+    h0, c0 = operands[:2] if is_flat else operands[3:5]
+    if params.zoneout_cell or params.zoneout_hidden:
+        raise ConversionError("ONNX's LSTM has no zoneout")
+    if len(operands) == 6 or 0 < h0.shape[-1] != c0.shape[-1] > 0:
+        raise ConversionError("ONNX's LSTM has no projection")
+    directions = 1 + params.bidirectional
+    if is_flat:
+        hidden = _width(c0, "c0")
+        weights = _unflattened(operands[2], directions, _width(x, "x"), hidden)
+    else:
+        hidden, weights = _width(operands[1], "r"), list(operands[:3])
+    y, *states = _recurrent("LSTM", x, weights, None, [h0, c0], directions, hidden)
+    if is_flat:
+        shape = [*graph.extents(x)[:2], directions * hidden]
+        y = graph.reshape(graph.transpose(y, (0, 2, 1, 3)), shape)
+    return [y, *states]
+
+
+def _width(x: Value, name: str) -> int:
+    if x.shape[-1] < 0:
+        raise ConversionError(f"the last axis of {name} must be fixed, found {list(x.shape)}")
+    return x.shape[-1]
+
+
+def _unflattened(weights: Value, directions: int, width: int, hidden: int) -> list[Value]:
+    """w, r and the biases in ONNX's order of gates, from input, forget, cell, output."""
+    graph, rows = weights.graph, directions * 4 * hidden
+    weights.require_static("the weights")
+    places = np.split(np.arange(weights.size), [rows * width, rows * (width + hidden)])
+    flat = graph.reshape(weights, [-1])
+
+    def take(indices: np.typing.NDArray[np.int64]) -> Value:
+        if flat.data is not None:
+            return graph.constant(flat.data[indices])
+        return graph.op("Gather", flat, indices.astype(INT32))
+
+    w, r = (take(p.reshape(directions, 4, -1)[:, [0, 3, 1, 2]]) for p in places[:2])
+    halves = [take(p) for p in places[2].reshape(-1, directions, 4, hidden)[:, :, [0, 3, 1, 2]]]
+    halves += [graph.constant(np.zeros((directions, 4, hidden), weights.dtype))] * 2
+    return [w, r, graph.op("Concat", *halves[:2], axis=1)]
+
+
+@reg_onnx_export(GRUParameter)
+def gru(
+    params: GRUParameter,
+    graph: OnnxGraph,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value,
+    h0: Value,
+    lengths: Value | None = None,
+) -> list[Value]:
+    directions, hidden = 1 + params.bidirectional, _width(r, "r")
+    if lengths:
+        lengths = filled(graph.reshape(graph.cast(lengths, INT32), [-1]), [graph.extent(x, 1)])
+    y, h = _recurrent("GRU", x, [w, r, bias], lengths, [h0], directions, hidden)
+    if lengths:  # onnxruntime zeroes the state of an empty sequence
+        has_run = graph.reshape(lengths, [-1, 1]) > 0
+        h = graph.op("Where", has_run, h, graph.reshape(h0, [directions, -1, hidden]))
+    return [y, h]
+
+
+def _recurrent(
+    op: str,
+    x: Value,
+    weights: list[Value],
+    lengths: Value | None,
+    states: list[Value],
+    directions: int,
+    hidden: int,
+) -> list[Value]:
+    graph, rows = x.graph, hidden * (4 if op == "LSTM" else 3)
+    shapes = [(rows, weights[0].size // (directions * rows)), (rows, hidden), (2 * rows,)]
+    shapes += [(-1, hidden)] * len(states)
+    w, r, bias, *states = (
+        graph.reshape(graph.cast(operand, x.dtype), [directions, *shape])
+        for operand, shape in zip([*weights, *states], shapes, strict=True)
+    )
+    attrs = {"hidden_size": hidden, "direction": "bidirectional" if directions > 1 else "forward"}
+    return graph.multi(op, x, w, r, bias, lengths, *states, outputs=1 + len(states), **attrs)

@@ -1,0 +1,144 @@
+"""Exporting a model's nodes in turn, and collecting every refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opulate.converter.onnx_export.graph import OnnxGraph
+from opulate.converter.onnx_export.quantized import dequantize, packed_form, quantize
+from opulate.converter.onnx_export.table import find_exporter
+from opulate.converter.onnx_export.value import Value
+from opulate.graph import Model, Node, Tensor
+from opulate.graph.trace import Tracer, declared_spec
+from opulate.registry import Site, TensorSpec
+from opulate.registry.dispatch import blame, check_input_count
+from opulate.registry.specs import DYNAMIC_INT8
+from opulate.schema.dtypes import INT8, OBJECT
+from opulate.schema.errors import ConversionError, OpulateError
+
+
+class Walk:
+    """Where shapes are fixed, the runtime's own rules check each node and fold the constants."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.graph, self.tracer = model, OnnxGraph(), Tracer(model.version)
+        self.specs = {tensor: declared_spec(tensor) for tensor in model.inputs}
+        self.values = {t: Value(self.graph, s.dtype, s.shape) for t, s in self.specs.items()}
+        self.refusals: list[str] = []
+        self._constants: dict[TensorSpec, Value] = {}
+
+    def run(self) -> list[Value]:
+        """The model's outputs, unless there are `refusals`."""
+        for node in _needed(self.model):
+            try:
+                self._export(node)
+            except OpulateError as error:
+                reason = str(error)
+                self.refusals.append(reason if str(node) in reason else f"{node}: {reason}")
+        if self.refusals:
+            return []
+        return [
+            self.values.get(tensor)
+            or self.graph.constant(self.tracer.constant_output(tensor).value)
+            for tensor in self.model.outputs
+        ]
+
+    def _export(self, node: Node) -> None:
+        computed = [tensor for tensor in node.inputs if tensor.stored is None]
+        if not all(tensor in self.values for tensor in computed):
+            find_exporter(node.params)  # past a refusal, this is all that can be told
+            return
+        site, is_known = self.tracer.site(node, self.specs), False
+        if all(self.values[tensor].is_static for tensor in computed):
+            site, is_known = self.tracer.advance(node, self.specs)
+        if is_known and all(_is_plain_constant(spec) for spec in site.outputs):
+            results = [self.graph.constant(spec.value) for spec in site.outputs]
+        else:
+            if is_known:  # stand-ins, so that later nodes are checked even if this one is refused
+                self.values.update(
+                    zip(node.outputs, map(self._stand_in, site.outputs), strict=True)
+                )
+            results = self._lower(node, site, is_known)
+        for tensor, value, declared in zip(node.outputs, results, site.outputs, strict=True):
+            for named in value, *(value.transposes or ())[:1]:
+                if isinstance(named, Value):
+                    named.label = named.label or tensor.name
+            self.values[tensor] = value
+            if not is_known:
+                self.specs[tensor] = _spec_of(value, declared)
+
+    def _stand_in(self, spec: TensorSpec) -> Value:
+        if spec.dtype == DYNAMIC_INT8:
+            return Value(self.graph, INT8, spec.shape, real=self._stand_in(spec.like(dtype="f")))
+        return Value(self.graph, spec.dtype, spec.shape)
+
+    def _lower(self, node: Node, site: Site, is_known: bool) -> list[Value]:
+        exporter, graph = find_exporter(site.params), self.graph
+        check_input_count(site.params, len(site.inputs))
+        graph.site, graph.origin = site, node.name or node.op
+        inputs = [self._operand(node, site, position) for position in range(len(node.inputs))]
+        try:
+            returned = exporter.value(site.params, graph, *inputs)
+            results = list(returned) if isinstance(returned, list | tuple) else [returned]
+            if len(results) < len(node.outputs) or not all(isinstance(y, Value) for y in results):
+                raise ConversionError(f"expected {len(node.outputs)} values, found {returned!r}")
+            results = results[: len(node.outputs)]
+            if site.is_quantized and not site.params.reads_quantized:
+                pairs = zip(results, site.outputs, strict=True)
+                results = [quantize(y, spec) if y.dtype.kind == "f" else y for y, spec in pairs]
+            if is_known:
+                _hold_to(results, site.outputs)
+        except Exception as error:
+            raise blame(site, exporter.owner, "ONNX exporter", error)  # noqa: B904
+        return results
+
+    def _operand(self, node: Node, site: Site, position: int) -> Value:
+        tensor, spec = node.inputs[position], site.inputs[position]
+        if spec.dtype == OBJECT:
+            raise ConversionError("strings and tensor lists are not exported")
+        is_dynamic = any(other.dtype == DYNAMIC_INT8 for other in site.inputs)
+        as_real = (site.is_quantized and not site.params.reads_quantized) or is_dynamic
+        if tensor in self.values:
+            value = self.values[tensor]
+        elif (value := self._constants.get(spec)) is None:
+            value = self._constants[spec] = self.graph.constant(spec.value)
+            value.label, value.packed = tensor.name, packed_form(node, position, spec, self.model)
+        return dequantize(value, spec.quant, is_qdq=not is_dynamic) if as_real else value
+
+
+def _needed(model: Model) -> list[Node]:
+    if len(model.subgraphs) > 1:
+        return list(model.nodes)
+    wanted: set[Tensor] = set(model.outputs)
+    nodes = []
+    for node in reversed(model.nodes):
+        if not wanted.isdisjoint(node.outputs):
+            nodes.append(node)
+            wanted.update(node.inputs)
+    return nodes[::-1]
+
+
+def _is_plain_constant(spec: TensorSpec) -> bool:
+    return isinstance(spec.value, np.ndarray) and spec.dtype.kind in "biuf"
+
+
+def _spec_of(value: Value, declared: TensorSpec) -> TensorSpec:
+    dtype = DYNAMIC_INT8 if value.real else value.dtype
+    quant = declared.quant if dtype == declared.dtype else None
+    shape = (-1,) if value.dims is None else value.dims
+    return TensorSpec(shape, dtype, value.data, quant, declared.format)
+
+
+def _hold_to(results: Sequence[Value], specs: Sequence[TensorSpec]) -> None:
+    """Check the results against the shape rule, and keep the extents that only it knows."""
+    for value, spec in zip(results, specs, strict=True):
+        found = _spec_of(value, spec)
+        fits = value.dims is None or (
+            found.ndim == spec.ndim
+            and all(a in (-1, b) for a, b in zip(found.shape, spec.shape, strict=True))
+        )
+        if not fits or found.dtype != spec.dtype:
+            raise ConversionError(f"the ONNX form gives {found}, but the operator gives {spec}")
+        value.dims = spec.shape

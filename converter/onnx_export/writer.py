@@ -1,0 +1,145 @@
+"""From the nodes that the outputs need to an `onnx.ModelProto`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from opulate.converter.onnx_export.graph import OnnxGraph, OnnxNode
+from opulate.converter.onnx_export.inference import IR_VERSION, OPSET, element_type, make_node
+from opulate.converter.onnx_export.quantized import scale_and_zero
+from opulate.converter.onnx_export.value import Packed, Value
+from opulate.schema.dtypes import FLOAT32, Array
+from opulate.schema.errors import ConversionError
+
+_LARGEST_SHARED = 256
+_LARGEST_MODEL = 2**31 - 2**24
+
+
+def write_model(
+    graph: OnnxGraph, name: str, inputs: Mapping[str, Value], outputs: Mapping[str, Value]
+) -> onnx.ModelProto:
+    model = helper.make_model(
+        onnx.GraphProto(name=name or "model"),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="opulate",
+        producer_version=metadata.version("opulate"),
+    )
+    _Writer(model.graph).write(_live(graph.nodes, list(outputs.values())), inputs, outputs)
+    return model
+
+
+def _live(nodes: Sequence[OnnxNode], outputs: Sequence[Value]) -> list[OnnxNode]:
+    wanted: set[Value | None] = set(outputs)
+    live = []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            live.append(node)
+            wanted.update(node.inputs)
+    return live[::-1]
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+
+    def fresh(self, wish: str) -> str:
+        name = wish = wish.encode(errors="backslashreplace").decode()
+        while name in self._uses:
+            self._uses[wish] += 1
+            name = f"{wish}_{self._uses[wish]}"
+        self._uses[name] = 0
+        return name
+
+
+class _Writer:
+    def __init__(self, proto: onnx.GraphProto) -> None:
+        self.proto = proto
+        self.names: dict[Value, str] = {}
+        self.tensor_names, self.node_names = _Names(), _Names()
+        self.shared: dict[tuple[object, ...], str] = {}
+        self.stored_bytes = 0
+
+    def write(
+        self, nodes: Sequence[OnnxNode], inputs: Mapping[str, Value], outputs: Mapping[str, Value]
+    ) -> None:
+        for key, value in inputs.items():
+            self.names[value] = self.tensor_names.fresh(key)
+            self.proto.input.append(_declared(self.names[value], value))
+        copies = {}
+        for key, value in outputs.items():
+            name = key if inputs.get(key) is value else self.tensor_names.fresh(key)
+            if value.data is None:
+                self.names.setdefault(value, name)
+            if self.names.get(value) != name:
+                copies[name] = value
+            self.proto.output.append(_declared(name, value))
+        for op, operands, results, attrs, origin in nodes:
+            read = [self._name_of(x, origin) if x else "" for x in operands]
+            for y in results:
+                if y not in self.names:
+                    self.names[y] = self.tensor_names.fresh(y.label or f"{origin}/{op}")
+            self._add(op, read, [self.names[y] for y in results], attrs, origin)
+        for name, value in copies.items():
+            self._add("Identity", [self._name_of(value, name)], [name], {}, name)
+
+    def _add(
+        self, op: str, inputs: list[str], outputs: list[str], attrs: Mapping[str, Any], origin: str
+    ) -> None:
+        name = self.node_names.fresh(f"{origin}/{op}")
+        self.proto.node.append(make_node(op, inputs, outputs, attrs, name))
+
+    def _name_of(self, x: Value, origin: str) -> str:
+        if x not in self.names:
+            if x.data is None:
+                raise ConversionError(f"the exporter of {origin!r} used a value of another graph")
+            label = x.label or f"{origin}/constant"
+            self.names[x] = (
+                self._unpack(x.packed, label) if x.packed else self._store(x.data, label)
+            )
+        return self.names[x]
+
+    def _store(self, data: Array, label: str) -> str:
+        key = (data.dtype, data.shape, data.tobytes()) if data.nbytes <= _LARGEST_SHARED else ()
+        if key in self.shared:
+            return self.shared[key]
+        self.stored_bytes += data.nbytes
+        if self.stored_bytes > _LARGEST_MODEL:
+            raise ConversionError("the weights pass the 2 GiB that one ONNX file can hold")
+        name = self.tensor_names.fresh(label)
+        self.proto.initializer.append(numpy_helper.from_array(np.asarray(data, order="C"), name))
+        if key:
+            self.shared[key] = name
+        return name
+
+    def _unpack(self, packed: Packed, label: str) -> str:
+        """Nodes that restore a constant: runtimes fuse the QDQ form, and fold the other on load."""
+        stored, quant, is_qdq = packed
+        steps: list[tuple[str, list[Array], dict[str, int]]]
+        if quant and is_qdq:
+            axis = {} if quant.axis is None else {"axis": quant.axis}
+            steps = [("DequantizeLinear", scale_and_zero(quant, stored.dtype), axis)]
+        else:
+            steps = [("Cast", [], {"to": element_type(FLOAT32)})]
+            for op, operand in [("Sub", quant.zero_point), ("Mul", quant.scale)] if quant else ():
+                if quant and (op == "Mul" or operand.any()):
+                    steps.append((op, [quant.aligned(operand, stored.ndim).astype(FLOAT32)], {}))
+        name = self._store(stored, label)
+        for op, operands, attrs in steps:
+            inputs = [name, *(self._store(x, f"{label}/constant") for x in operands)]
+            name = self.tensor_names.fresh(f"{label}/{op}")
+            self._add(op, inputs, [name], attrs, label)
+        return name
+
+
+def _declared(name: str, value: Value) -> onnx.ValueInfoProto:
+    if value.dims is None:
+        raise ConversionError(f"ONNX needs the rank of {name!r}, which depends on the input values")
+    dims = [f"{name}_dim{axis}" if extent < 0 else extent for axis, extent in enumerate(value.dims)]
+    return helper.make_tensor_value_info(name, element_type(value.dtype), dims)
