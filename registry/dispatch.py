@@ -50,7 +50,9 @@ def find_kernel(
 
 def supersedes(kernel: Entry[Kernel] | None, shortcut: Entry[Any]) -> bool:
     """Whether `kernel` replaced the one that `shortcut` was written to agree with."""
-    return kernel is not None and kernel.overrides and kernel.serial > shortcut.serial
+    if kernel is None or kernel.serial < shortcut.serial:
+        return False
+    return kernel.overrides or (shortcut.owner == BUILT_IN and kernel.owner != BUILT_IN)
 
 
 def check_input_count(params: OpParameter, count: int) -> None:

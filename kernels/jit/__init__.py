@@ -1,0 +1,6 @@
+"""The `jit` provider: kernels generated for this CPU, registered as any plugin's would be.
+
+llvmlite is imported when the first kernel is needed.
+"""
+
+from opulate.kernels.jit.steps import conv, elementwise, layout, matmul, pool, resize, rows  # noqa: F401

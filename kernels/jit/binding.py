@@ -68,6 +68,10 @@ class FormulaBinding(Binding):
                 lined_up = self.read(array, reshaped(term.shape))
                 self.operands.append(np.broadcast_to(lined_up, formula.shape))
 
+    @property
+    def scratch_by_thread(self) -> Array:
+        return self.scratch.reshape(self.formula.sites[0].plan.threads, -1)
+
     def finish(self, arrange: Arrange) -> tuple[Finish, Arguments]:
         """The formula, for a kernel that walks its result as `arrange` views it."""
         operands = [self.read(operand, arrange) for operand in self.operands]

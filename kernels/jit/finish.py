@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from opulate.kernels.jit.access import Access
+from opulate.kernels.jit.access import Access, Arguments
 from opulate.kernels.jit.ir import Function, Operand, Value
 from opulate.kernels.jit.operations import OPERATIONS, cycles_of
+from opulate.schema.dtypes import Array
 
 
 class Apply(NamedTuple):
@@ -35,6 +36,12 @@ class Finish:
     def at(self, f: Function, row: Operand, pixel: Operand = 0) -> Cursor:
         arrays = [term for term in (*self.terms, self.output) if isinstance(term, Access)]
         return Cursor(self, {access: access.at(f, row, pixel) for access in arrays})
+
+
+def plain_finish(output: Array) -> tuple[Finish, Arguments]:
+    """Stores a kernel's result as it is."""
+    arguments: Arguments = {}
+    return Finish((), 0, Access.of("out", output, arguments)), arguments
 
 
 @dataclass(frozen=True)

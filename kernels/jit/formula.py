@@ -53,6 +53,13 @@ class Expression:
     def reciprocal(self) -> Expression:
         return self.formula.expression(1.0) / self
 
+    def square(self) -> Expression:
+        return self * self
+
+    def dequantized(self, spec: TensorSpec, count: int = 1) -> Expression:
+        """The numbers that this stands for, if it is the sum of `count` that `spec` stores."""
+        return (self - count * spec.quant.zero_point) * spec.quant.scale if spec.quant else self
+
     def clip(self, low: Array | float, high: Array | float) -> Expression:
         """NaN stays NaN."""
         raised = self if np.all(low == -np.inf) else self.apply("at_least", low)
@@ -90,7 +97,8 @@ class Formula:
         if isinstance(factor, Expression):
             return factor
         if isinstance(factor, np.ndarray):
-            return self.add(Operand(np.asarray(factor, FLOAT32, order="C"), factor.shape))
+            shape = factor.shape if factor.size > 1 else ()
+            return self.add(Operand(np.asarray(factor, FLOAT32, order="C"), shape))
         return self.add(float(factor))
 
     def read(self, spec: TensorSpec, shape: Shape | None = None) -> Expression:
@@ -115,7 +123,7 @@ class Formula:
             return self.read(spec, shape)
         if spec.value is not None:
             return self.real(TensorSpec.of(spec.quant.dequantize(spec.value)), shape)
-        return (self.read(spec, shape) - spec.quant.zero_point) * spec.quant.scale
+        return self.read(spec, shape).dequantized(spec)
 
     def define(self, spec: TensorSpec, real: Expression) -> None:
         """Say that `spec` stands for `real`, quantising if it must."""

@@ -8,7 +8,7 @@ bordered image, with no im2col and no edge tests.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,7 +67,7 @@ class GemmKernel:
     def _gather_words(self, f: Function, rows: Sequence[Value]) -> list[Value]:
         """Join each row's taps in this thread's scratch, in the form that the product takes."""
         size, pitch = self.product.operand_bytes, f.integer("scratch.row")
-        scratch = f.pointer("scratch") + f.thread * pitch * self.rows
+        scratch = f.pointer("scratch") + f.thread * f.integer("scratch.thread")
         packed = [scratch + pitch * i for i in range(self.rows)]
         run, lanes = f.integer("run"), _WORD * f.lanes // size
         with f.loop(0, f.integer("tap_count")) as tap:
@@ -181,25 +181,36 @@ class Right:
     """What the sums start from: (1 or batches, padded columns)."""
 
 
-def pack(weights: Array, bias: Array | None, product: Product) -> Right:
-    """Lay out `weights` (batches, depth, columns) in the order in which the kernel reads them."""
-    batches, depth, columns = weights.shape
+def padded_columns(columns: int, product: Product) -> int:
+    width = panel_vectors(columns, product) * current_target().lanes
+    return math.ceil(columns / width) * width
+
+
+def pack(
+    weights: Array,
+    initial: Array,
+    product: Product,
+    transform: Callable[[Array], Array] = np.asarray,
+) -> Right:
+    """Lay out `weights` (batches, depth, columns) in the order in which the kernel reads them.
+
+    `initial` is (batches, columns). `transform` makes the batches, a few columns at a time.
+    """
+    (batches, columns), depth = initial.shape, weights.shape[1]
     vectors = panel_vectors(columns, product)
     width, group = vectors * current_target().lanes, _WORD // product.operand_bytes
     panels, words = math.ceil(columns / width), math.ceil(depth / group)
     packed = aligned_zeros((batches, panels, words, width, group), product.weight_dtype)
     for panel in range(panels):
+        block = transform(weights[..., panel * width : (panel + 1) * width])
         for member in range(group):
-            source = weights[:, member::group, panel * width : (panel + 1) * width]
+            source = block[:, member::group]
             packed[:, panel, : source.shape[1], : source.shape[2], member] = source
-    initial = aligned_zeros(
-        (batches, panels * width), np.int32 if product.is_integer else np.float32
-    )
-    if bias is not None:
-        initial[:, :columns] = bias
+    sums = aligned_zeros((batches, panels * width), np.int32 if product.is_integer else np.float32)
+    sums[:, :columns] = initial
     starts = offsets((batches,), (packed[0].nbytes,))
     return Right(
-        product, columns, vectors, packed, starts, packed[0, 0].nbytes, width * _WORD, initial
+        product, columns, vectors, packed, starts, packed[0, 0].nbytes, width * _WORD, sums
     )
 
 
@@ -248,9 +259,12 @@ def _scratch_row(depth: int, product: Product) -> int:
 
 
 def gemm_task(
-    left: Left, right: Right, finish: Finish, arguments: Arguments, scratch: Array
+    left: Left, right: Right, finish: Finish, arguments: Arguments, scratch: Array | None = None
 ) -> Task:
-    """`finish` and its `arguments` see the result as (batches and rows..., 1, columns)."""
+    """`finish` and its `arguments` see the result as (batches and rows..., 1, columns).
+
+    Integer products need `scratch`, with a row for each thread.
+    """
     product, lanes = right.product, current_target().lanes
     batches, depth = len(right.batches), len(left.taps) * left.run
     height, width = len(left.rows) // batches, right.vectors * lanes
@@ -272,7 +286,8 @@ def gemm_task(
         "height": height,
         "columns": right.columns,
         "block": width * max(1, _BLOCK_BYTES // (words * width * _WORD)),
-        "scratch": scratch,
+        "scratch": 0 if scratch is None else scratch,
+        "scratch.thread": 0 if scratch is None else scratch.shape[1],
         "scratch.row": _scratch_row(depth, product),
         "scratch.used": words * _WORD,
     }

@@ -116,6 +116,8 @@ def copy_task(source: Array, target: Array) -> Task:
     """Copy between views of the same shape and type, whose elements are of one or four bytes."""
     word = np.float32 if source.itemsize == 4 else np.uint8  # moved, never computed with
     source, target = merged_axes([source.view(word), target.view(word)])
+    if source.strides[-1] == target.strides[-1] == 1 and source.shape[-1] % 4 == 0:
+        return copy_task(source.view(np.float32), target.view(np.float32))
     is_turned = source.strides[-1] > 4 and 4 in source.strides and target.strides[-1] == 4
     if word is np.float32 and is_turned:
         axis = source.strides.index(4)
@@ -125,6 +127,20 @@ def copy_task(source: Array, target: Array) -> Task:
         (Access.of("source", source, arguments),), 1, Access.of("out", target, arguments)
     )
     return map_task(source.shape, finish, arguments)
+
+
+def shuffle_task(source: Array, origins: Array, target: Array) -> Task:
+    """`target[:] = source[origins]` for flat arrays, in the longest runs that are all alike."""
+    breaks = np.flatnonzero(np.diff(origins) != 1) + 1
+    run = int(np.gcd.reduce(breaks, initial=len(origins)))
+    word = np.float32 if source.itemsize == 4 else np.uint8
+    table = origins[::run].astype(np.uint32) * source.itemsize
+    arguments: Arguments = {"source": source, "source.rows": table}
+    scattered = Access("source", np.dtype(word).name, True, False, "adjacent")
+    runs = target.view(word).reshape(-1, 1, run)
+    return map_task(
+        runs.shape, Finish((scattered,), 1, Access.of("out", runs, arguments)), arguments
+    )
 
 
 def _transpose_task(source: Array, target: Array) -> Task:

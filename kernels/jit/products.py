@@ -14,13 +14,17 @@ class Product:
     """Each 32-bit lane holds one float, two int16 or four int8. Integer sums are exact."""
 
     weight_dtype: Literal["float32", "int16", "int8"]
-    is_left_unsigned: bool = False
-    """VNNI multiplies unsigned by signed bytes, so the left operand is raised by 128."""
+    source_dtype: str = "float32"
+    """Of the left operand, as it is stored."""
+    left_offset: int = 0
+    """Added to the left operand, because VNNI takes its bytes unsigned, and sdot signed."""
 
     @classmethod
-    def for_integers(cls, fit_int8: bool) -> Product:
+    def for_integers(cls, source_dtype: str, *, fit_int8: bool) -> Product:
         dot = current_target().dot
-        return cls("int8", dot == "vnni") if fit_int8 and dot in ("vnni", "sdot") else cls("int16")
+        if not fit_int8 or dot not in ("vnni", "sdot"):
+            return cls("int16", source_dtype)
+        return cls("int8", source_dtype, 128 * ((dot == "vnni") - (source_dtype == "uint8")))
 
     @property
     def is_integer(self) -> bool:
@@ -42,10 +46,10 @@ class Product:
             return 1 if target.dot == "vnni" else 2
         return 1 if self.is_integer or target.has_fma else 2
 
-    def left_operand(self, int8: Value) -> Value:
+    def left_operand(self, stored: Value) -> Value:
         if self.weight_dtype == "int16":
-            return int8.convert(I16)
-        return int8 ^ -128 if self.is_left_unsigned else int8
+            return stored.convert(I16, unsigned=self.source_dtype == "uint8")
+        return stored ^ -128 if self.left_offset else stored
 
     def accumulate(self, total: Value, left: Value, right: Value) -> Value:
         if not self.is_integer:
@@ -65,11 +69,9 @@ class Product:
                     bits
                 ]
                 return total + f.call(f"llvm.x86.{name}", total.type, a, b)
-        products = a.convert(I32, unsigned=self.is_left_unsigned) * b.convert(I32)
-        group = 4 // self.operand_bytes
-        for member in range(group):
-            total += products.shuffle(range(member, products.type.lanes, group))
-        return total
+        products = a.convert(I32) * b.convert(I32)
+        even, odd = (products.shuffle(range(first, products.type.lanes, 2)) for first in (0, 1))
+        return total + even + odd
 
 
 FLOAT_PRODUCT = Product("float32")

@@ -92,7 +92,8 @@ class RowKernel:
     tail: int
     x: Access
     finish: Finish
-    epsilon: float
+    constant: float
+    """What softmax multiplies its input by, or what standardising adds to the variance."""
 
     def emit(self, f: Function) -> None:
         for line in self._lines(f):
@@ -114,14 +115,19 @@ class RowKernel:
 
     def _softmax(self, line: _Line) -> None:
         peak = line.fold("peak")
-        share = 1.0 / line.fold("sum", lambda x: vecmath.exp_of_negative(x - peak))
-        line.write_each(lambda x: vecmath.exp_of_negative(x - peak) * share)
+
+        def weight(x: Value) -> Value:
+            drop = x - peak
+            return vecmath.exp_of_negative(drop if self.constant == 1 else drop * self.constant)
+
+        share = 1.0 / line.fold("sum", weight)
+        line.write_each(lambda x: weight(x) * share)
 
     def _standardize(self, line: _Line) -> None:
         count = line.f.integer("length").convert("float")
         mean = line.fold("sum") / count
         variance = line.fold("sum", lambda x: (x - mean) * (x - mean)) / count
-        factor = 1.0 / (variance + self.epsilon).intrinsic("sqrt")
+        factor = 1.0 / (variance + self.constant).intrinsic("sqrt")
         line.write_each(lambda x: (x - mean) * factor)
 
 
@@ -131,14 +137,14 @@ def along_lanes(view: Array) -> Array:
 
 
 def row_task(
-    statistic: Statistic, x: Array, finish: Finish, arguments: Arguments, epsilon: float = 0.0
+    statistic: Statistic, x: Array, finish: Finish, arguments: Arguments, constant: float = 0.0
 ) -> Task:
     """`finish` sees the result as `along_lanes` views it."""
     lanes, rows, (length, columns) = current_target().lanes, math.prod(x.shape[:-2]), x.shape[-2:]
     arguments = arguments | {"length": length, "step": x.strides[-2]}
     walked = along_lanes(x)
     access = Access.of("x", walked[..., :1, :], arguments)
-    kernel = RowKernel(statistic, columns == 1, walked.shape[-1] % lanes, access, finish, epsilon)
+    kernel = RowKernel(statistic, columns == 1, walked.shape[-1] % lanes, access, finish, constant)
     effort = {"softmax": 20, "standardize": 6}.get(statistic, 2)
     cycles = effort * x.size // lanes + 30 * rows
     return Task(kernel, arguments, window_of((rows, columns), (1, lanes)), cycles)

@@ -17,7 +17,7 @@ from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
 from opulate.schema.dtypes import Array
 
-MAX_WIDTH = 32
+WIDEST = 32
 """Of a window, whose rows are unrolled."""
 
 _MAX_STRIP = 8
@@ -86,11 +86,11 @@ class StencilKernel:
         return totals
 
 
-def pack_taps(weights: Array, bias: Array | None) -> Array:
+def pack_taps(weights: Array, bias: Array) -> Array:
     """For each vector of channels, the bias and then every tap of `weights` (channels, kh, kw)."""
     lanes, channels = current_target().lanes, len(weights)
     padded = np.zeros((math.ceil(channels / lanes) * lanes, 1 + weights[0].size), np.float32)
-    padded[:channels, 0] = 0 if bias is None else bias
+    padded[:channels, 0] = bias
     padded[:channels, 1:] = weights.reshape(channels, -1)
     packed = aligned_zeros((len(padded) // lanes, padded.shape[1], lanes), np.float32)
     packed[...] = padded.reshape(len(packed), lanes, -1).transpose(0, 2, 1)

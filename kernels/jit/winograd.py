@@ -7,22 +7,29 @@ Patches of (m + 2)² pixels go to a basis in which convolution is one product pe
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
+from opulate.kernels.jit import gemm
 from opulate.kernels.jit.access import Arguments, load_floats, offsets, vectors
-from opulate.kernels.jit.finish import Finish
+from opulate.kernels.jit.finish import Finish, plain_finish
 from opulate.kernels.jit.ir import FLOAT, Function, Value
+from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
-from opulate.schema.dtypes import Array
+from opulate.schema.dtypes import Array, Shape
 
 # With infinity, the points at which polynomials are evaluated. Those for m = 4 are exact in binary
 # and close to one in size, which rounds several times less than the customary ±1, ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
+
+_CYCLES_PER_WEIGHT = 4
+"""To bring a vector of weights from memory, which the transformed ones seldom leave."""
+_CYCLES_PER_POINT = 6
+"""To transform one vector, to or from a point."""
 
 
 @cache
@@ -40,13 +47,31 @@ def matrices(tile: int) -> tuple[Array, Array, Array]:
     return of_input, of_weights, of_output
 
 
-def transformed_weights(weights: Array, tile: int) -> Array:
-    """(out, 3, 3, in) as (points, in, out)."""
-    of_weights = matrices(tile)[1]
+def best_tile(output_shape: Shape, channels: int) -> int | None:
+    """The m that is expected to be quickest, or None if that is plain convolution."""
+    batch, height, width, filters = output_shape
+    lanes = current_target().lanes
+    inputs, outputs = math.ceil(channels / lanes), math.ceil(filters / lanes)
+
+    def cycles(tile: int | None) -> float:
+        if tile is None:
+            return 9 * channels * outputs * max(batch * height * width / 2, _CYCLES_PER_WEIGHT)
+        patches = batch * math.ceil(height / tile) * math.ceil(width / tile)
+        products = channels * outputs * (patches / 2 + _CYCLES_PER_WEIGHT)
+        return (tile + 2) ** 2 * (products + _CYCLES_PER_POINT * patches * (inputs + outputs))
+
+    return min((None, 2, 4), key=cycles)
+
+
+def pack(weights: Array, bias: Array, tile: int) -> gemm.Right:
+    """`weights` (out, 3, 3, in), as one matrix for each point."""
+    _, of_weights, of_output = matrices(tile)
     both_ways = np.kron(of_weights, of_weights).astype(np.float32)
-    taps = weights.transpose(1, 2, 3, 0).reshape(9, -1)
-    result: Array = (both_ways @ taps).reshape(-1, weights.shape[3], weights.shape[0])
-    return result
+    # The bias is the points that transform back to a constant.
+    ones = np.linalg.lstsq(of_output, np.ones(tile))[0]
+    initial = np.outer(np.kron(ones, ones), bias)
+    taps = weights.reshape(len(weights), 9, -1).transpose(1, 2, 0)
+    return gemm.pack(taps, initial, FLOAT_PRODUCT, lambda block: np.tensordot(both_ways, block, 1))
 
 
 def _combination(coefficients: Sequence[float], values: Sequence[Value]) -> Value:
@@ -141,7 +166,47 @@ class OutputKernel:
                             cursor.write(value, channel, valid)
 
 
-def input_task(x: Array, points: Array, tile: int) -> Task:
+@dataclass(frozen=True)
+class Layout:
+    """The points before and after the products, each (points, patches, channels) in scratch."""
+
+    tile: int
+    patches: int
+    channels: int
+    filters: int
+
+    def _plane(self, channels: int) -> int:
+        """An odd number of cache lines, so that a patch's points fall in different cache sets."""
+        return (math.ceil(4 * self.patches * channels / 64) | 1) * 64
+
+    @property
+    def scratch_bytes(self) -> int:
+        return (self.tile + 2) ** 2 * (self._plane(self.channels) + self._plane(self.filters))
+
+    def _points(self, scratch: Array, channels: int) -> Array:
+        planes = scratch.view(np.float32).reshape((self.tile + 2) ** 2, -1)
+        return planes[:, : self.patches * channels].reshape(-1, self.patches, channels, copy=False)
+
+    def phases(
+        self,
+        x: Array,
+        weights: gemm.Right,
+        size: tuple[int, int],
+        finish: Finish,
+        arguments: Arguments,
+        scratch: Array,
+    ) -> Iterator[list[Task]]:
+        """From the bordered `x` to images of `size`."""
+        middle = (self.tile + 2) ** 2 * self._plane(self.channels)
+        before = self._points(scratch[:middle], self.channels)
+        after = self._points(scratch[middle:], self.filters)
+        yield [_input_task(x, before, self.tile)]
+        store = plain_finish(after[..., None, :])
+        yield [gemm.gemm_task(gemm.Left.of(before), weights, *store)]
+        yield [_output_task(after, size, self.tile, finish, arguments)]
+
+
+def _input_task(x: Array, points: Array, tile: int) -> Task:
     """From the bordered image `x` to `points` (points, patches, channels)."""
     batch, height, width, channels = x.shape
     image, line, pixel, _ = x.strides
@@ -152,7 +217,7 @@ def input_task(x: Array, points: Array, tile: int) -> Task:
     return _task(InputKernel(tile, channels % current_target().lanes), arguments, points)
 
 
-def output_task(
+def _output_task(
     points: Array, size: tuple[int, int], tile: int, finish: Finish, arguments: Arguments
 ) -> Task:
     """From `points` (points, patches, channels) to images of `size`."""

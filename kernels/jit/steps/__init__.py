@@ -1,0 +1,1 @@
+"""Prepare steps: which generated kernels run each operator, and with what arguments."""

@@ -1,0 +1,75 @@
+"""Resizing images: each output pixel mixes the few input pixels that two tables name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opulate.kernels.jit.access import Arguments, load_floats, offsets, vectors
+from opulate.kernels.jit.finish import Finish
+from opulate.kernels.jit.ir import FLOAT, Function, Value
+from opulate.kernels.jit.target import current_target
+from opulate.kernels.jit.task import Task, window_of
+from opulate.kernels.resize import Taps
+from opulate.schema.dtypes import Array
+
+
+@dataclass(frozen=True)
+class ResampleKernel:
+    taps: int
+    """Along each axis. A single one is copied, not weighted."""
+    dtype: str
+    tail: int
+    finish: Finish
+
+    def emit(self, f: Function) -> None:
+        itemsize = np.dtype(self.dtype).itemsize
+        with f.loop(*f.bounds(0)) as row:
+            lines, line_weights = self._taps(f, "rows", row)
+            lines = [f.pointer("x") + offset for offset in lines]
+            with f.loop(*f.bounds(1)) as pixel:
+                shifts, weights = self._taps(f, "pixels", pixel)
+                cursor = self.finish.at(f, row, pixel)
+                for channel, valid in vectors(f, *f.bounds(2), self.tail):
+                    starts = [shift + channel * itemsize for shift in shifts]
+                    along = [
+                        _mix([load_floats(line + at, self.dtype, valid) for at in starts], weights)
+                        for line in lines
+                    ]
+                    cursor.write(_mix(along, line_weights), channel, valid)
+
+    def _taps(self, f: Function, axis: str, index: Value) -> tuple[list[Value], list[Value]]:
+        entries = [index * self.taps + tap for tap in range(self.taps)]
+        weights = [(f.pointer(f"{axis}.weights") + entry * 4).load(FLOAT) for entry in entries]
+        return [f.pointer(axis)[entry] for entry in entries], [w.splat(f.lanes) for w in weights]
+
+
+def _mix(values: Sequence[Value], weights: Sequence[Value]) -> Value:
+    total = values[0] * weights[0] if len(values) > 1 else values[0]
+    for value, weight in zip(values[1:], weights[1:], strict=True):
+        total = value.fma(weight, total)
+    return total
+
+
+def resample_task(x: Array, rows: Taps, pixels: Taps, finish: Finish, arguments: Arguments) -> Task:
+    """`x` is (batch, height, width, adjacent channels)."""
+    batch, _, _, channels = x.shape
+    lanes, taps = current_target().lanes, len(rows.indices)
+    lines = offsets(x.shape[:2], x.strides[:2]).reshape(batch, -1)[:, rows.indices.T]
+    arguments = arguments | {
+        "x": x,
+        "rows": np.ascontiguousarray(lines),
+        "rows.weights": np.ascontiguousarray(np.tile(rows.weights.T, (batch, 1)), np.float32),
+        "pixels": np.ascontiguousarray(pixels.indices.T * x.strides[2], np.uint32),
+        "pixels.weights": np.ascontiguousarray(pixels.weights.T, np.float32),
+    }
+    shape = lines.size // taps, pixels.indices.shape[1], channels
+    return Task(
+        ResampleKernel(taps, x.dtype.name, channels % lanes, finish),
+        arguments,
+        window_of(shape, (1, 1, lanes)),
+        cycles=shape[0] * shape[1] * math.ceil(channels / lanes) * (taps**2 + finish.cycles),
+    )

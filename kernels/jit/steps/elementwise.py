@@ -1,0 +1,22 @@
+"""Element-wise operators that no other kernel has taken in."""
+
+from __future__ import annotations
+
+from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
+from opulate.kernels.jit.formula import Formula
+from opulate.kernels.jit.lowering import LOWERINGS, append_site, with_readers
+from opulate.kernels.jit.mapping import map_task, merged_axes
+from opulate.kernels.jit.provider import compiled
+from opulate.registry import OpParameter, Site, Step
+
+
+@compiled(*LOWERINGS)
+def prepare_elementwise(params: OpParameter, site: Site) -> Step:
+    formula = Formula(site)
+    append_site(formula, site)
+    return formula_step(with_readers(formula), [], _phases)
+
+
+def _phases(binding: FormulaBinding) -> Phases:
+    output, *operands = merged_axes([binding.outputs[0], *binding.operands])
+    yield [map_task(output.shape, *binding.finish_on(output, operands))]

@@ -1,0 +1,58 @@
+"""Maximum and average pooling."""
+
+from __future__ import annotations
+
+import math
+
+from opulate.kernels.fused import activation_bounds
+from opulate.kernels.jit import rowwise, stencil
+from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, reshaped
+from opulate.kernels.jit.fill import fill_border_tasks
+from opulate.kernels.jit.formula import Formula, require_numbers
+from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.provider import compiled
+from opulate.kernels.jit.steps.conv import checked_border
+from opulate.kernels.pool import (
+    AvgPoolParameter,
+    MaxPoolParameter,
+    PoolParameter,
+    below_all,
+    divisors,
+)
+from opulate.kernels.sliding import Sliding
+from opulate.registry import Decline, Site, Step
+
+
+@compiled(MaxPoolParameter, AvgPoolParameter)
+def prepare_pool(params: PoolParameter, site: Site) -> Step:
+    (x,) = site.inputs
+    require_numbers(x)
+    sliding, is_max = params.sliding(x.shape), isinstance(params, MaxPoolParameter)
+    border = checked_border(x, sliding)
+    is_global = sliding.kernel == sliding.input_size and not any(border)
+    if not is_global and sliding.kernel[1] > stencil.WIDEST:
+        raise Decline("its window is very wide")
+    zero = int(x.quant.zero_point[0]) if x.quant else 0
+
+    def phases(binding: FormulaBinding) -> Phases:
+        if is_global:
+            pixels = binding.read(binding.inputs[0], reshaped((x.shape[0], -1, x.shape[3])))
+            finish = binding.finish(lambda y: rowwise.along_lanes(y[:, 0]))
+            yield [rowwise.row_task("max" if is_max else "sum", pixels, *finish)]
+            return
+        padding = below_all(sliding, x.dtype) if is_max else zero
+        yield fill_border_tasks(binding.inputs[0], border, padding)
+        patches, finish = sliding.patches(binding.inputs[0]), binding.finish(lambda y: y)
+        yield [stencil.stencil_task("max" if is_max else "sum", patches, None, *finish)]
+
+    return formula_step(_formula(params, site, sliding), [x], phases, border=border)
+
+
+def _formula(params: PoolParameter, site: Site, sliding: Sliding) -> Formula:
+    formula, is_max = Formula(site), isinstance(params, MaxPoolParameter)
+    real = formula.own.dequantized(site.inputs[0], 1 if is_max else math.prod(sliding.kernel))
+    if not is_max:
+        counts = divisors(sliding)
+        real /= counts[0, 0] if counts.min() == counts.max() else counts
+    formula.define(site.outputs[0], real.clip(*activation_bounds(params.activation_type)))
+    return with_readers(formula)

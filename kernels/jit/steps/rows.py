@@ -1,0 +1,80 @@
+"""Softmax, layer normalisation and reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, reshaped
+from opulate.kernels.jit.formula import Expression, Formula, require_numbers
+from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.provider import compiled
+from opulate.kernels.jit.rowwise import Statistic, along_lanes, row_task
+from opulate.kernels.norm import LayerNormParameter
+from opulate.kernels.reduce import ReduceParameter
+from opulate.kernels.softmax import SoftmaxParameter
+from opulate.registry import Decline, Site, Step
+from opulate.schema.dtypes import Array
+
+_FOLDS: dict[str, Statistic] = {
+    "ReduceMean": "sum",
+    "ReduceSum": "sum",
+    "ReduceMax": "max",
+    "ReduceMin": "min",
+}
+
+
+@compiled(SoftmaxParameter)
+def prepare_softmax(params: SoftmaxParameter, site: Site) -> Step:
+    x, formula = site.inputs[0], Formula(site)
+    # The zero point drops out, with the maximum.
+    gain = float(x.quant.scale[0]) if x.quant else 1.0
+    return _step("softmax", formula.own, [params.along % x.ndim], gain)
+
+
+@compiled(LayerNormParameter)
+def prepare_layer_norm(params: LayerNormParameter, site: Site) -> Step:
+    (x, *weights), formula = site.inputs, Formula(site)
+    if len(site.outputs) > 1 or x.quant:
+        raise Decline("it is quantised, or gives its mean and variance too")
+    real = formula.own
+    for weight, operation in zip(weights, ("multiply", "add"), strict=False):
+        real = real.apply(
+            operation, formula.real(weight, params.weight_shape(x.shape, weight.shape))
+        )
+    return _step(
+        "standardize", real, range(params.begin_norm_axis % x.ndim, x.ndim), params.epsilon
+    )
+
+
+@compiled(ReduceParameter)
+def prepare_reduce(params: ReduceParameter, site: Site) -> Step:
+    x, axes = site.inputs[0], params.reduced_axes(site.inputs[0].ndim, *site.inputs[1:])
+    if params.mode not in _FOLDS:
+        raise Decline(f"it has no vector form of {params.mode}")
+    if not axes or len(axes) != axes[-1] - axes[0] + 1:
+        raise Decline("the axes are not next to each other")
+    statistic, count = _FOLDS[params.mode], x.size // site.outputs[0].size
+    real = Formula(site).own.dequantized(x, count if statistic == "sum" else 1)
+    if params.mode == "ReduceMean":
+        real /= count
+    return _step(statistic, real if params.factor == 1 else real * params.factor, axes)
+
+
+def _step(statistic: Statistic, real: Expression, axes: Sequence[int], constant: float = 0) -> Step:
+    """`real` is the node's result, in terms of the statistic over the adjacent `axes`."""
+    formula = real.formula
+    x = formula.sites[0].inputs[0]
+    require_numbers(x)
+    formula.define(formula.output, real)
+    rows, columns = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
+    as_lines = reshaped((rows, -1, columns))
+
+    def like_lines(result: Array) -> Array:
+        return along_lanes(as_lines(result))
+
+    def phases(binding: FormulaBinding) -> Phases:
+        lines = binding.read(binding.inputs[0], as_lines)
+        yield [row_task(statistic, lines, *binding.finish(like_lines), constant)]
+
+    return formula_step(with_readers(formula), [x], phases)

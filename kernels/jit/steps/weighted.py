@@ -1,0 +1,105 @@
+"""What convolutions and matrix products share: constant weights, a bias, and a scaled result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import numpy as np
+
+from opulate.kernels import integer
+from opulate.kernels.checks import FusedActivation
+from opulate.kernels.fused import activation_bounds
+from opulate.kernels.jit.formula import Formula, require_numbers
+from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
+from opulate.kernels.jit.target import current_target
+from opulate.registry import Decline, Site
+from opulate.schema.dtypes import FLOAT32, Array
+
+T = TypeVar("T")
+
+
+class Weighted:
+    """A node whose inputs are x, a constant weight, and perhaps a constant bias.
+
+    `as_filters` arranges the weight with one filter for each index of its first axis.
+    """
+
+    def __init__(
+        self, site: Site, activation: FusedActivation, as_filters: Callable[[Array], Array]
+    ) -> None:
+        self.site, self.activation, self.as_filters = site, activation, as_filters
+        self.x, self.weight, *bias = site.inputs
+        require_numbers(self.x, self.weight, *site.outputs)
+        if self.x.value is not None or any(spec.value is None for spec in site.inputs[1:]):
+            raise Decline("its weights are computed at run time")
+        if bool(self.x.quant) != bool(self.weight.quant) or site.is_quantized != bool(self.x.quant):
+            raise Decline("it multiplies quantised integers by floats")
+        self.bias: Array | None = bias[0].value if bias else None
+        self.product, self.rescale = FLOAT_PRODUCT, None
+        if site.is_quantized:
+            self.product, self.rescale = self.packed("scales", self._integer_arithmetic)
+
+    def _factor(self) -> integer.Factor:
+        summed = tuple(range(1, self.as_filters(self.weight.value).ndim))
+        return integer.factored(self.weight.value, self.weight, summed, self.as_filters)
+
+    def _integer_arithmetic(self) -> tuple[Product, integer.Rescale]:
+        assert self.x.quant
+        steps, scale, is_whole = self._factor()
+        if not is_whole:
+            raise Decline("its weight's scale varies within a filter")
+        unit = self.x.quant.scale[0] * scale.ravel()
+        rescale = integer.Rescale.at(self.site, unit, self.bias, self.activation)
+        reach = np.abs(steps).reshape(len(steps), -1).sum(1, np.float64).max() * (
+            255 + abs(self.padding)
+        )
+        bias = 0 if rescale.whole_bias is None else np.abs(rescale.whole_bias).max()
+        limits = np.iinfo(self.x.dtype.name)
+        if (
+            reach + bias >= 2**31
+            or np.abs(steps).max() >= 2**15
+            or not limits.min <= self.padding <= limits.max
+        ):
+            raise Decline("its sums or zero points may not fit their integers")
+        fit_int8 = steps.min() >= -128 and steps.max() < 128
+        return Product.for_integers(self.x.dtype.name, fit_int8=fit_int8), rescale
+
+    @property
+    def padding(self) -> int:
+        """What stands for zero in x."""
+        return int(self.x.quant.zero_point[0]) if self.x.quant else 0
+
+    def filters(self) -> Array:
+        """Reals, or whole numbers from which the zero point is gone."""
+        return self._factor().steps if self.rescale else self.as_filters(self.weight.value)
+
+    def initial(self, filters: Array, offset: int = 0) -> Array:
+        """What each sum starts from, when `filters` meet an x that is raised by `offset`."""
+        bias = self.rescale.whole_bias if self.rescale else self.bias
+        start = np.zeros(len(filters)) + (0 if bias is None else bias.ravel())
+        if not self.rescale:
+            return start.astype(FLOAT32)
+        start -= (self.padding + offset) * filters.reshape(len(filters), -1).sum(1, np.float64)
+        return start.astype(np.int64).astype(np.int32)  # if this wraps, the sum wraps back
+
+    def packed(self, layout: Hashable, pack: Callable[[], T]) -> T:
+        """`pack()`, shared by the plans that agree on `layout`."""
+        types = [(spec.dtype, spec.quant) for spec in (*self.site.inputs, *self.site.outputs)]
+        key = layout, self.site.params, current_target(), id(self.bias), *types
+        # The bias is kept with the result, so that its id stays its own.
+        return self.site.packed(self.weight.value, key, lambda: (pack(), self.bias))[0]
+
+    def formula(self) -> Formula:
+        formula, y = Formula(self.site), self.site.outputs[0]
+        result = formula.own
+        if self.rescale:
+            result *= self.rescale.multiplier
+            if self.rescale.real_bias is not None:
+                result += self.rescale.real_bias
+        if y.quant and self.rescale:
+            formula.define_steps(y, result, integer.quantized_bounds(self.activation, y))
+        else:
+            formula.define(y, result.clip(*activation_bounds(self.activation)))
+        return with_readers(formula)
