@@ -1,0 +1,122 @@
+"""The boundary of a converted ONNX model: its inputs, its outputs and its refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from opulate.converter import control_flow
+from opulate.converter.onnx_import import protos, quantization
+from opulate.converter.onnx_import.values import TAPE, Tape, Value
+from opulate.converter.onnx_import.walker import OLDEST_OPSET, Scope, Walker, opsets_of
+from opulate.graph import Model, Tensor
+from opulate.registry.plugins import discover
+from opulate.schema.dtypes import FLOAT32, Shape
+from opulate.schema.errors import ConversionError, InputError, printable
+
+
+def import_model(
+    data: bytes, folder: Path | None, input_shapes: Mapping[str, Shape], allow_custom: bool
+) -> Model:
+    discover()
+    source = protos.parse_model(data)
+    opsets = opsets_of(source.opset_import)
+    _check_opset(opsets)
+    walker = Walker(source, protos.Reader(folder), allow_custom)
+    tape = Tape()
+    with tape.recording() as steps, np.errstate(all="ignore"):
+        inputs = tape.inputs = _inputs(source.graph, input_shapes, walker)
+        results = walker.graph(source.graph, Scope(opsets), *inputs)
+        outputs = _outputs(source.graph, results, inputs, walker)
+        steps[:0] = [step for value in inputs for step in quantization.decoded_input(value)]
+    if walker.failures:
+        count = len(walker.failures)
+        lines = [f"\n  {place}: {reason}" for place, reason in walker.failures.items()]
+        raise ConversionError(
+            f"{count} {'part' if count == 1 else 'parts'} of the model cannot be converted:"
+            + "".join(lines)
+        )
+    main = control_flow.Block([value.coded or value.tensor for value in inputs], steps, outputs)
+    model = control_flow.lower(main, source.graph.name)
+    for tensor in model.tensors:
+        if tensor.dtype == FLOAT32:
+            tensor.quant = ()  # they only marked what could be computed in integers
+    return model
+
+
+def _check_opset(opsets: Mapping[str, int]) -> None:
+    version, newest = opsets.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if not opsets or version < OLDEST_OPSET:
+        raise ConversionError(
+            f"expected opset {OLDEST_OPSET} or later, found {version if opsets else 'none'}; "
+            "onnx.version_converter can upgrade the model"
+        )
+    if version > newest:
+        raise ConversionError(
+            f"the model uses opset {version}, but onnx {onnx.__version__} knows only up to "
+            f"{newest}; upgrade that package"
+        )
+
+
+def _inputs(graph: onnx.GraphProto, shapes: Mapping[str, Shape], walker: Walker) -> list[Value]:
+    """Old files list their weights among the inputs, and those stay weights."""
+    weights = {tensor.name for tensor in graph.initializer}
+    weights.update(tensor.values.name for tensor in graph.sparse_initializer)
+    declared = [entry for entry in graph.input if entry.name not in weights]
+    names = [entry.name for entry in declared]
+    if unknown := shapes.keys() - set(names):
+        listed = ", ".join(map(repr, names))
+        raise InputError(f"the model has no input {min(unknown)!r}; it has {listed}")
+    inputs = []
+    for entry in declared:
+        try:
+            value = _input(entry, shapes.get(entry.name))
+        except ConversionError as error:
+            walker.failures[f"input {entry.name!r}"] = str(error)
+            value = Value(FLOAT32, None)
+            walker.stand_ins.add(value)
+        inputs.append(value)
+    return inputs
+
+
+def _input(entry: onnx.ValueInfoProto, given: Sequence[int] | None) -> Value:
+    value = protos.value_of_type(entry.type)
+    if given is not None:
+        if value.shape is not None and len(given) != value.rank:
+            raise InputError(
+                f"input {entry.name!r} has the shape {list(value.shape)}, "
+                f"so it cannot take {list(given)}"
+            )
+        value = Value(value.dtype, given)
+    if value.shape is None:
+        raise ConversionError("it has no declared shape; give one in the input shapes")
+    value.name = entry.name
+    value.tensor.name = entry.name
+    return value
+
+
+def _outputs(
+    graph: onnx.GraphProto, results: Sequence[object], inputs: Sequence[Value], walker: Walker
+) -> list[Tensor]:
+    """A tensor of its own for each output, even one that repeats an input or another output."""
+    taken = {value.coded or value.tensor for value in inputs}
+    outputs = []
+    for entry, value in zip(graph.output, results, strict=True):
+        try:
+            if not isinstance(value, Value):
+                raise ConversionError("it is not a tensor")
+            tensor = value.coded or value.tensor
+        except ConversionError as error:
+            walker.failures[f"output {printable(entry.name)!r}"] = str(error)
+            continue
+        if tensor in taken or tensor.is_constant:
+            source = tensor
+            tensor = Tensor(entry.name, source.shape, source.dtype, quant=source.quant)
+            TAPE.get().steps += control_flow.identity(source, tensor)
+        tensor.name = entry.name
+        taken.add(tensor)
+        outputs.append(tensor)
+    return outputs

@@ -1,0 +1,371 @@
+"""Going through an ONNX graph's nodes, and noting each one that cannot be converted."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+
+from opulate.converter.onnx_import import protos
+from opulate.converter.onnx_import.table import IMPORTERS, OnnxNode, domain_key
+from opulate.converter.onnx_import.values import TAPE, Undetermined, Value, record
+from opulate.graph import Node
+from opulate.registry.table import BUILT_IN
+from opulate.schema.dtypes import FLOAT32
+from opulate.schema.errors import ConversionError, LimitError, OpulateError, printable
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+"""The importers were written against the operators' definitions up to this version."""
+
+_MOST_NODES = 1_000_000  # functions that call each other can multiply without bound
+_MOST_DEPTH = 48
+
+
+class TooLarge(LimitError):
+    """Ends the whole conversion, not just one node's."""
+
+
+class NoImporter(ConversionError):
+    """A refusal that holds whatever the node's inputs are."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the names in a graph or in a function's body mean."""
+
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Any] = field(default_factory=ChainMap)
+    types: ChainMap[str, onnx.TypeProto] = field(default_factory=ChainMap)
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    path: str = ""
+    depth: int = 0
+    is_standard: bool = False
+    """Whether this is ONNX's own definition of an operator, whose nodes the user never wrote."""
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_key(entry.domain): entry.version for entry in imports}
+
+
+class Walker:
+    """Lowers nodes onto the current tape. After a failure it goes on with stand-ins."""
+
+    def __init__(self, model: onnx.ModelProto, reader: protos.Reader, allow_custom: bool) -> None:
+        self.reader, self.allow_custom = reader, allow_custom
+        self.functions = {(domain_key(f.domain), f.name, f.overload): f for f in model.functions}
+        self.failures: dict[str, str] = {}
+        self.stand_ins: set[Value] = set()
+        """Values that follow from a failure, so that a fault of theirs may be no real one."""
+        self.visited = 0
+
+    def graph(self, graph: onnx.GraphProto, outer: Scope, *inputs: Any) -> list[Any]:
+        """The outputs of `graph`, given its inputs that have no initializer."""
+        declared = {v.name: v.type for v in (*graph.value_info, *graph.output)}
+        scope = replace(
+            outer,
+            values=outer.values.new_child(),
+            types=outer.types.new_child(declared),
+            depth=outer.depth + 1,
+        )
+        for tensor in (*graph.initializer, *graph.sparse_initializer):
+            value = self.reader.constant(tensor)
+            scope.values[value.name] = value
+        names = [entry.name for entry in graph.input]
+        if len(names) != len(inputs):
+            names = [name for name in names if name not in scope.values.maps[0]]
+        if len(names) != len(inputs):
+            raise ConversionError(f"its graph takes {len(names)} inputs, but gets {len(inputs)}")
+        scope.values.update(zip(names, inputs, strict=True))
+        self._run(graph.node, scope)
+        return [_look_up(entry.name, scope) for entry in graph.output]
+
+    def _run(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
+        self.visited += len(nodes)
+        if self.visited > _MOST_NODES or scope.depth > _MOST_DEPTH:
+            raise TooLarge(
+                f"its functions and graphs nest over {_MOST_DEPTH} deep, "
+                f"or expand to over {_MOST_NODES:,} nodes"
+            )
+        tape = TAPE.get()
+        outer_label = tape.label
+        for position, node in _in_order(nodes):
+            name = scope.path + (node.name or f"{node.op_type}_{position}")
+            tape.label = outer_label if scope.is_standard else name
+            self._visit(node, name, scope)
+        tape.label = outer_label
+
+    def _visit(self, node: onnx.NodeProto, name: str, scope: Scope) -> None:
+        steps = TAPE.get().steps
+        first_step, failure_count = len(steps), len(self.failures)
+        inputs: list[Any] = []
+        try:
+            inputs = [_look_up(key, scope) if key else None for key in node.input]
+            while inputs and inputs[-1] is None:
+                inputs.pop()
+            results = self._lower(node, name, inputs, scope)
+            if any(node.output[len(results) :]):
+                raise ConversionError(f"output {len(results)} is not supported")
+        except TooLarge:
+            raise
+        except OpulateError as error:
+            if scope.is_standard:
+                error.locate(f"{node.op_type}, in the function that defines it")
+                raise
+            is_doubtful = any(v in self.stand_ins for v in inputs if isinstance(v, Value))
+            if not (is_doubtful and _may_follow(error)):
+                self.failures.setdefault(f"node {name!r} ({printable(node.op_type)})", str(error))
+            declared = self._declared(node, inputs, scope)
+            results = [value or Value(FLOAT32, None) for value in declared]
+            self.stand_ins.update(r for r, d in zip(results, declared, strict=True) if not d)
+        if len(self.failures) > failure_count or self.stand_ins:
+            self._spread_doubt(inputs, results, len(self.failures) > failure_count)
+
+        made = {tensor for step in steps[first_step:] for tensor in step.outputs}
+        for key, value in zip(node.output, results, strict=False):
+            scope.values[key] = value
+            if key and isinstance(value, Value) and not scope.is_standard:
+                value.name = value.name or scope.path + key
+                if value.data is None and made and value.tensor in made:
+                    value.tensor.name = scope.path + key
+
+    def _spread_doubt(self, inputs: list[Any], results: Sequence[Any], has_failed: bool) -> None:
+        if has_failed or any(v in self.stand_ins for v in inputs if isinstance(v, Value)):
+            self.stand_ins.update(v for v in results if isinstance(v, Value) and v.data is None)
+
+    def _lower(self, node: onnx.NodeProto, name: str, inputs: list[Any], scope: Scope) -> list[Any]:
+        domain = domain_key(node.domain)
+        schema = _schema_of(node, scope)
+        entry = IMPORTERS.get((domain, node.op_type))
+        function = self.functions.get((domain, node.op_type, node.overload))
+        is_too_new = domain == "" and schema is not None and schema.since_version > NEWEST_OPSET
+        if entry and (entry.owner != BUILT_IN or not (is_too_new or function)):
+            return self._import(entry.value, entry.owner, node, name, inputs, scope)
+        if function:
+            return self._call(function, node, inputs, replace(scope, path=f"{name}/"))
+        if schema and (body := _standard_body(schema, _resolved(node, scope), inputs, scope)):
+            return self._call(body, node, inputs, replace(scope, is_standard=True), schema)
+        if self.allow_custom and not scope.is_standard:
+            return self._custom(node, inputs, scope)
+        version = f"version {schema.since_version} of " if schema and is_too_new else ""
+        operator = printable(f"{domain}.{node.op_type}".lstrip("."))
+        raise NoImporter(f"there is no importer for {version}{operator}")
+
+    def _import(
+        self, importer: Any, owner: str, node: onnx.NodeProto, name: str, inputs: Any, scope: Scope
+    ) -> list[Any]:
+        context = OnnxNode(
+            node.op_type,
+            name,
+            scope.opsets.get(domain_key(node.domain), 1),
+            list(node.output),
+            lambda: self._declared(node, inputs, scope),
+        )
+        steps = TAPE.get().steps
+        first_step = len(steps)
+        try:
+            result = importer(context, inputs, self._attributes(node, scope))
+        except OpulateError:
+            raise
+        except Exception as error:
+            who = "it is malformed" if owner == BUILT_IN else f"plugin {owner!r} failed"
+            raise Malformed(f"{who}: {type(error).__name__}: {error}") from error
+        results = list(result) if type(result) in (list, tuple) else [result]
+        if owner != BUILT_IN:
+            if not all(isinstance(value, Value) for value in results):
+                raise ConversionError(f"expected values from plugin {owner!r}, found {result!r}")
+            custom = [s.op for s in steps[first_step:] if isinstance(s, Node) and "Custom:" in s.op]
+            if custom and not self.allow_custom:
+                raise NoImporter(f"plugin {owner!r} writes it as {custom[0]}, {_ASK}")
+            results = [_refined(*pair) for pair in zip(results, context.declared(), strict=False)]
+        return results
+
+    def _attributes(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:
+        return {
+            a.name: functools.partial(self.graph, a.g, _inside(scope, node, a))
+            if a.type == onnx.AttributeProto.GRAPH
+            else self.reader.attribute(a)
+            for a in _resolved(node, scope).attribute
+        }
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: list[Any],
+        outer: Scope,
+        schema: onnx.defs.OpSchema | None = None,
+    ) -> list[Any]:
+        attributes = {a.name: a for a in function.attribute_proto}
+        if schema:
+            defaults = {key: a.default_value for key, a in schema.attributes.items()}
+            attributes |= {key: default for key, default in defaults.items() if default.type}
+        attributes |= {a.name: a for a in _resolved(node, outer).attribute}
+        if len(inputs) > len(function.input):
+            raise ConversionError(f"expected {len(function.input)} inputs, found {len(inputs)}")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        scope = replace(
+            outer,
+            opsets={**outer.opsets, **opsets_of(function.opset_import)},
+            values=ChainMap(values),
+            types=ChainMap(),
+            attributes=attributes,
+            depth=outer.depth + 1,
+        )
+        self._run(function.node, scope)
+        wanted = zip(function.output, node.output, strict=False)
+        return [_look_up(inner, scope) if outer_name else None for inner, outer_name in wanted]
+
+    def _custom(self, node: onnx.NodeProto, inputs: list[Any], scope: Scope) -> list[Value]:
+        if not all(isinstance(value, Value) for value in inputs):
+            raise ConversionError("a Custom node takes only tensors, with none left out")
+        attrs = {
+            key: value.constant(key).tobytes() if isinstance(value, Value) else value
+            for key, value in self._attributes(node, scope).items()
+        }
+        for attribute in _resolved(node, scope).attribute:
+            if attribute.type == onnx.AttributeProto.INT:  # even one that names a type
+                attrs[attribute.name] = attribute.i
+        unknown = inputs[0].dtype if inputs else FLOAT32
+        results = [value or Value(unknown, None) for value in self._declared(node, inputs, scope)]
+        record(f"Custom:{node.op_type}", inputs, results, attrs)
+        return results
+
+    def _declared(self, node: onnx.NodeProto, inputs: Any, scope: Scope) -> list[Value | None]:
+        schema = _schema_of(node, scope)
+        inferred = protos.infer_outputs(schema, node, inputs) if schema else {}
+
+        def stand_in(name: str) -> Value | None:
+            try:
+                if name in inferred:
+                    return protos.value_of_type(inferred[name])
+                # Declared extents go stale when the inputs' shapes are changed; ranks do not.
+                value = protos.value_of_type(scope.types[name])
+                return Value(value.dtype, value.shape and (-1,) * value.rank)
+            except (KeyError, ConversionError):
+                return None
+
+        return [stand_in(name) for name in node.output]
+
+
+_ASK = "which needs allow_custom=True (--allow-custom)"
+
+
+class Malformed(ConversionError):
+    """An importer met operands that its operator's definition rules out."""
+
+
+def _may_follow(error: OpulateError) -> bool:
+    """Whether a wrong guess about an input could be all that caused `error`."""
+    return isinstance(error, Undetermined | Malformed) or "expected one type" in str(error)
+
+
+def _refined(value: Value, declared: Value | None) -> Value:
+    if value.shape is not None or declared is None:
+        return value
+    value.tensor.dtype, value.tensor.shape = declared.tensor.dtype, declared.tensor.shape
+    return Value(declared.dtype, declared.shape, tensor=value.tensor)
+
+
+def _inside(scope: Scope, node: onnx.NodeProto, attribute: onnx.AttributeProto) -> Scope:
+    return scope if scope.is_standard else replace(scope, path=_graph_path(scope, attribute))
+
+
+def _graph_path(scope: Scope, attribute: onnx.AttributeProto) -> str:
+    return f"{TAPE.get().label}/{attribute.name}/"
+
+
+def _look_up(name: str, scope: Scope) -> Any:
+    if name not in scope.values:
+        raise ConversionError(f"nothing computes {name!r}")
+    return scope.values[name]
+
+
+def _schema_of(node: onnx.NodeProto, scope: Scope) -> onnx.defs.OpSchema | None:
+    domain = domain_key(node.domain)
+    try:
+        return onnx.defs.get_schema(node.op_type, scope.opsets[domain], domain)
+    except (KeyError, TypeError, onnx.defs.SchemaError):
+        return None
+
+
+def _resolved(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
+    """`node` with the enclosing function's attributes in place of references to them."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    resolved = onnx.NodeProto()
+    resolved.CopyFrom(node)
+    del resolved.attribute[:]
+    for attribute in node.attribute:
+        source = (
+            scope.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        )
+        if source is not None:
+            resolved.attribute.append(source)
+            resolved.attribute[-1].name = attribute.name
+    return resolved
+
+
+def _standard_body(
+    schema: Any, node: onnx.NodeProto, inputs: list[Any], scope: Scope
+) -> onnx.FunctionProto | None:
+    """ONNX's own definition of an operator in terms of others, if it has one."""
+    is_contextual = schema.has_context_dependent_function
+    versions = (
+        schema.context_dependent_function_opset_versions
+        if is_contextual
+        else schema.function_opset_versions
+    )
+    if not versions:
+        return None
+    opset = scope.opsets[domain_key(node.domain)]
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if unknown := {attribute.name for attribute in node.attribute} - schema.attributes.keys():
+        raise ConversionError(f"the attribute {min(unknown)!r} is not supported")
+    try:
+        if is_contextual:
+            padded = inputs + [None] * (len(node.input) - len(inputs))
+            types = [protos.type_of_value(value).SerializeToString() for value in padded]
+            body = schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), types
+            )
+        else:
+            body = schema.get_function_with_opset_version(version)
+    except Exception as error:  # any of several C++ exceptions
+        raise Malformed(f"ONNX cannot expand it: {error}") from error
+    if not body:
+        raise Undetermined("ONNX cannot expand it for these attributes and input types")
+    return onnx.FunctionProto.FromString(body)
+
+
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[tuple[int, onnx.NodeProto]]:
+    """Each node after those it reads from. Files should be sorted already, but not all are."""
+    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    order: dict[int, None] = {}
+    entered: set[int] = set()
+    stack = list(range(len(nodes)))[::-1]
+    while stack:
+        index = stack[-1]
+        if index in entered:
+            order[stack.pop()] = None
+        else:
+            entered.add(index)
+            needs = [makers[name] for name in _names_read(nodes[index]) if name in makers]
+            stack += [need for need in needs if need not in entered]
+    return [(index, nodes[index]) for index in order]
+
+
+def _names_read(node: onnx.NodeProto) -> list[str]:
+    names = list(node.input)
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            graph = attribute.g
+            own = {name for inner in graph.node for name in inner.output}
+            own.update(entry.name for entry in (*graph.input, *graph.initializer))
+            inside = [name for inner in graph.node for name in _names_read(inner)]
+            names += [n for n in (*inside, *(o.name for o in graph.output)) if n not in own]
+    return names
