@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate, pairwise
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import numpy as np
 import pydantic
@@ -23,7 +23,7 @@ from opulate.registry import Site, TensorSpec, reg_kernel, reg_populate, reg_sha
 from opulate.schema.dtypes import Array, Shape
 from opulate.schema.limits import current_limits
 
-Extent = Annotated[int, pydantic.Field(ge=-1)]
+Extent: TypeAlias = Annotated[int, pydantic.Field(ge=-1)]
 """Where -1 leaves it to the input."""
 
 
@@ -107,45 +107,69 @@ def unstack(params: UnstackParameter, x: Array) -> list[Array]:
     return [parts[index, ...] for index in range(len(parts))]
 
 
-class _PartingParameter(MovementParameter):
-    def spans(self, shape: Shape, count: int) -> tuple[int, list[tuple[int, int]]]:
-        """The axis, and where along it each of `count` outputs starts and ends."""
-        raise NotImplementedError
+Spans: TypeAlias = tuple[int, list[tuple[int, int]]]
+"""An axis, and where along it each part starts and ends."""
 
-    def keeps_samples_apart(self, site: Site) -> bool:
-        return self.spans(site.inputs[0].shape, len(site.outputs))[0] != 0
+
+def _part_specs(x: TensorSpec, parts: Spans) -> list[TensorSpec]:
+    axis, spans = parts
+    return [x.like(with_extent(x.shape, axis, end - start)) for start, end in spans]
+
+
+def _parts(x: Array, parts: Spans) -> list[Array]:
+    axis, spans = parts
+    return [x[(slice(None),) * axis + (slice(*span),)] for span in spans]
 
 
 @reg_populate("Split")
-class SplitParameter(_PartingParameter):
+class SplitParameter(MovementParameter):
     output_num: NonNegative = 0
     size_splits: tuple[Extent, ...] = ()
-    """With none, the parts are equal."""
+    """With none here the sizes are input 1, and without that the parts are equal."""
     axis: int = 0
 
-    def spans(self, shape: Shape, count: int) -> tuple[int, list[tuple[int, int]]]:
+    def spans(self, shape: Shape, count: int, given: TensorSpec | None = None) -> Spans:
         axis = checked_axis(self.axis, len(shape))
-        extent, sizes = shape[axis], list(self.size_splits)
-        place = f"axis {self.axis} of shape {list(shape)}"
+        wanted = list(self.size_splits or (integers(given, "sizes") if given else ()))
+        extent, place = shape[axis], f"axis {self.axis} of shape {list(shape)}"
         require(
             self.output_num in (0, count),
             f"output_num is {self.output_num}, but the node has {count} outputs",
         )
-        if not sizes:
+        if not wanted:
             require(count and extent % count == 0, f"{place} is not divisible into {count} parts")
-            sizes = [extent // count] * count
-        require(len(sizes) == count, f"size_splits has {len(sizes)} entries for {count} outputs")
-        if sizes.count(-1) == 1:
-            sizes[sizes.index(-1)] = extent - sum(sizes) - 1
+            wanted = [extent // count] * count
+        require(len(wanted) == count, f"size_splits has {len(wanted)} entries for {count} outputs")
+        rest = extent - sum(wanted) - 1 if wanted.count(-1) == 1 else -1
+        sizes = [rest if size == -1 else size for size in wanted]
         require(
             min(sizes) >= 0 and sum(sizes) == extent,
-            f"size_splits {list(self.size_splits)} do not add up to {place}",
+            f"size_splits {wanted[:16]} do not add up to {place}",
         )
         return axis, list(pairwise(accumulate(sizes, initial=0)))
 
+    def keeps_samples_apart(self, site: Site) -> bool:
+        x, *sizes = site.inputs
+        return self.axis % x.ndim != 0 and all(spec.value is not None for spec in sizes)
+
+
+@reg_shape(SplitParameter)
+def split_shape(
+    params: SplitParameter, x: TensorSpec, sizes: TensorSpec | None = None, *, site: Site
+) -> list[TensorSpec]:
+    return _part_specs(x, params.spans(x.shape, len(site.outputs), sizes))
+
+
+@reg_kernel(SplitParameter)
+def split(
+    params: SplitParameter, x: Array, sizes: Array | None = None, *, site: Site
+) -> list[Array]:
+    given = None if sizes is None else TensorSpec.of(sizes)
+    return _parts(x, params.spans(x.shape, len(site.outputs), given))
+
 
 @reg_populate("SplitWithOverlap")
-class SplitWithOverlapParameter(_PartingParameter):
+class SplitWithOverlapParameter(MovementParameter):
     split_dim: int = 0
     number_split: Positive
     ratio: tuple[NonNegative, ...]
@@ -161,7 +185,7 @@ class SplitWithOverlapParameter(_PartingParameter):
             raise ValueError("ratio: expected a positive value, found only zeros")
         return self
 
-    def spans(self, shape: Shape, count: int) -> tuple[int, list[tuple[int, int]]]:
+    def spans(self, shape: Shape) -> Spans:
         axis = checked_axis(self.split_dim, len(shape), "split_dim")
         extent, total = shape[axis], sum(self.ratio)
         borders = [-(-extent * share // total) for share in accumulate(self.ratio, initial=0)]
@@ -174,16 +198,14 @@ class SplitWithOverlapParameter(_PartingParameter):
         return axis, spans
 
 
-@reg_shape(SplitParameter, SplitWithOverlapParameter)
-def split_shape(params: _PartingParameter, x: TensorSpec, *, site: Site) -> list[TensorSpec]:
-    axis, spans = params.spans(x.shape, len(site.outputs))
-    return [x.like(with_extent(x.shape, axis, end - start)) for start, end in spans]
+@reg_shape(SplitWithOverlapParameter)
+def split_with_overlap_shape(params: SplitWithOverlapParameter, x: TensorSpec) -> list[TensorSpec]:
+    return _part_specs(x, params.spans(x.shape))
 
 
-@reg_kernel(SplitParameter, SplitWithOverlapParameter)
-def split(params: _PartingParameter, x: Array, *, site: Site) -> list[Array]:
-    axis, spans = params.spans(x.shape, len(site.outputs))
-    return [x[(slice(None),) * axis + (slice(*span),)] for span in spans]
+@reg_kernel(SplitWithOverlapParameter)
+def split_with_overlap(params: SplitWithOverlapParameter, x: Array) -> list[Array]:
+    return _parts(x, params.spans(x.shape))
 
 
 @reg_populate("TileFusion")
