@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opulate.kernels.checks import FusedActivation, require, require_rank
 from opulate.kernels.fused import finish, require_bias
 from opulate.kernels.integer import (
+    Factor,
     Rescale,
     exact_sums,
     factored,
     has_scale,
-    quantized_as,
-    real_values,
 )
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import FLOAT32, Array, Shape
 from opulate.schema.errors import ModelError
+
+Arranger: TypeAlias = Callable[[Array], Array]
+Arrangers: TypeAlias = tuple[Arranger, Arranger]
+"""What turn two operands into [..., rows, depth] and [..., depth, columns]."""
 
 
 @reg_populate("MatMulFusion")
@@ -44,6 +47,9 @@ class MatMulParameter(OpParameter):
     def right(self, b: Array) -> Array:
         """`b` as [..., depth, columns]."""
         return b[:, None] if b.ndim == 1 else b.swapaxes(-1, -2) if self.transpose_b else b
+
+    def arrangers(self, b_shape: Shape) -> Arrangers:
+        return self.left, self.right
 
     def channel_axis(self, position: int, shape: Shape, constants: Sequence[Any]) -> int:
         if position == 0:
@@ -76,6 +82,9 @@ class FullConnectionParameter(OpParameter):
     axis: int = 0
     activation_type: FusedActivation = "NO_ACTIVATION"
 
+    def arrangers(self, weight_shape: Shape) -> Arrangers:
+        return lambda x: x.reshape(-1, weight_shape[1]), np.transpose
+
     def flops(self, site: Site) -> int:
         return 2 * site.outputs[0].size * site.inputs[1].shape[1]
 
@@ -97,28 +106,6 @@ def _product_spec(shape: Shape, a: TensorSpec, b: TensorSpec) -> TensorSpec:
     return TensorSpec(shape, types[0])
 
 
-def _multiply(
-    site: Site,
-    operands: tuple[Array, Array],
-    arrangers: tuple[Callable[[Array], Array], Callable[[Array], Array]],
-    bias: Array | None,
-    activation: FusedActivation,
-) -> Array:
-    """The product of the operands, once arranged as matrices. Quantised ones add up exactly."""
-    (a, b), (left, right) = operands, arrangers
-    if not any(map(has_scale, site.inputs[:2])):
-        bias = None if bias is None else real_values(bias, site.inputs[2])
-        y = finish(left(a) @ right(b), bias, activation)
-        return quantized_as(y, site.outputs[0]).reshape(site.outputs[0].shape)
-    rows, columns = (
-        factored(a, site.inputs[0], (-1,), left),
-        factored(b, site.inputs[1], (-2,), right),
-    )
-    is_whole = rows.is_whole and columns.is_whole
-    rescale = Rescale.at(site, rows.scale * columns.scale, bias, activation, is_whole=is_whole)
-    return rescale(exact_sums(np.matmul, rows, columns, (-2,))).reshape(site.outputs[0].shape)
-
-
 @reg_shape(MatMulParameter)
 def matmul_shape(
     params: MatMulParameter, a: TensorSpec, b: TensorSpec, bias: TensorSpec | None = None
@@ -137,14 +124,6 @@ def matmul_shape(
     require_bias(bias, right[-1])
     rows, columns = left[-2:-1] * (a.ndim > 1), right[-1:] * (b.ndim > 1)
     return _product_spec((*batch, *rows, *columns), a, b)
-
-
-@reg_kernel(MatMulParameter)
-@reg_kernel(MatMulParameter, quantized=True)
-def matmul(
-    params: MatMulParameter, a: Array, b: Array, bias: Array | None = None, *, site: Site
-) -> Array:
-    return _multiply(site, (a, b), (params.left, params.right), bias, params.activation_type)
 
 
 @reg_shape(FullConnectionParameter)
@@ -170,15 +149,50 @@ def full_connection_shape(
     return _product_spec((*x.shape[: params.axis], columns), x, weight)
 
 
-@reg_kernel(FullConnectionParameter)
-@reg_kernel(FullConnectionParameter, quantized=True)
-def full_connection(
-    params: FullConnectionParameter,
-    x: Array,
-    weight: Array,
+@reg_kernel(MatMulParameter, FullConnectionParameter)
+@reg_kernel(MatMulParameter, FullConnectionParameter, quantized=True)
+def multiply(
+    params: MatMulParameter | FullConnectionParameter,
+    a: Array,
+    b: Array,
     bias: Array | None = None,
     *,
     site: Site,
+    out: Array | None,
 ) -> Array:
-    arrangers = lambda x: x.reshape(-1, weight.shape[1]), np.transpose
-    return _multiply(site, (x, weight), arrangers, bias, params.activation_type)
+    left, right = params.arrangers(b.shape)
+    if any(map(has_scale, site.inputs)):
+        columns = factored(b, site.inputs[1], (-2,), right)
+        return multiply_exactly(site, left, a, columns, bias, params.activation_type)
+    y = np.empty(site.outputs[0].shape, a.dtype) if out is None else out
+    finish(_matmul(left(a), right(b), y), bias, params.activation_type)
+    return y
+
+
+def multiply_exactly(
+    site: Site,
+    left: Arranger,
+    a: Array,
+    columns: Factor,
+    bias: Array | None,
+    activation: FusedActivation,
+    packed_for: float = -1,
+) -> Array:
+    """The result of a node with quantised operands, of which the second is already factored."""
+    rows = factored(a, site.inputs[0], (-1,), left)
+    is_whole = rows.is_whole and columns.is_whole
+    rescale = Rescale.at(site, rows.scale * columns.scale, bias, activation, is_whole=is_whole)
+    return rescale(exact_sums(_matmul, rows, columns, (-2,), packed_for)).reshape(
+        site.outputs[0].shape
+    )
+
+
+def _matmul(a: Array, b: Array, out: Array | None = None) -> Array:
+    """`a @ b`, in the memory of `out` if there is one."""
+    shape = *np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+    y = np.empty(shape, a.dtype) if out is None else out.reshape(shape)
+    if b.ndim == 2 and a.flags.c_contiguous and a.size and b.size:
+        np.matmul(a.reshape(-1, len(b)), b, y.reshape(-1, shape[-1]))  # one call to BLAS
+    else:
+        np.matmul(a, b, y)
+    return y

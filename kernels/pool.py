@@ -9,6 +9,7 @@ import pydantic
 
 from opulate.kernels.checks import FusedActivation, require, require_kind, require_rank
 from opulate.kernels.fused import apply_activation
+from opulate.kernels.integer import quantized_as, quantized_bounds, real_values
 from opulate.kernels.sliding import PadMode, Pads, PositivePair, Sliding, without_stale_pads
 from opulate.registry import (
     OpParameter,
@@ -19,9 +20,13 @@ from opulate.registry import (
     reg_populate,
     reg_shape,
 )
+from opulate.registry.specs import round_half_away
 from opulate.schema.dtypes import Array, DType, Shape
 
 P = TypeVar("P", bound="PoolParameter")
+
+_MOST_SEPARATE_TAPS = 5
+"""Up to here, a call for each tap beats numpy's reduction."""
 
 
 class PoolParameter(OpParameter):
@@ -60,11 +65,21 @@ class PoolParameter(OpParameter):
 
 
 class MaxPoolParameter(PoolParameter):
-    pass
+    def border_value(self, sliding: Sliding, dtype: DType) -> Any:
+        return below_all(sliding, dtype)
+
+    def pool(self, sliding: Sliding, bordered: Array, out: Array) -> Array:
+        return apply_activation(self.activation_type, _reduce(np.maximum, sliding, bordered, out))
 
 
 class AvgPoolParameter(PoolParameter):
-    pass
+    def border_value(self, sliding: Sliding, dtype: DType) -> Any:
+        return 0
+
+    def pool(self, sliding: Sliding, bordered: Array, out: Array) -> Array:
+        _reduce(np.add, sliding, bordered, out)
+        out /= divisors(sliding).astype(out.dtype)
+        return apply_activation(self.activation_type, out)
 
 
 @reg_populate("MaxPoolFusion")
@@ -90,18 +105,38 @@ def pool_shape(params: PoolParameter, x: TensorSpec) -> TensorSpec:
     return x.like(params.sliding(x.shape).output_shape(x.shape[0], x.shape[3]))
 
 
-@reg_kernel(MaxPoolParameter)
-def max_pool(params: MaxPoolParameter, x: Array) -> Array:
+@reg_kernel(MaxPoolParameter, AvgPoolParameter)
+def pool(params: MaxPoolParameter | AvgPoolParameter, x: Array, *, site: Site) -> Array:
     sliding = params.sliding(x.shape)
-    patches = sliding.patches(sliding.with_border(x, below_all(sliding, x.dtype)))
-    return apply_activation(params.activation_type, patches.max(axis=(3, 4)))
+    bordered = sliding.with_border(x, params.border_value(sliding, x.dtype))
+    return params.pool(sliding, bordered, np.empty(site.outputs[0].shape, x.dtype))
 
 
-@reg_kernel(AvgPoolParameter)
-def avg_pool(params: AvgPoolParameter, x: Array) -> Array:
-    sliding = params.sliding(x.shape)
-    sums = sliding.patches(sliding.with_border(x)).sum(axis=(3, 4), dtype=np.float64)
-    return apply_activation(params.activation_type, (sums / divisors(sliding)).astype(x.dtype))
+@reg_kernel(AvgPoolParameter, quantized=True)
+def quantized_avg_pool(params: AvgPoolParameter, x: Array, *, site: Site) -> Array:
+    """Like the device, rounds the mean of the stored integers if the scale stays as it is."""
+    spec, y, sliding = site.inputs[0], site.outputs[0], params.sliding(x.shape)
+    is_rescaled = (spec.quant, spec.dtype) != (y.quant, y.dtype)
+    pixels = (real_values(x, spec) if is_rescaled else x).astype(np.float64)
+    sums = _reduce(np.add, sliding, sliding.with_border(pixels), np.empty(y.shape))
+    means = sums / divisors(sliding)
+    if is_rescaled:
+        return quantized_as(apply_activation(params.activation_type, means), y)
+    return round_half_away(means).clip(*quantized_bounds(params.activation_type, y)).astype(y.dtype)
+
+
+def _reduce(combine: np.ufunc, sliding: Sliding, bordered: Array, out: Array) -> Array:
+    """Down each window's rows, then across its columns: a sum of the sides, not their product."""
+    tall = np.empty((*out.shape[:2], *bordered.shape[2:]), out.dtype)
+    for axis, source, result in (0, bordered, tall), (1, tall, out):
+        windows = sliding.along(axis, source)
+        if not 1 < len(windows) <= _MOST_SEPARATE_TAPS:
+            combine.reduce(windows, out=result)
+            continue
+        combine(windows[0], windows[1], out=result)
+        for tap in windows[2:]:
+            combine(result, tap, out=result)
+    return out
 
 
 def below_all(sliding: Sliding, dtype: DType) -> Any:

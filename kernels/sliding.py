@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 from pydantic import BeforeValidator
 
 from opulate.kernels.access import AccessWindow
@@ -146,10 +146,18 @@ class Sliding:
             for row, column in np.ndindex(self.kernel):
                 yield (row, column), patches[:, :, :, row, column]
 
+    def along(self, axis: int, bordered: Array) -> Array:
+        """The taps of one axis, 0 for rows and 1 for columns, as a view [tap, ...].
+
+        The other axes are those of `bordered`, except that this one counts outputs.
+        """
+        at, count = bordered.ndim - 3 + axis, self.output_size[axis]
+        assert (count - 1) * self.stride[axis] + self.span[axis] <= bordered.shape[at]
+        shape, strides, step = list(bordered.shape), list(bordered.strides), bordered.strides[at]
+        shape[at], strides[at] = count, step * self.stride[axis]
+        shape, strides = [self.kernel[axis], *shape], [step * self.dilation[axis], *strides]
+        return as_strided(bordered, shape, strides, writeable=False)
+
     def patches(self, bordered: Array) -> Array:
         """What each output reads, as a view [batch, row, column, tap row, tap column, channel]."""
-        (rows, columns), (down, across) = self.output_size, self.stride
-        # The stubs allow only one axis.
-        blocks: Array = sliding_window_view(bordered, self.span, (1, 2))  # type: ignore[call-overload,unused-ignore]
-        taps = blocks[:, ::down, ::across, :, :: self.dilation[0], :: self.dilation[1]]
-        return taps[:, :rows, :columns].transpose(0, 1, 2, 4, 5, 3)
+        return self.along(0, self.along(1, bordered)).transpose(2, 3, 4, 0, 1, 5)
