@@ -122,6 +122,7 @@ def _typed(values: npt.ArrayLike, op: str, beside: Sequence[Tensor]) -> Array:
     ):
         return array
     if op in ONE_TYPE and beside and not beside[0].quant:
-        if (alike := fitted(np.asarray(values), beside[0].dtype)).dtype == beside[0].dtype:
+        alike = fitted(np.asarray(values), beside[0].dtype)
+        if alike.dtype == beside[0].dtype:
             return alike
     return narrowed(array)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from opulate.registry.table import checkpoint, registering_plugin, roll_back
+from opulate.registry.table import checkpoint, registering_as, roll_back
 from opulate.schema.errors import PluginError
 from opulate.schema.files import PathLike
 
@@ -96,9 +96,10 @@ def _undo_point() -> Callable[[], None]:
     mark, before = checkpoint(), set(sys.modules)
 
     def undo() -> None:
-        packages = {module.partition(".")[0] for module in roll_back(mark)}
+        modules = roll_back(mark)
+        packages = {module.partition(".")[0] for module in modules} - before
         for name in sys.modules.keys() - before:
-            if name.partition(".")[0] in packages:
+            if name in modules or name.partition(".")[0] in packages:
                 del sys.modules[name]  # so that importing it again registers it again
 
     return undo
@@ -106,15 +107,14 @@ def _undo_point() -> Callable[[], None]:
 
 def _import(name: str, load: Callable[[], object]) -> None:
     """Credit what `load` registers to the plugin `name`, and drop it all if that fails."""
-    undo, token = _undo_point(), registering_plugin.set(name)
+    undo = _undo_point()
     try:
-        load()
+        with registering_as(name):
+            load()
     except (Exception, SystemExit) as error:
         undo()
         cause = error if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
         raise PluginError(f"plugin {name!r} failed to load: {cause}") from error
-    finally:
-        registering_plugin.reset(token)
 
 
 def _import_file(path: Path) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -16,7 +17,7 @@ V = TypeVar("V")
 
 BUILT_IN = "opulate"
 
-registering_plugin: ContextVar[str | None] = ContextVar("registering_plugin", default=None)
+_plugin: ContextVar[str | None] = ContextVar("plugin", default=None)
 """The plugin that is being imported."""
 
 _serials = itertools.count()
@@ -84,7 +85,7 @@ class Table(Generic[K, V]):
 def owner_of(source: object) -> str:
     """Who to credit with registering `source`, a function or a class, at this moment."""
     module = _module_of(source)
-    return BUILT_IN if _is_ours(module) else registering_plugin.get() or module
+    return BUILT_IN if _is_ours(module) else _plugin.get() or module
 
 
 def _is_ours(module: str) -> bool:
@@ -99,6 +100,16 @@ def _module_of(source: object) -> str:
         module = frame.f_globals.get("__name__", "unknown")
         frame = None if frame.f_code.co_name == "<module>" else frame.f_back
     return module
+
+
+@contextmanager
+def registering_as(plugin: str) -> Iterator[None]:
+    """Credit the block's registrations to `plugin`."""
+    token = _plugin.set(plugin)
+    try:
+        yield
+    finally:
+        _plugin.reset(token)
 
 
 def checkpoint() -> int:
