@@ -64,8 +64,8 @@ class OnnxGraph:
         a number, which takes the type of the last `Value`.
         """
         inputs = self._values(operands)
-        if op in _ELEMENTWISE and (order := _shared_order(inputs)):
-            back = _inverse(order)
+        if op in _ELEMENTWISE and (order := shared_order(inputs)):
+            back = inverse(order)
             inputs = [x and self._broadcast_as(x, back) for x in inputs]
             return self.transpose(self._add(op, inputs, 1, attrs)[0], order)
         return self._add(op, inputs, 1, attrs)[0]
@@ -81,7 +81,7 @@ class OnnxGraph:
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         x, inner = self.untransposed(x)
         order = tuple(inner[axis] for axis in order)
-        if order == tuple(range(x.ndim)):
+        if order == tuple(range(x.ndim)) or (x.size == 1 and len(order) == x.ndim):
             return x
         if (x, order) not in self._transposes:
             self._transposes[x, order] = self._transposed(x, order)
@@ -161,7 +161,12 @@ class OnnxGraph:
         if sorted(order) != list(range(x.ndim)):
             raise ConversionError(f"{list(order)} is no order of the axes of {list(x.shape)}")
         if x.data is None:
-            y = self._add("Transpose", [x], 1, {"perm": order})[0]
+            shape = tuple(x.shape[axis] for axis in order)
+            if _keeps_element_order(x, order) and shape.count(-1) <= 1 and 0 not in shape:
+                y = self.op("Reshape", x, shape)
+                y.dims = shape
+            else:
+                y = self.op("Transpose", x, perm=order)
             y.transposes = x, order
             return y
         y = self.constant(x.data.transpose(order))
@@ -182,7 +187,7 @@ class OnnxGraph:
         return self.transpose(x, order)
 
 
-def _inverse(order: Sequence[int]) -> tuple[int, ...]:
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
@@ -191,8 +196,8 @@ def _keeps_element_order(source: Value, order: Sequence[int]) -> bool:
     return moved == sorted(moved)
 
 
-def _shared_order(inputs: Sequence[Value | None]) -> tuple[int, ...] | None:
-    """The transposition to put off until after an element-wise operator, if that saves any."""
+def shared_order(inputs: Sequence[Value | None]) -> tuple[int, ...] | None:
+    """The transposition to put off until after an operator on `inputs`, if that saves any."""
     operands = [x for x in inputs if x]
     if any(x.dims is None for x in operands):
         return None
@@ -200,6 +205,6 @@ def _shared_order(inputs: Sequence[Value | None]) -> tuple[int, ...] | None:
     orders = {
         x.transposes[1] if x.transposes and x.ndim == rank else None
         for x in operands
-        if x.data is None and (x.size != 1 or x.ndim == rank)
+        if x.data is None and x.size != 1
     }
     return TO_NHWC if TO_NHWC in orders else orders.pop() if len(orders) == 1 else None

@@ -82,11 +82,12 @@ def reduce(op: str, x: Value, axes: Iterable[int], *, keep: bool) -> Value:
 def sliced(x: Value, spans: Mapping[int, slice]) -> Value:
     """`x` with Python's slice along each of some axes. Bounds and steps may be computed."""
     graph, (source, order) = x.graph, x.graph.untransposed(x)
-    entries = [
-        (*bounds, order[axis])
-        for axis, span in spans.items()
-        if (bounds := _bounds(x, axis, span)) not in ((0, END, 1), (0, x.shape[axis], 1))
-    ]
+    entries = []
+    for axis, span in spans.items():
+        start, stop, step = _bounds(x, axis, span)
+        reaches_end = stop == END or (isinstance(stop, int) and stop >= x.shape[axis] >= 0)
+        if (start, step) != (0, 1) or not reaches_end:
+            entries.append((start, stop, step, order[axis]))
     if not entries:
         return x
     starts, ends, steps, axes = map(list, zip(*entries, strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from opulate.converter.onnx_export.graph import OnnxGraph
+from opulate.converter.onnx_export.graph import TO_NCHW, TO_NHWC, OnnxGraph, inverse
 from opulate.converter.onnx_export.idioms import (
     activated,
     alike,
@@ -74,7 +74,7 @@ def layer_norm(
         is_flat = (
             last.count(-1) == 1 and len(shape) < len(last) and weight.size % product(last) == 0
         )
-        shape = last if is_flat else params.weight_shape(x.shape, shape)
+        shape = last if is_flat else shape if -1 in last else params.weight_shape(x.shape, shape)
         shaped.append(graph.reshape(graph.cast(weight, x.dtype), shape))
     is_native = all(
         w.size > 1 and w.ndim == x.ndim - first and x.shape[first:] in (w.shape, (-1,))
@@ -108,7 +108,7 @@ def group_norm(
         y = graph.op("InstanceNormalization", first, *weights, epsilon=params.epsilon)
     else:
         y = _affine(_standardized(first, range(2, x.ndim), params.epsilon)[0], 1, gamma, beta)
-    return graph.transpose(y, [order.index(i) for i in range(x.ndim)])
+    return graph.transpose(y, inverse(order))
 
 
 @reg_onnx_export(norm.L2NormalizeParameter)
@@ -128,8 +128,8 @@ def lrn(params: norm.LrnParameter, graph: OnnxGraph, x: Value) -> Value:
     size, last = 2 * params.depth_radius + 1, x.ndim - 1
     if x.ndim == 4 and min(params.alpha, params.beta) > 0:  # all that onnxruntime takes
         attrs = {"alpha": params.alpha * size, "beta": params.beta, "bias": params.bias}
-        y = graph.op("LRN", graph.transpose(x, (0, 3, 1, 2)), size=size, **attrs)
-        return graph.transpose(y, (0, 2, 3, 1))
+        y = graph.op("LRN", graph.transpose(x, TO_NCHW), size=size, **attrs)
+        return graph.transpose(y, TO_NHWC)
     rows = graph.reshape(x * x, [-1, 1, graph.extent(x, last)])
     rows = padded(rows, [(0, 0), (0, 0), (params.depth_radius, params.depth_radius)])
     means = graph.reshape(graph.op("AveragePool", rows, kernel_shape=[size]), graph.extents(x))

@@ -24,11 +24,9 @@ def resize(params: ResizeParameter, graph: OnnxGraph, x: Value, size: Value | No
     old, new = graph.extents(x)[1:3], _output_size(params, x, size)
     factors = _whole_factors(old, new, size)
     mode = params.coordinate_transform_mode
-    # ONNX does not clamp half-pixel coordinates, and runtimes break ties between pixels freely.
-    if params.method == "NEAREST":
-        is_native = mode == "ASYMMETRIC" and factors is not None and x.dtype == FLOAT32
-    else:
-        is_native = params.method == "LINEAR" or mode != "HALF_PIXEL"
+    # Runtimes break ties between nearest pixels freely, and differ on cubic's edges.
+    repeats_pixels = mode == "ASYMMETRIC" and factors is not None and x.dtype == FLOAT32
+    is_native = params.method == "LINEAR" or (params.method == "NEAREST" and repeats_pixels)
     if is_native:
         return _native(params, x, new, factors)
     rounds = mode == "ALIGN_CORNERS"
@@ -73,7 +71,6 @@ def _native(
         "coordinate_transformation_mode": params.coordinate_transform_mode.lower(),
     }
     attrs |= {"nearest_mode": "floor"} if params.method == "NEAREST" else {}
-    attrs |= {"cubic_coeff_a": params.cubic_coeff} if params.method == "CUBIC" else {}
     image = graph.transpose(x, TO_NCHW)
     if factors:
         y = graph.op("Resize", image, None, np.array([1, 1, *factors], FLOAT32), **attrs)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from opulate.converter.onnx_export.graph import OnnxGraph
+from opulate.converter.onnx_export.graph import OnnxGraph, inverse, shared_order
 from opulate.converter.onnx_export.idioms import END, alike, filled, product, select, sliced
 from opulate.converter.onnx_export.table import reg_onnx_export
 from opulate.converter.onnx_export.value import INT64, Extent, Value
@@ -68,7 +68,7 @@ def squeeze(
     if given := (axes.integers("the axes") if axes else []) or params.axis:
         return _squeezed(x, given)
     if not x.is_static:
-        return graph.op("Squeeze", x)
+        raise ConversionError(f"with no axes named, its rank depends on the shape {list(x.shape)}")
     return _squeezed(x, [axis for axis, extent in enumerate(x.shape) if extent == 1])
 
 
@@ -109,11 +109,10 @@ def format_transpose(
 @reg_onnx_export(join.ConcatParameter)
 def concat(params: join.ConcatParameter, graph: OnnxGraph, *operands: Value) -> Value:
     parts = alike(*operands)
-    leader = next((x for x in parts if x.transposes), parts[0])
-    order = graph.untransposed(leader)[1]
-    back = [order.index(axis) for axis in range(leader.ndim)]
-    sources = [graph.transpose(x, back) for x in parts]
-    y = graph.op("Concat", *sources, axis=order[leader.axis(params.axis)])
+    if (order := shared_order(parts)) is None:
+        return graph.op("Concat", *parts, axis=params.axis)
+    sources = [graph.transpose(x, inverse(order)) for x in parts]
+    y = graph.op("Concat", *sources, axis=order[parts[0].axis(params.axis)])
     return graph.transpose(y, order)
 
 
@@ -139,7 +138,9 @@ def unstack(params: join.UnstackParameter, graph: OnnxGraph, x: Value) -> list[V
 
 
 @reg_onnx_export(join.SplitParameter)
-def split(params: join.SplitParameter, graph: OnnxGraph, x: Value) -> list[Value]:
+def split(
+    params: join.SplitParameter, graph: OnnxGraph, x: Value, given: Value | None = None
+) -> list[Value]:
     axis, count = x.axis(params.axis), len(graph.site.outputs)
     extent = graph.extent(x, axis)
     rest = extent - sum(size for size in params.size_splits if size >= 0)
@@ -239,4 +240,4 @@ def reverse_sequence(
     order = [*leading, *(axis for axis in range(x.ndim) if axis not in leading)]
     moved, lengths = graph.transpose(x, order), graph.cast(lengths, INT64)
     y = graph.op("ReverseSequence", moved, lengths, batch_axis=0, time_axis=1)
-    return graph.transpose(y, [order.index(axis) for axis in range(x.ndim)])
+    return graph.transpose(y, inverse(order))

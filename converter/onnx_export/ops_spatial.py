@@ -221,9 +221,12 @@ def batch_to_space(
     rows, columns, top, bottom, left, right = geometry
     images, height, width, channels = graph.extents(x)
     batch = images // (rows * columns)
-    blocks = graph.reshape(x, [rows, columns, batch, height, width, channels])
+    blocks = graph.reshape(
+        graph.transpose(x, TO_NCHW), [rows, columns, batch, channels, height, width]
+    )
     height, width = height * rows, width * columns
-    y = graph.reshape(graph.transpose(blocks, (2, 3, 0, 4, 1, 5)), [batch, height, width, channels])
+    y = graph.reshape(graph.transpose(blocks, (2, 3, 4, 0, 5, 1)), [batch, channels, height, width])
+    y = graph.transpose(y, TO_NHWC)
     return sliced(y, {1: slice(top, height - bottom), 2: slice(left, width - right)})
 
 
@@ -235,9 +238,12 @@ def space_to_batch(
     x = graph.cast(padded(widened(x), [_NONE, *_sides(edges), _NONE]), x.dtype)
     batch, height, width, channels = graph.extents(x)
     height, width = height // rows, width // columns
-    blocks = graph.reshape(x, [batch, height, rows, width, columns, channels])
-    shape = [rows * columns * batch, height, width, channels]
-    return graph.reshape(graph.transpose(blocks, (2, 4, 0, 1, 3, 5)), shape)
+    blocks = graph.reshape(
+        graph.transpose(x, TO_NCHW), [batch, channels, height, rows, width, columns]
+    )
+    shape = [rows * columns * batch, channels, height, width]
+    y = graph.reshape(graph.transpose(blocks, (3, 5, 0, 1, 2, 4)), shape)
+    return graph.transpose(y, TO_NHWC)
 
 
 @reg_onnx_export(dilate.DilateParameter)

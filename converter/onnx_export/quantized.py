@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,22 @@ from opulate.schema.errors import ConversionError
 
 
 def packed_form(node: Node, position: int, spec: TensorSpec, model: Model) -> Packed | None:
-    """The file's smaller form of a float constant, if plain arithmetic restores it exactly."""
+    """The file's smaller form of a float constant, if plain arithmetic restores it."""
     tensor = node.inputs[position]
     if spec.dtype != FLOAT32 or tensor.dtype.itemsize >= 4 or (stored := tensor.data) is None:
         return None
     quant = weights.quantization_of(tensor, weights.channel_axis(node, position, model.version))
-    restored = quant.dequantize(stored) if quant else stored
-    return Packed(stored, quant, is_qdq=False) if np.array_equal(restored, spec.value) else None
+    if quant is None:
+        return Packed(stored, None) if np.array_equal(stored, spec.value) else None
+    if np.array_equal(quant.dequantize(stored), spec.value):
+        return Packed(stored, quant)
+    if quant.axis is None:
+        return None
+    gain, shift = np.array([(entry.var_corr, entry.mean_corr) for entry in tensor.quant]).T
+    quant = replace(quant, scale=quant.scale * gain)
+    error = quant.dequantize(stored) + quant.aligned(shift, stored.ndim) - spec.value
+    is_rounding = np.abs(error).max(initial=0) <= 1e-6 * np.abs(spec.value).max(initial=0)
+    return Packed(stored, quant, shift=shift) if is_rounding else None
 
 
 def dequantize(x: Value, quant: Quantization | None, *, is_qdq: bool = True) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from opulate.kernels import control, tensor_list
 from opulate.registry import OpParameter
 from opulate.registry.dispatch import find_kernel, inherited
 from opulate.registry.register import ParameterClass
@@ -12,6 +13,11 @@ from opulate.registry.table import BUILT_IN, Entry, Table
 from opulate.schema.errors import ConversionError, PluginError
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_LEFT_OUT = {
+    control.__name__: "control flow is not exported",
+    tensor_list.__name__: "tensor lists are not exported",
+}
 
 EXPORTERS: Table[ParameterClass, Callable[..., Any]] = Table("ONNX exporter")
 
@@ -41,5 +47,6 @@ def find_exporter(params: OpParameter) -> Entry[Callable[..., Any]]:
             f"plugin {kernel.owner!r} computes it, but registers no ONNX form with reg_onnx_export"
         )
     if exporter is None:
-        raise ConversionError(params.why_no_kernel or "opulate has no ONNX form of this operator")
+        reason = params.why_no_kernel or _LEFT_OUT.get(type(params).__module__)
+        raise ConversionError(reason or "opulate has no ONNX form of this operator")
     return exporter

@@ -27,8 +27,10 @@ class Packed(NamedTuple):
 
     stored: Array
     quant: Quantization | None
-    is_qdq: bool
+    is_qdq: bool = False
     """Whether its readers are quantised too, so that a runtime may compute with the integers."""
+    shift: Array | None = None
+    """What is added to each channel after scaling."""
 
 
 @dataclass(eq=False)

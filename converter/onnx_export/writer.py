@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -14,7 +15,7 @@ from opulate.converter.onnx_export.graph import OnnxGraph, OnnxNode
 from opulate.converter.onnx_export.inference import IR_VERSION, OPSET, element_type, make_node
 from opulate.converter.onnx_export.quantized import scale_and_zero
 from opulate.converter.onnx_export.value import Packed, Value
-from opulate.schema.dtypes import FLOAT32, Array
+from opulate.schema.dtypes import FLOAT32, INT8, UINT8, Array
 from opulate.schema.errors import ConversionError
 
 _LARGEST_SHARED = 256
@@ -120,16 +121,24 @@ class _Writer:
 
     def _unpack(self, packed: Packed, label: str) -> str:
         """Nodes that restore a constant: runtimes fuse the QDQ form, and fold the other on load."""
-        stored, quant, is_qdq = packed
+        stored, quant, is_qdq, shift = packed
         steps: list[tuple[str, list[Array], dict[str, int]]]
         if quant and is_qdq:
+            if stored.dtype == INT8:
+                # Without VNNI, x86 runtimes let products with int8 weights saturate; not uint8.
+                stored = stored.view(UINT8) ^ np.uint8(128)
+                quant = replace(quant, zero_point=quant.zero_point + 128)
             axis = {} if quant.axis is None else {"axis": quant.axis}
             steps = [("DequantizeLinear", scale_and_zero(quant, stored.dtype), axis)]
         else:
             steps = [("Cast", [], {"to": element_type(FLOAT32)})]
-            for op, operand in [("Sub", quant.zero_point), ("Mul", quant.scale)] if quant else ():
-                if quant and (op == "Mul" or operand.any()):
-                    steps.append((op, [quant.aligned(operand, stored.ndim).astype(FLOAT32)], {}))
+            if quant:
+                terms = ("Sub", quant.zero_point), ("Mul", quant.scale), ("Add", shift)
+                steps += [
+                    (op, [quant.aligned(term, stored.ndim).astype(FLOAT32)], {})
+                    for op, term in terms
+                    if term is not None and (op == "Mul" or term.any())
+                ]
         name = self._store(stored, label)
         for op, operands, attrs in steps:
             inputs = [name, *(self._store(x, f"{label}/constant") for x in operands)]
