@@ -9,23 +9,31 @@ from typing import Any
 import click
 
 from opulate.cli.console import json_option, plain, print_json, print_table, say
-from opulate.cli.inputs import gather_inputs, input_option, input_specs, seed_option, shape_option
+from opulate.cli.images import ImageOptions
+from opulate.cli.inputs import (
+    gather_inputs,
+    image_options,
+    input_option,
+    input_specs,
+    seed_option,
+    shape_option,
+)
+from opulate.cli.options import FILE, load_with_shapes
 from opulate.converter.compare import DEFAULT_TOLERANCE, Comparison, TensorComparison, compare
-from opulate.graph import load
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import InputError
 from opulate.schema.files import file_kind, read_source, write_atomically
 
-_PATH = click.Path(path_type=Path)
 _STYLES = {"ok": "green", "diverges": "bold red", "unchecked": "dim"}
 
 
 @click.command()
-@click.argument("reference", metavar="A", type=_PATH)
-@click.argument("candidate", metavar="[B]", type=_PATH, required=False)
+@click.argument("reference", metavar="A", type=FILE)
+@click.argument("candidate", metavar="[B]", type=FILE, required=False)
 @input_option
 @shape_option
 @seed_option
+@image_options
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
@@ -38,7 +46,7 @@ _STYLES = {"ok": "green", "diverges": "bold red", "unchecked": "dim"}
 @click.option(
     "--reference-backend", default="numpy", show_default=True, help="What runs a .ms reference."
 )
-@click.option("--html", "page", metavar="FILE", type=_PATH, help="Write a report with a plot.")
+@click.option("--html", "page", metavar="FILE", type=FILE, help="Write a report with a plot.")
 @json_option
 def command(
     reference: Path,
@@ -46,6 +54,7 @@ def command(
     sources: tuple[str, ...],
     shapes: dict[str, Shape],
     seed: int,
+    image: ImageOptions,
     page: Path | None,
     as_json: bool,
     **options: Any,
@@ -63,8 +72,8 @@ def command(
         reference, candidate = candidate, reference
     if page and page.resolve() in (reference.resolve(), candidate.resolve()):
         raise InputError(f"--html would overwrite the model {page}")
-    model = load(candidate)
-    inputs = gather_inputs(input_specs(model, shapes), sources, seed=seed)
+    model = load_with_shapes(candidate, shapes)
+    inputs = gather_inputs(input_specs(model), sources, seed=seed, image=image)
     comparison = compare(reference, model, inputs, **options)
     if page:
         write_atomically(page, comparison.to_html().encode())

@@ -9,10 +9,12 @@ import opulate
 from opulate.compat._checks import Setting, attempting, check_type, describe, settings_of
 from opulate.compat._model import ModelType
 from opulate.compat._tensor import DataType, Format
+from opulate.schema.dtypes import INT8, UINT8
 from opulate.schema.errors import InputError, UnsupportedError
 from opulate.schema.files import PathLike, file_kind, read_source
 
-_BOUNDARY_TYPES = (DataType.FLOAT32, DataType.INT8, DataType.UINT8, DataType.UNKNOWN)
+_INTEGER_TYPES = {DataType.INT8: INT8, DataType.UINT8: UINT8}
+_BOUNDARY_TYPES = (DataType.FLOAT32, *_INTEGER_TYPES, DataType.UNKNOWN)
 
 
 class FmkType(Enum):
@@ -74,10 +76,18 @@ class Converter:
             model.save(target.removesuffix(".ms") + ".ms")
 
     def _converted(self, fmk_type: FmkType, source: str, config_file: PathLike) -> opulate.Model:
-        from opulate.converter.quantize import to_float16
+        from opulate.cli.convert_config import parse_config, read_config
+        from opulate.cli.convert_recipe import Recipe
+        from opulate.converter.quantize import ports, to_float16
 
-        if config_file or self._sections:
-            raise UnsupportedError("config files are not read")
+        sections = read_config(config_file) if config_file else {}
+        for section, keys in self._sections.items():
+            sections[section] = sections.get(section, {}) | keys
+        recipe = Recipe.from_config(
+            parse_config(sections), has_nhwc_bytes=self.input_format == Format.NCHW
+        )
+        if recipe and self.weight_fp16:
+            raise InputError("weight_fp16 cannot be combined with quantisation")
         model = opulate.convert(
             source,
             input_shapes={name: tuple(shape) for name, shape in self.input_shape.items()} or None,
@@ -85,7 +95,12 @@ class Converter:
             float_inputs=self.input_data_type == DataType.FLOAT32,
             float_outputs=self.output_data_type == DataType.FLOAT32,
         )
-        return to_float16(model) if self.weight_fp16 else model
+        model = recipe.apply(model) if recipe else to_float16(model) if self.weight_fp16 else model
+        if self.input_data_type in _INTEGER_TYPES:
+            ports.make_inputs_integer(model, _INTEGER_TYPES[self.input_data_type])
+        if self.output_data_type in _INTEGER_TYPES:
+            ports.make_outputs_integer(model, _INTEGER_TYPES[self.output_data_type])
+        return model
 
     def _refuse_unsupported(self, fmk_type: FmkType, weight_file: PathLike) -> None:
         refusals = {

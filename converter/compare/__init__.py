@@ -21,6 +21,8 @@ __all__ = ["Comparison", "Difference", "TensorComparison", "compare"]
 
 DEFAULT_TOLERANCE = 1e-3
 
+_WITHOUT_TENSORS = ("PartialFusion", "Switch", "SwitchLayer", "Call")
+
 
 def compare(
     reference: Model | Source,
@@ -64,7 +66,7 @@ def _places(side: ModelSide) -> Iterator[tuple[str, Step, int]]:
     depths: dict[str, int] = {}
     for step in side.steps:
         depth = 1 + max((depths.get(key, 0) for key in step.inputs), default=0)
-        for key in step.outputs:
+        for key in () if step.op in _WITHOUT_TENSORS else step.outputs:
             if key not in depths:
                 depths[key] = depth
                 yield key, step, depth

@@ -89,7 +89,7 @@ class Matcher:
         self.isolated: dict[str, Difference] = {}
         """Each match's difference when its node reads the reference's values."""
         self._namesakes = self._pair_names()
-        self._named = set(self._namesakes.values())
+        self._named = set(self._namesakes.values()) - set(reference.outputs)
         self._origins = {key: [other] for key, other in pair_inputs(reference, candidate).items()}
         """For each tensor, the nearest ones of the reference that are known to come before it."""
         self._taken = set(reference.inputs)
@@ -128,7 +128,6 @@ class Matcher:
             # Outputs of one shape are read alike, so there a transposition is a fault.
             moved = value.shape != stored.shape and self._closest(key, value, [other], by)
             self.matches[key] = moved or plain
-            self._named.add(other)
 
     def _visit(self, step: Step, key: str, value: Array) -> Array:
         origins = list(dict.fromkeys(o for x in step.inputs for o in self._origins.get(x, ())))

@@ -20,8 +20,6 @@ from opulate.runtime import Session
 from opulate.schema.dtypes import Array, DType, Shape
 from opulate.schema.errors import FormatError, import_extra, located, printable
 from opulate.schema.files import Source, file_kind, read_source
-from opulate.schema.idl import load_schema
-from opulate.schema.reader import read
 
 _FARTHEST = 48
 """How many tensors one node of the other model may have absorbed."""
@@ -167,11 +165,9 @@ class SourceSide(Side):
         ]
 
     def _read_tflite(self, data: bytes) -> None:
-        schema = load_schema(Path(__file__).parents[1] / "tflite_import" / "tflite.fbs")
-        graphs = read(schema, data).root["subgraphs"]
-        if not graphs:
-            raise FormatError("the TFLite file has no subgraph")
-        graph = graphs[0]
+        from opulate.converter.tflite_import.file import TfliteFile, has_scale, numbers
+
+        graph = TfliteFile(data).subgraph(0)
         tensors = graph["tensors"] or []
         counts = Counter(tensor["name"] for tensor in tensors)
         # LiteRT's values come by name, so a tensor without one of its own goes unchecked.
@@ -181,16 +177,18 @@ class SourceSide(Side):
         ]
 
         def keys_of(indices: Any) -> list[str]:
-            return [keys[i] for i in _listed(indices) if 0 <= i < len(keys)]
+            return [keys[i] for i in numbers(indices) if 0 <= i < len(keys)]
 
         by_key = dict(zip(keys, tensors, strict=True))
         for key, tensor in by_key.items():
             entry = tensor["quantization"]
-            if entry and len(scale := _listed(entry["scale"])) == 1:
-                self.quant[key] = Quantization.per_tensor(*scale, *_listed(entry["zero_point"])[:1])
+            if has_scale(tensor) and len(entry["scale"]) == 1:
+                self.quant[key] = Quantization.per_tensor(
+                    *entry["scale"], *numbers(entry["zero_point"])[:1]
+                )
         for key in keys_of(graph["inputs"]):
             tensor = by_key[key]
-            shape = _listed(tensor["shape_signature"]) or _listed(tensor["shape"])
+            shape = numbers(tensor["shape_signature"]) or numbers(tensor["shape"])
             dtype = np.dtype(np.sctypeDict.get(str(tensor["type"]).lower(), object))
             self.inputs[key] = Port(tuple(shape), dtype)
         self.outputs = keys_of(graph["outputs"])
@@ -198,10 +196,6 @@ class SourceSide(Side):
             Step("", "", keys_of(operator["inputs"]), keys_of(operator["outputs"]))
             for operator in graph["operators"] or []
         ]
-
-
-def _listed(vector: Any) -> list[Any]:
-    return [] if vector is None else list(np.asarray(vector).tolist())
 
 
 def open_side(source: Model | Source, role: str, backend: str) -> Side:

@@ -14,6 +14,7 @@ from opulate.converter.onnx_export.value import INT64, Extent, Value
 from opulate.kernels import join, reshape, slicing, transpose
 from opulate.kernels.checks import distinct_axes
 from opulate.schema.dtypes import INT32
+from opulate.schema.errors import ConversionError
 
 
 def _as_shape(shape: Value) -> Value:
@@ -143,8 +144,9 @@ def split(
 ) -> list[Value]:
     axis, count = x.axis(params.axis), len(graph.site.outputs)
     extent = graph.extent(x, axis)
-    rest = extent - sum(size for size in params.size_splits if size >= 0)
-    sizes = [rest if size < 0 else size for size in params.size_splits]
+    wanted = (given and graph.items(given, "the sizes")) or list(params.size_splits)
+    rest = extent - sum(wanted) - 1
+    sizes = [select(size < 0, rest, size) for size in wanted]
     return _split(x, axis, sizes or [extent // count] * count)
 
 
