@@ -26,7 +26,6 @@ _MOST_SUMMARIZED = 100
 
 class _ControlParameter(OpParameter):
     is_foldable = False
-    reads_quantized = True  # values are handed on, never read
 
 
 @reg_populate("PartialFusion")
@@ -64,6 +63,7 @@ def partial_shape(params: PartialParameter, *arguments: TensorSpec) -> TensorSpe
 
 
 @reg_kernel(PartialParameter)
+@reg_kernel(PartialParameter, quantized=True)
 def partial(params: PartialParameter, *arguments: Any) -> Closure:
     return Closure(params.sub_graph_index, arguments)
 
@@ -104,6 +104,7 @@ def call_shape(params: CallParameter, callee: TensorSpec, *arguments: TensorSpec
 
 
 @reg_kernel(CallParameter)
+@reg_kernel(CallParameter, quantized=True)
 def call(params: CallParameter, callee: Closure, *arguments: Any) -> Invoke:
     closure = _closure(callee)
     if arguments:

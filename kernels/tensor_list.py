@@ -17,7 +17,6 @@ _LIST = TensorSpec((), OBJECT)
 
 class _ListParameter(OpParameter):
     is_foldable = False
-    reads_quantized = True  # items are handed on, never read
 
 
 @reg_populate("TensorListFromTensor")
@@ -74,6 +73,7 @@ def from_tensor_shape(
 
 
 @reg_kernel(ListFromTensorParameter)
+@reg_kernel(ListFromTensorParameter, quantized=True)
 def from_tensor(
     params: ListFromTensorParameter, x: Array, element_shape: Array | None = None
 ) -> TensorList:
@@ -126,6 +126,7 @@ def set_item_shape(
 
 
 @reg_kernel(ListSetItemParameter)
+@reg_kernel(ListSetItemParameter, quantized=True)
 def set_item(params: ListSetItemParameter, items: Any, index: Array, item: Array) -> TensorList:
     return TensorList.of(items).with_item(_index(index), _item(item))
 
@@ -204,6 +205,7 @@ def array_write_shape(
 
 
 @reg_kernel(TensorArrayWriteParameter)
+@reg_kernel(TensorArrayWriteParameter, quantized=True)
 def array_write(
     params: TensorArrayWriteParameter,
     handle: Any,

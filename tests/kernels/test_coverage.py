@@ -1,0 +1,42 @@
+"""Every primitive of the schema decodes, and every one for inference runs."""
+
+import pytest
+
+import opulate
+from opulate import Model, Node, Tensor, UnsupportedError
+from opulate.registry.dispatch import find_kernel, inherited
+from opulate.registry.populate import parameter_class
+from opulate.registry.primitive import SCHEMA_VERSION, primitive_types
+from opulate.registry.register import POPULATORS, SHAPE_RULES
+
+BUILT_IN = [op for op in primitive_types() if op != "Custom"]
+NEVER_RUN = {
+    *(op for op in BUILT_IN if "Grad" in op or "Backprop" in op or "CrossEntropy" in op),
+    *("Adam", "AdamWeightDecay", "ApplyMomentum", "SGD", "Assign", "AssignAdd", "SmoothL1Loss"),
+    *("AllGather", "ReduceScatter", "GenOP"),
+}
+
+
+def test_the_counts():
+    assert (len(primitive_types()), len(NEVER_RUN)) == (221, 43 + 3)
+
+
+@pytest.mark.parametrize(
+    "op", sorted({*BUILT_IN, "Custom:Dilate", "Custom:FillInnerBorder"} - NEVER_RUN)
+)
+def test_an_inference_operator_has_a_shape_rule_and_a_kernel(op):
+    cls = parameter_class(POPULATORS.get((op, SCHEMA_VERSION)).value)
+    assert inherited(cls, SHAPE_RULES.get)
+    assert find_kernel(cls)
+    assert cls.why_no_kernel is None
+
+
+@pytest.mark.parametrize("op", [*sorted(NEVER_RUN), "Custom:Unheard"])
+def test_any_other_loads_and_says_why_it_does_not_run(op):
+    x, y = Tensor("x", (1,)), Tensor("y")
+    model = opulate.load(Model([x], [y], [Node(op, [x], [y])]).to_bytes())
+    reason = model.nodes[0].params.why_no_kernel
+    with pytest.raises(UnsupportedError) as raised:
+        opulate.Session(model, "numpy")
+    assert op in str(raised.value)
+    assert reason in str(raised.value)
