@@ -48,6 +48,9 @@ class _BlockParameter(OpParameter):
             self.edges_field: edges and (edges[:2], edges[2:]),
         }
 
+    def flops(self, site: Site) -> int:
+        return 0
+
     def geometry(self, *operands: TensorSpec | None) -> tuple[Block, Edges]:
         """Block and edges, from the node's inputs after x if it has them."""
         block, edges = operands

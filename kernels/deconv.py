@@ -32,7 +32,9 @@ class Conv2dTransposeParameter(FilterParameter):
         for axis, span in enumerate(span_of(kernel, self.dilation)):
             whole = (size[axis] - 1) * self.stride[axis] + span
             before, after = self.pad_list[2 * axis : 2 * axis + 2]
-            if self.pad_mode == "SAME":
+            if self.pad_mode == "VALID":  # unlike a convolution's, this one ignores the pads
+                before = after = 0
+            elif self.pad_mode == "SAME":
                 excess = whole - size[axis] * self.stride[axis]
                 before = max(excess, 0) // 2
                 after = excess - before

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opulate.kernels.checks import FusedActivation, require, require_rank
+from opulate.kernels.checks import FusedActivation, require, require_kind, require_rank
 from opulate.kernels.fused import finish, require_bias
 from opulate.kernels.integer import (
     Factor,
@@ -97,13 +97,18 @@ def _swapped(shape: Shape) -> Shape:
     return *shape[:-2], shape[-1], shape[-2]
 
 
-def _product_spec(shape: Shape, a: TensorSpec, b: TensorSpec) -> TensorSpec:
-    types = [FLOAT32 if has_scale(spec) else spec.dtype for spec in (a, b)]
+def _product_spec(
+    shape: Shape, a: TensorSpec, b: TensorSpec, bias: TensorSpec | None
+) -> TensorSpec:
+    left, right = (FLOAT32 if has_scale(spec) else spec.dtype for spec in (a, b))
     require(
-        types[0] == types[1] and types[0].kind in "fiu",
-        f"the operands must be numbers of one type, found {types[0]} and {types[1]}",
+        left == right and left.kind in "fiu" and left.itemsize >= 4,
+        "the operands must be of one float or wide integer type, or have quantisation scales; "
+        f"found {left} and {right}",
     )
-    return TensorSpec(shape, types[0])
+    if bias is not None and left.kind != "f":
+        require_kind(bias, "iu", "the bias")
+    return TensorSpec(shape, left)
 
 
 @reg_shape(MatMulParameter)
@@ -123,7 +128,7 @@ def matmul_shape(
         raise ModelError(f"the batch axes of {shapes} do not broadcast") from None
     require_bias(bias, right[-1])
     rows, columns = left[-2:-1] * (a.ndim > 1), right[-1:] * (b.ndim > 1)
-    return _product_spec((*batch, *rows, *columns), a, b)
+    return _product_spec((*batch, *rows, *columns), a, b, bias)
 
 
 @reg_shape(FullConnectionParameter)
@@ -143,10 +148,10 @@ def full_connection_shape(
     mismatch = f"x of shape {list(x.shape)} does not make rows of {depth}, as the weight takes"
     if not params.use_axis:
         require(depth and x.size % depth == 0, mismatch)
-        return _product_spec((x.size // depth, columns), x, weight)
+        return _product_spec((x.size // depth, columns), x, weight, bias)
     require(abs(params.axis) <= x.ndim, f"axis {params.axis} is out of range for rank {x.ndim}")
     require(depth == math.prod(x.shape[params.axis :]) > 0, f"from axis {params.axis}, {mismatch}")
-    return _product_spec((*x.shape[: params.axis], columns), x, weight)
+    return _product_spec((*x.shape[: params.axis], columns), x, weight, bias)
 
 
 @reg_kernel(MatMulParameter, FullConnectionParameter)

@@ -54,7 +54,9 @@ class PoolParameter(OpParameter):
             return Sliding.over(x_shape, (x_shape[1], x_shape[2]), (1, 1), pads=(0, 0, 0, 0))
         pads = None if self.pad_mode == "SAME" else self.pad
         round_up = self.round_mode == "CEIL"
-        return Sliding.over(x_shape, self.kernel_size, self.strides, pads=pads, round_up=round_up)
+        return Sliding.over(
+            x_shape, self.kernel_size, self.strides, pads=pads, round_up=round_up, least=1
+        )
 
     def flops(self, site: Site) -> int:
         height, width = self.sliding(site.inputs[0].shape).kernel

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opulate.kernels.checks import integers, require, require_kind, require_rank
+from opulate.kernels.checks import integer, integers, require, require_kind, require_rank
 from opulate.kernels.sliding import Pair
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import FLOAT32, Array
@@ -23,13 +23,15 @@ class Taps(NamedTuple):
 
 @reg_populate("Resize")
 class ResizeParameter(OpParameter):
-    """As on the device, `nearest_mode`, `exclude_outside` and the aspect ratio play no part."""
+    """As on the device, `nearest_mode` and `exclude_outside` play no part."""
 
     method: Literal["LINEAR", "NEAREST", "CUBIC"] = "LINEAR"
     new_height: int = 0
     new_width: int = 0
     coordinate_transform_mode: Literal["ASYMMETRIC", "ALIGN_CORNERS", "HALF_PIXEL"] = "ASYMMETRIC"
     cubic_coeff: float = 0.0
+    preserve_aspect_ratio: bool = False
+    """Whether the size is only a box for the image to fit, as in TensorFlow."""
 
     def output_size(self, x: TensorSpec, size: TensorSpec | None = None) -> Pair:
         if size is None:
@@ -37,17 +39,18 @@ class ResizeParameter(OpParameter):
         else:
             name, extents = "the size input", _requested(x, size)
         require(min(extents) > 0, f"{name} must give a positive size, found {extents}")
+        if self.preserve_aspect_ratio:
+            scale = min(extents[0] / x.shape[1], extents[1] / x.shape[2])
+            extents = [max(round(old * scale), 1) for old in x.shape[1:3]]
         return extents[0], extents[1]
 
     def coordinates(self, old: int, new: int) -> Array:
         """Where each output lies in the input. float32, like the device, which decides ties."""
         steps = np.arange(new, dtype=FLOAT32)
         if self.coordinate_transform_mode == "ALIGN_CORNERS":
-            return (
-                steps / (np.float32(new - 1) / np.float32(old - 1))
-                if min(old, new) > 1
-                else steps * 0
-            )
+            if min(old, new) == 1:
+                return np.zeros_like(steps)
+            return steps / (np.float32(new - 1) / np.float32(old - 1))
         scale = np.float32(new) / np.float32(old)
         if self.coordinate_transform_mode == "HALF_PIXEL":
             return np.maximum((steps + 0.5) / scale - 0.5, 0)
@@ -71,6 +74,9 @@ class ResizeParameter(OpParameter):
 
 def _requested(x: TensorSpec, size: TensorSpec) -> list[int]:
     require_kind(size, "iuf", "the size input")
+    if size.size == 1:
+        zoom = integer(size, "a lone zoom factor")
+        return [(old - 1) * zoom + 1 for old in x.shape[1:3]]  # Caffe's
     require(
         size.size in (2, 4),
         f"the size input must be [h, w] or [n, h, w, c], found shape {list(size.shape)}",
@@ -81,7 +87,7 @@ def _requested(x: TensorSpec, size: TensorSpec) -> list[int]:
         return [int(value) for value in values]
     scaled = (values * np.array(x.shape[1:3], values.dtype)).tolist()
     require(all(map(math.isfinite, scaled)), f"the scales must be finite, found {values.tolist()}")
-    return [int(extent) for extent in scaled]
+    return [math.floor(extent + 0.5) for extent in scaled]
 
 
 def _nearest_taps(at: Array, extent: int, *, rounds: bool) -> Taps:

@@ -76,8 +76,12 @@ class Sliding:
         *,
         pads: tuple[int, int, int, int] | None,
         round_up: bool = False,
+        least: int = 0,
     ) -> Sliding:
-        """`pads` are top, bottom, left and right, or None for SAME."""
+        """`pads` are top, bottom, left and right, or None for SAME.
+
+        A kernel that does not fit along an axis gives `least` outputs; 0 makes that an error.
+        """
         size, span = (x_shape[1], x_shape[2]), span_of(kernel, dilation)
         sides, output = [], []
         for axis in range(2):
@@ -88,14 +92,14 @@ class Sliding:
             else:
                 before, after = pads[2 * axis : 2 * axis + 2]
                 room = before + size[axis] + after - span[axis]
-                count = (room + round_up * (stride[axis] - 1)) // stride[axis] + 1
+                count = max((room + round_up * (stride[axis] - 1)) // stride[axis] + 1, least)
                 require(
                     count > 0 or not size[axis],
                     f"the kernel spans {span[0]}x{span[1]}, more than the "
                     f"{size[0]}x{size[1]} input with its pads {list(pads)}",
                 )
                 sides.append((before, after))
-            output.append(max(count, 0))
+            output.append(count)
         (top, bottom), (left, right) = sides
         border = Border(top, right, bottom, left)
         return cls(size, (output[0], output[1]), kernel, stride, dilation, border)

@@ -19,10 +19,11 @@ from opulate.schema.dtypes import Array, Shape
 Finish: TypeAlias = Callable[[Array, Array], Iterator[Call]]
 """Given a tile of sums and its place in the result, which may be the same array: the last calls."""
 
-_TILE_BYTES = 1 << 18
-_ROWS_THAT_REPAY_BLAS = 512
+_TILE_BYTES = 1 << 19
+_ROWS_THAT_REPAY_BLAS = 1024
 """BLAS rearranges the whole weight on every call, so a tile must not have too few pixels."""
 _MOST_TILE_BYTES = 1 << 24
+_MOST_TAPS_TO_REPEAT = 49
 
 
 @dataclass(frozen=True)
@@ -91,17 +92,21 @@ class MatrixPass(Pass):
 class DepthwisePass(Pass):
     """For as many filters as the image has channels."""
 
+    @property
+    def _takes_whole_rows(self) -> bool:
+        """They make a long inner loop, however few the channels, but need the taps repeated."""
+        return self.sliding.stride[1] == 1 and self.filters[0].size <= _MOST_TAPS_TO_REPEAT
+
     @cached_property
     def _taps(self) -> Array:
         """[tap row, tap column, column, channel], for the columns that numpy can take as one."""
-        columns = tile_shape(self.window)[2] if self.sliding.stride[1] == 1 else 1
-        return np.tile(self.filters.transpose(1, 2, 3, 0), (1, 1, columns, 1))
+        columns = tile_shape(self.window)[2] if self._takes_whole_rows else 1
+        return self.filters.transpose(1, 2, 3, 0).repeat(columns, axis=2)
 
     def _sum(self, patches: Array, sums: Array, scratch: Array) -> Iterator[Call]:
-        if self.sliding.stride[1] > 1:
+        if not self._takes_whole_rows:
             yield partial(np.einsum, "nhwijc,ijc->nhwc", patches, self._taps[:, :, 0], out=sums)
             return
-        # Whole rows make a long inner loop, however few the channels.
         lines, taps = patches.transpose(0, 1, 3, 4, 2, 5), self._taps[:, :, : sums.shape[2]]
         lines, taps, sums = (a.reshape(_joined(a.shape)) for a in (lines, taps, sums))
         yield partial(np.einsum, "nhijx,ijx->nhx", lines, taps, out=sums)
