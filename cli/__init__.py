@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 import warnings
@@ -78,6 +79,8 @@ def _opulate(context: click.Context) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit code: 1 for a fault, 2 for wrong usage."""
+    if arguments is None:
+        gc.freeze()  # what is imported lasts as long as the process, so never search it for garbage
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

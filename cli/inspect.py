@@ -178,7 +178,7 @@ class _Report:
 
 
 def _has_kernel(node: Node) -> bool:
-    return find_kernel(node.params, quantized=True) is not None
+    return find_kernel(node.params) is not None
 
 
 def _labels(tensor: Tensor) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from opulate.registry.deferred import import_deferred
 from opulate.registry.table import checkpoint, registering_as, roll_back
 from opulate.schema.errors import PluginError
 from opulate.schema.files import PathLike
@@ -29,6 +30,12 @@ class PluginWarning(UserWarning):
 
 
 def discover() -> None:
+    """Complete the registry: import every built-in operator, and the installed plugins."""
+    import_deferred()
+    import_installed()
+
+
+def import_installed() -> None:
     """Import the installed plugins, once."""
     global _started, _finished
     if _finished:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+from opulate.registry.deferred import import_deferred
 from opulate.schema.errors import PluginError
 
 K = TypeVar("K", bound=Hashable)
@@ -54,6 +55,8 @@ class Table(Generic[K, V]):
         plugins are imported does not matter.
         """
         owner = owner_of(source)
+        if owner != BUILT_IN:
+            import_deferred()  # so that a clash shows now, at the plugin's own line
         if not override and (first := self._plain.get(key)):
             raise PluginError(
                 f"{owner} registers a {self.kind} for {label}, but {first.owner} already has; "

@@ -1,0 +1,23 @@
+"""Built-in modules that register when first needed, so that a command pays for few of them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterable
+
+_pending: dict[str, None] = {}
+
+
+def defer(modules: Iterable[str]) -> None:
+    """Have `import_deferred` import `modules`, in this order."""
+    _pending.update(dict.fromkeys(modules))
+
+
+def import_deferred(until: Callable[[], object] = lambda: False) -> None:
+    """Import all that is deferred, or only until a lookup succeeds."""
+    # A module stays listed until it is whole, so another thread waits on Python's import lock.
+    for module in list(_pending):
+        if until():
+            return
+        importlib.import_module(module)
+        _pending.pop(module, None)
