@@ -18,8 +18,8 @@ from opulate.schema.dtypes import Array, Shape
 
 Arguments: TypeAlias = dict[str, "int | Array"]
 
-ELEMENTS = {"float32": FLOAT, "int8": I8, "uint8": I8, "bool": I8}
-"""The types that kernels read and write. In registers they are all floats."""
+ELEMENTS = {"float32": FLOAT, "int32": I32, "int8": I8, "uint8": I8}
+"""The types that kernels read and write. In registers, bytes are widened to int32."""
 
 MAX_OFFSET = 2**32 - 1
 
@@ -84,9 +84,9 @@ class Access:
     def load(self, pixel: Value, column: Value, valid: int) -> Value:
         f, element = pixel.f, ELEMENTS[self.dtype]
         if self.columns == "adjacent":
-            return load_floats(pixel + column * BYTES[element], self.dtype, valid)
+            return load_lanes(pixel + column * BYTES[element], self.dtype, valid)
         if self.columns == "equal":
-            return _widened(pixel.load(element), self.dtype).splat(f.lanes)
+            return _widened(pixel.load(element, is_fixed=True), self.dtype).splat(f.lanes)
         stride, vector = f.integer(f"{self.name}.column"), f.vector(0, element)
         for lane in range(valid):
             vector = vector.with_lane(lane, (pixel + (column + lane) * stride).load(element))
@@ -94,8 +94,7 @@ class Access:
 
     def store(self, pixel: Value, column: Value, value: Value, valid: int) -> None:
         element = ELEMENTS[self.dtype]
-        if element != FLOAT:
-            value = value.convert(I32).convert(element)
+        value = value.convert(FLOAT if element == FLOAT else I32).convert(element)
         if self.columns != "strided":
             (pixel + column * BYTES[element]).store(value, valid)
             return
@@ -104,14 +103,17 @@ class Access:
             (pixel + (column + lane) * stride).store(value.shuffle([lane]))
 
 
+def load_lanes(address: Value, dtype: str, valid: int) -> Value:
+    """A vector of a kernel's input."""
+    return _widened(address.load(ELEMENTS[dtype], address.f.lanes, valid, is_fixed=True), dtype)
+
+
 def load_floats(address: Value, dtype: str, valid: int) -> Value:
-    return _widened(address.load(ELEMENTS[dtype], address.f.lanes, valid), dtype)
+    return load_lanes(address, dtype, valid).convert(FLOAT)
 
 
 def _widened(value: Value, dtype: str) -> Value:
-    if dtype == "float32":
-        return value
-    return value.convert(I32, unsigned=dtype != "int8").convert(FLOAT)
+    return value if dtype == "float32" else value.convert(I32, unsigned=dtype == "uint8")
 
 
 def vectors(f: Function, start: Operand, stop: Operand, tail: int) -> Iterator[tuple[Value, int]]:

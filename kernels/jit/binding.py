@@ -31,28 +31,32 @@ class Binding:
 
     def __init__(self, buffers: Buffers) -> None:
         self.inputs, self.outputs, self.scratch = buffers
-        self._before: list[Task] = []
-        self._after: list[Task] = []
+        self._copies_in: list[Task] = []
+        self._copies_out: list[Task] = []
+
+    def contiguous(self, array: Array) -> Array:
+        """A copy, made afresh at the start of each run."""
+        dense = aligned_zeros(array.shape, array.dtype)
+        self._copies_in.append(copy_task(array, dense))
+        return dense
 
     def read(self, array: Array, arrange: Arrange) -> Array:
         try:
             return arrange(array)
         except ValueError:
-            dense = aligned_zeros(array.shape, array.dtype)
-            self._before.append(copy_task(array, dense))
-            return arrange(dense)
+            return arrange(self.contiguous(array))
 
     def write(self, array: Array, arrange: Arrange) -> Array:
         try:
             return arrange(array)
         except ValueError:
             dense = aligned_zeros(array.shape, array.dtype)
-            self._after.append(copy_task(dense, array))
+            self._copies_out.append(copy_task(dense, array))
             return arrange(dense)
 
     def job(self, phases: Phases) -> Job:
         middle = list(phases)  # making these may add to the other two
-        return Job([self._before, *middle, self._after])
+        return Job([*([copy] for copy in self._copies_in), *middle, self._copies_out])
 
 
 class FormulaBinding(Binding):
@@ -93,7 +97,7 @@ def formula_step(
     border: Border | None = None,
     scratch_bytes: int = 0,
 ) -> Step:
-    """A step whose kernels read `reads`, the first with `border` around it, and end in `formula`."""
+    """A step whose kernels take `reads`, the first within `border`, and end in `formula`."""
     sources = (term.source for term in formula.terms if isinstance(term, Operand))
     tensors = list(dict.fromkeys(source for source in sources if isinstance(source, TensorSpec)))
 

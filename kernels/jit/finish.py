@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from opulate.kernels.jit.access import Access, Arguments
-from opulate.kernels.jit.ir import Function, Operand, Value
+from opulate.kernels.jit.ir import FLOAT, Function, Operand, Value
 from opulate.kernels.jit.operations import OPERATIONS, cycles_of
 from opulate.schema.dtypes import Array
 
@@ -18,7 +18,10 @@ class Apply(NamedTuple):
 
 
 Term: TypeAlias = Apply | Access | float
-"""An operation, an array that broadcasts against the result, or a number."""
+"""An operation, an array that broadcasts against the result, or a float.
+
+Integers stay integers until they meet a float.
+"""
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,13 @@ class Cursor:
         values = [own]
         for term in self.finish.terms:
             if isinstance(term, Apply):
-                values.append(OPERATIONS[term.operation](*(values[i] for i in term.arguments)))
+                arguments = [values[position] for position in term.arguments]
+                if any(argument.type.scalar == FLOAT for argument in arguments):
+                    arguments = [argument.convert(FLOAT) for argument in arguments]
+                values.append(OPERATIONS[term.operation](*arguments))
             elif isinstance(term, Access):
                 values.append(term.load(self.addresses[term], column, valid))
             else:
-                values.append(own.like(term))
+                values.append(own.f.vector(term))
         output = self.finish.output
         output.store(self.addresses[output], column, values[self.finish.result], valid)

@@ -14,7 +14,7 @@ import numpy as np
 
 from opulate.kernels.jit.finish import Apply
 from opulate.registry import Decline, Site, TensorSpec
-from opulate.schema.dtypes import FLOAT32, Array, Shape
+from opulate.schema.dtypes import FLOAT32, INT32, Array, Shape
 
 Factor: TypeAlias = "Expression | Array | float"
 """A number becomes part of the code. An array is read at run time, so layers can share code."""
@@ -67,7 +67,7 @@ class Expression:
 
 
 class Formula:
-    """Terms over a kernel's own result, in which every tensor is a vector of floats."""
+    """Terms over a kernel's own result, each a vector of floats or of int32."""
 
     def __init__(self, site: Site) -> None:
         self.sites = [site]
@@ -98,7 +98,8 @@ class Formula:
             return factor
         if isinstance(factor, np.ndarray):
             shape = factor.shape if factor.size > 1 else ()
-            return self.add(Operand(np.asarray(factor, FLOAT32, order="C"), shape))
+            dtype = FLOAT32 if factor.dtype.kind == "f" else INT32
+            return self.add(Operand(np.asarray(factor, dtype, order="C"), shape))
         return self.add(float(factor))
 
     def read(self, spec: TensorSpec, shape: Shape | None = None) -> Expression:
@@ -135,13 +136,22 @@ class Formula:
             raise Decline(f"its result is {spec.dtype}")
 
     def define_steps(
-        self, spec: TensorSpec, steps: Expression, bounds: tuple[int, int] | None = None
+        self,
+        spec: TensorSpec,
+        steps: Expression,
+        bounds: tuple[float, float] | None = None,
+        *,
+        are_whole: bool = False,
     ) -> None:
         """Say that the quantised `spec` is `steps` from its zero point, and within `bounds`."""
         assert spec.quant is not None
         zero_point, limits = spec.quant.zero_point, np.iinfo(spec.dtype.name)
-        low, high = (bound - zero_point for bound in bounds or (limits.min, limits.max))
-        rounded = steps.clip(low, high).apply("round_positive" if low.min() >= 0 else "round")
+        low, high = (int(bound) - zero_point for bound in bounds or (limits.min, limits.max))
+        if are_whole:
+            rounded = steps.clip(low, high)
+        else:
+            inside = steps.clip(low.astype(FLOAT32), high.astype(FLOAT32))
+            rounded = inside.apply("round_positive" if low.min() >= 0 else "round")
         self.stored[spec] = (rounded + zero_point).position
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from opulate.kernels.aligned import aligned_zeros
 from opulate.kernels.jit.access import Arguments, offsets
 from opulate.kernels.jit.finish import Finish
-from opulate.kernels.jit.ir import FLOAT, I8, Function, Value, Variable
+from opulate.kernels.jit.ir import I8, Function, Value, Variable
 from opulate.kernels.jit.products import Product
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
@@ -123,7 +123,7 @@ class GemmKernel:
                 cursor = self.finish.at(f, row)
                 for offset, total in zip(range(0, columns, f.lanes), row_sums, strict=False):
                     valid = min(f.lanes, columns - offset)
-                    cursor.write(total.value.convert(FLOAT), column + offset, valid)
+                    cursor.write(total.value, column + offset, valid)
 
         width = self.vectors * f.lanes
         if not self.tail:

@@ -21,6 +21,8 @@ FLOAT, BIT, I8, I16, I32, I64, POINTER = "float", "i1", "i8", "i16", "i32", "i64
 
 BYTES = {FLOAT: 4, I8: 1, I16: 2, I32: 4, I64: 8, POINTER: 8}
 
+_INVARIANT = ", !invariant.load !{}"
+
 Operand: TypeAlias = "Value | float"
 
 
@@ -92,6 +94,9 @@ class Value:
 
     def __lshift__(self, other: Operand) -> Value:
         return self._binary("", "shl", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._binary("", "ashr", other)
 
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
@@ -175,10 +180,15 @@ class Value:
         text = f"shufflevector {self}, {other or self}, <{len(order)} x i32> <{mask}>"
         return self.f.emit(Type(self.type.scalar, len(order)), text)
 
-    def load(self, scalar: str, lanes: int = 0, valid: int | None = None) -> Value:
-        """What this pointer points at. Only `valid` lanes are read, and the rest are zero."""
+    def load(
+        self, scalar: str, lanes: int = 0, valid: int | None = None, *, is_fixed: bool = False
+    ) -> Value:
+        """What this pointer points at. Only `valid` lanes are read, and the rest are zero.
+
+        If it `is_fixed` for the length of the call, LLVM may read it once for many uses.
+        """
         loaded = Type(scalar, lanes if valid is None else valid)
-        value = self.f.emit(loaded, f"load {loaded}, {self}, align 1")
+        value = self.f.emit(loaded, f"load {loaded}, {self}, align 1" + _INVARIANT * is_fixed)
         if loaded.lanes == lanes:
             return value
         return value.shuffle([min(lane, loaded.lanes) for lane in range(lanes)], value.like(0))
@@ -191,7 +201,7 @@ class Value:
 
     def __getitem__(self, index: Operand) -> Value:
         """An entry of the table of 32-bit offsets that this pointer points at."""
-        return (self + index * 4).load(I32).convert(I64, unsigned=True)
+        return (self + index * 4).load(I32, is_fixed=True).convert(I64, unsigned=True)
 
     def prefetch(self) -> None:
         """Start bringing this address into the second-level cache. It need not be valid."""
@@ -276,10 +286,10 @@ class Function:
         return self.index(0)
 
     def _word(self, block: str, position: int, scalar: str) -> Value:
-        return (Value(self, Type(POINTER), block) + 8 * position).load(scalar)
+        return (Value(self, Type(POINTER), block) + 8 * position).load(scalar, is_fixed=True)
 
     def integer(self, name: str) -> Value:
-        """A run-time argument. It is read where this is called, so ask outside hot loops."""
+        """A run-time argument."""
         return self._word("%arguments", self._arguments.index(name), I64)
 
     def pointer(self, name: str) -> Value:

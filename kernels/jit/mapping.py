@@ -1,4 +1,4 @@
-"""Kernels that make each element from those at the same index: arithmetic, and every kind of copy."""
+"""Kernels that make each element from those at its index: arithmetic, and every kind of copy."""
 
 from __future__ import annotations
 

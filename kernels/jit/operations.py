@@ -6,14 +6,21 @@ import operator
 from collections.abc import Callable
 
 from opulate.kernels.jit import vecmath
-from opulate.kernels.jit.ir import FLOAT, I32, Value
+from opulate.kernels.jit.ir import I32, I64, Value
 
 _BELOW_HALF = 0.5 - 2**-25
 """A full half would carry the float just below a half up to 1."""
 
 
-def _whole_part(x: Value) -> Value:
-    return x.convert(I32).convert(FLOAT)
+def _high_product(x: Value, factor: Value) -> Value:
+    """(x * factor + 2^30) >> 31, for int32."""
+    if x.f.target.is_arm:
+        return x.f.call("llvm.aarch64.neon.sqrdmulh.v4i32", x.type, x, factor)
+    # x86 multiplies the low halves of 64-bit lanes, so the even and the odd take turns.
+    a, b, lanes = x.view(I64), factor.view(I64), x.type.lanes
+    even, odd = (a << 32 >> 32) * (b << 32 >> 32), (a >> 32) * (b >> 32)
+    low, high = (even + 2**30 >> 31).view(I32), (odd + 2**30 << 1).view(I32)
+    return low.shuffle([lane + lanes * (lane % 2) for lane in range(lanes)], high)
 
 
 OPERATIONS: dict[str, Callable[..., Value]] = {
@@ -32,8 +39,12 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "if_positive": lambda x, then, otherwise: then.where(x > 0.0, otherwise),
     "zero_if_nan": lambda x: x.like(0).where(x.is_nan(), x),
     # Both send halves away from zero, and are for numbers that fit an int32.
-    "round": lambda x: _whole_part(x + x.like(_BELOW_HALF).intrinsic("copysign", x)),
-    "round_positive": lambda x: _whole_part(x + _BELOW_HALF),
+    "round": lambda x: (x + x.like(_BELOW_HALF).intrinsic("copysign", x)).convert(I32),
+    "round_positive": lambda x: (x + _BELOW_HALF).convert(I32),
+    "whole": lambda x: x.convert(I32),
+    "high_product": _high_product,
+    "shift_right": operator.rshift,
+    "less_one_if_negative": lambda x, mask: x + (x >> 31 & mask),
     "exp": vecmath.exp,
     "expm1_of_negative": vecmath.expm1_of_negative,
     "sigmoid": vecmath.sigmoid,
@@ -41,7 +52,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "erf": vecmath.erf,
 }
 
-_CYCLES = {"divide": 4, "sqrt": 5, "round": 2} | dict.fromkeys(
+_CYCLES = {"divide": 4, "sqrt": 5, "round": 2, "high_product": 3} | dict.fromkeys(
     ("exp", "expm1_of_negative", "sigmoid", "tanh", "erf"), 12
 )
 

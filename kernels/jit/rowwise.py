@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias
 from opulate.kernels.jit import vecmath
 from opulate.kernels.jit.access import Access, Arguments, vectors
 from opulate.kernels.jit.finish import Finish
-from opulate.kernels.jit.ir import Function, Value, Variable
+from opulate.kernels.jit.ir import FLOAT, Function, Value, Variable
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
 from opulate.schema.dtypes import Array
@@ -45,8 +45,8 @@ class _Line:
 
     def _load(self, start: Value, step: Value, at: Value, valid: int) -> Value:
         if self.kernel.is_along_lanes:
-            return self.kernel.x.load(start, at, valid)
-        return self.kernel.x.load(start + at * step, self.column, self.valid)
+            return self.kernel.x.load(start, at, valid).convert(FLOAT)
+        return self.kernel.x.load(start + at * step, self.column, self.valid).convert(FLOAT)
 
     def fold(self, name: str, term: Callable[[Value], Value] = lambda x: x) -> Value:
         f, (identity, combine) = self.f, _FOLDS[name]
@@ -124,7 +124,7 @@ class RowKernel:
         line.write_each(lambda x: weight(x) * share)
 
     def _standardize(self, line: _Line) -> None:
-        count = line.f.integer("length").convert("float")
+        count = line.f.integer("length").convert(FLOAT)
         mean = line.fold("sum") / count
         variance = line.fold("sum", lambda x: (x - mean) * (x - mean)) / count
         factor = 1.0 / (variance + self.constant).intrinsic("sqrt")

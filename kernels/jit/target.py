@@ -13,6 +13,8 @@ DotProduct: TypeAlias = Literal["vnni", "sdot", "pmaddwd", "portable"]
 
 TARGET_VARIABLE = "OPULATE_JIT_TARGET"
 
+_ARM = "aarch64", "arm64"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -29,6 +31,10 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(_ARM)
 
 
 def current_target() -> Target:
@@ -62,7 +68,7 @@ def _target(name: str) -> Target:
 def describe(triple: str, cpu: str, flags: str, present: set[str]) -> Target:
     """The target of a CPU that has the features `present`."""
     if not triple.startswith("x86_64"):
-        is_arm = triple.startswith(("aarch64", "arm64"))
+        is_arm = triple.startswith(_ARM)
         has_sdot = is_arm and ("dotprod" in present or cpu.startswith("apple-m"))
         return Target(
             triple, cpu, flags, 4, 32 if is_arm else 16, "sdot" if has_sdot else "portable"

@@ -115,7 +115,7 @@ def _exchange(at: Value, expected: Value, value: Value) -> Value:
 
 
 class NativeProgram:
-    """Jobs joined into one call. Like the buffers that it is bound to, it serves one run at a time."""
+    """Jobs joined into one call. Like the buffers behind them, it serves one run at a time."""
 
     def __init__(self, jobs: Sequence[Job], threads: int) -> None:
         self.jobs = jobs  # they own the code and the memory that the records point to

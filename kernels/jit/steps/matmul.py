@@ -63,7 +63,10 @@ def _dense_step(
     right = node.packed("dense", pack)
 
     def phases(binding: FormulaBinding) -> Phases:
-        left = gemm.Left.of(binding.read(binding.inputs[0], rows))
+        x = binding.read(binding.inputs[0], rows)
+        if node.product.is_integer and x.strides[-1] != 1:
+            x = binding.contiguous(x)  # integers are gathered a vector at a time
+        left = gemm.Left.of(x)
         yield [gemm.gemm_task(left, right, *binding.finish(_by_row), binding.scratch_by_thread)]
 
     depth = site.inputs[1].size // right.columns

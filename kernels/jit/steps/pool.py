@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from opulate.kernels.fused import activation_bounds
+from opulate.kernels.integer import quantized_bounds
 from opulate.kernels.jit import rowwise, stencil
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, reshaped
 from opulate.kernels.jit.fill import fill_border_tasks
 from opulate.kernels.jit.formula import Formula, require_numbers
 from opulate.kernels.jit.lowering import with_readers
 from opulate.kernels.jit.provider import compiled
-from opulate.kernels.jit.steps.conv import checked_border
+from opulate.kernels.jit.steps.filters import checked_border
+from opulate.kernels.movement import shares_one_scale
 from opulate.kernels.pool import (
     AvgPoolParameter,
     MaxPoolParameter,
@@ -32,7 +36,7 @@ def prepare_pool(params: PoolParameter, site: Site) -> Step:
     is_global = sliding.kernel == sliding.input_size and not any(border)
     if not is_global and sliding.kernel[1] > stencil.WIDEST:
         raise Decline("its window is very wide")
-    zero = int(x.quant.zero_point[0]) if x.quant else 0
+    zero = int(x.quant.zero_point[0]) if x.quant and not _keeps_scale(site) else 0
 
     def phases(binding: FormulaBinding) -> Phases:
         if is_global:
@@ -49,10 +53,23 @@ def prepare_pool(params: PoolParameter, site: Site) -> Step:
 
 
 def _formula(params: PoolParameter, site: Site, sliding: Sliding) -> Formula:
-    formula, is_max = Formula(site), isinstance(params, MaxPoolParameter)
-    real = formula.own.dequantized(site.inputs[0], 1 if is_max else math.prod(sliding.kernel))
-    if not is_max:
-        counts = divisors(sliding)
-        real /= counts[0, 0] if counts.min() == counts.max() else counts
-    formula.define(site.outputs[0], real.clip(*activation_bounds(params.activation_type)))
+    formula, (x,), (y,) = Formula(site), site.inputs, site.outputs
+    own, bounds = formula.own, activation_bounds(params.activation_type)
+    if isinstance(params, MaxPoolParameter):
+        formula.define(y, own.dequantized(x).clip(*bounds))
+        return with_readers(formula)
+    counts = divisors(sliding)
+    counts = counts[0, 0] if counts.min() == counts.max() else counts
+    if _keeps_scale(site):
+        if 255 * counts.max() >= 2**22:
+            raise Decline("its sums may be too large to round exactly")
+        low, high = map(np.array, quantized_bounds(params.activation_type, y))
+        formula.stored[y] = (own / counts).apply("round").clip(low, high).position
+    else:
+        formula.define(y, (own.dequantized(x, math.prod(sliding.kernel)) / counts).clip(*bounds))
     return with_readers(formula)
+
+
+def _keeps_scale(site: Site) -> bool:
+    """If so, the mean is of the stored integers, to which padding adds nothing."""
+    return site.is_quantized and shares_one_scale(site)

@@ -10,7 +10,7 @@ import numpy as np
 from opulate.kernels import integer
 from opulate.kernels.checks import FusedActivation
 from opulate.kernels.fused import activation_bounds
-from opulate.kernels.jit.formula import Formula, require_numbers
+from opulate.kernels.jit.formula import Expression, Formula, require_numbers
 from opulate.kernels.jit.lowering import with_readers
 from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
 from opulate.kernels.jit.target import current_target
@@ -37,34 +37,35 @@ class Weighted:
         if bool(self.x.quant) != bool(self.weight.quant) or site.is_quantized != bool(self.x.quant):
             raise Decline("it multiplies quantised integers by floats")
         self.bias: Array | None = bias[0].value if bias else None
-        self.product, self.rescale = FLOAT_PRODUCT, None
+        self.product = FLOAT_PRODUCT
+        self.rescale: integer.Rescale | None = None
+        self.reach = 0.0
+        """No integer sum, whole or partial, is larger."""
         if site.is_quantized:
-            self.product, self.rescale = self.packed("scales", self._integer_arithmetic)
+            self.product, self.rescale, self.reach = self.packed("scales", self._integer_arithmetic)
 
     def _factor(self) -> integer.Factor:
         summed = tuple(range(1, self.as_filters(self.weight.value).ndim))
         return integer.factored(self.weight.value, self.weight, summed, self.as_filters)
 
-    def _integer_arithmetic(self) -> tuple[Product, integer.Rescale]:
+    def _integer_arithmetic(self) -> tuple[Product, integer.Rescale, float]:
         assert self.x.quant
         steps, scale, is_whole = self._factor()
-        if not is_whole:
-            raise Decline("its weight's scale varies within a filter")
+        if not is_whole or scale.min() < 0:
+            raise Decline("its weight's scale is negative, or varies within a filter")
         unit = self.x.quant.scale[0] * scale.ravel()
         rescale = integer.Rescale.at(self.site, unit, self.bias, self.activation)
-        reach = np.abs(steps).reshape(len(steps), -1).sum(1, np.float64).max() * (
-            255 + abs(self.padding)
-        )
-        bias = 0 if rescale.whole_bias is None else np.abs(rescale.whole_bias).max()
-        limits = np.iinfo(self.x.dtype.name)
-        if (
-            reach + bias >= 2**31
-            or np.abs(steps).max() >= 2**15
-            or not limits.min <= self.padding <= limits.max
-        ):
+        sizes, limits = np.abs(steps).reshape(len(steps), -1), np.iinfo(self.x.dtype.name)
+        bias = 0 if rescale.whole_bias is None else np.abs(rescale.whole_bias)
+        reach = float(np.max(2 * 255 * sizes.sum(1, np.float64) + bias))
+        if reach > 2**30 or sizes.max() >= 2**15 or not limits.min <= self.padding <= limits.max:
             raise Decline("its sums or zero points may not fit their integers")
         fit_int8 = steps.min() >= -128 and steps.max() < 128
-        return Product.for_integers(self.x.dtype.name, fit_int8=fit_int8), rescale
+        return Product.for_integers(self.x.dtype.name, fit_int8=fit_int8), rescale, reach
+
+    @property
+    def can_sum_in_floats(self) -> bool:
+        return self.reach <= 2**24
 
     @property
     def padding(self) -> int:
@@ -92,14 +93,31 @@ class Weighted:
         return self.site.packed(self.weight.value, key, lambda: (pack(), self.bias))[0]
 
     def formula(self) -> Formula:
-        formula, y = Formula(self.site), self.site.outputs[0]
-        result = formula.own
-        if self.rescale:
-            result *= self.rescale.multiplier
-            if self.rescale.real_bias is not None:
-                result += self.rescale.real_bias
-        if y.quant and self.rescale:
-            formula.define_steps(y, result, integer.quantized_bounds(self.activation, y))
+        formula, y, rescale = Formula(self.site), self.site.outputs[0], self.rescale
+        if rescale is None:
+            formula.define(y, formula.own.clip(*activation_bounds(self.activation)))
+        elif rescale.fixed_point and y.quant:
+            is_signed = rescale.bounds[0] < y.quant.zero_point[0]
+            steps = _in_fixed_point(formula.own.apply("whole"), rescale.fixed_point, is_signed)
+            formula.define_steps(y, steps, rescale.bounds, are_whole=True)
         else:
-            formula.define(y, result.clip(*activation_bounds(self.activation)))
+            result = formula.own * rescale.multiplier
+            if rescale.real_bias is not None:
+                result += rescale.real_bias
+            if y.quant:
+                formula.define_steps(y, result, rescale.bounds)
+            else:
+                formula.define(y, result.clip(*rescale.bounds))
         return with_readers(formula)
+
+
+def _in_fixed_point(sums: Expression, scale: integer.FixedPoint, is_signed: bool) -> Expression:
+    """`scale(sums)` in lanes of 32 bits. Negative results are exact only if `is_signed`."""
+    left, right = np.maximum(31 - scale.shift, 0), np.maximum(scale.shift - 31, 0)
+    if left.any():
+        limit = 2**30 >> left  # a sum past this saturates either way
+        sums = sums.clip(-limit, limit) * (1 << left)
+    high = sums.apply("high_product", np.minimum(scale.multiplier, 2**31 - 1))
+    if is_signed:
+        high = high.apply("less_one_if_negative", -np.sign(right))
+    return (high + ((1 << right) >> 1)).apply("shift_right", right)

@@ -1,0 +1,60 @@
+"""A convolution's filters, packed for the kernel that suits them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from opulate.kernels.jit import gemm, stencil
+from opulate.kernels.jit.access import Arguments
+from opulate.kernels.jit.finish import Finish
+from opulate.kernels.jit.provider import require_addressable
+from opulate.kernels.jit.steps.weighted import Weighted
+from opulate.kernels.jit.task import Task
+from opulate.kernels.sliding import Sliding
+from opulate.registry import Border, TensorSpec
+from opulate.schema.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Filters:
+    """For a stencil if each channel has one filter of its own, or else for matrix products."""
+
+    packed: Array | gemm.Right
+    group: int
+
+    @classmethod
+    def of(cls, node: Weighted, filters: Array, group: int) -> Filters:
+        """`filters` is (out, height, width, in / group)."""
+        count, _, width, depth = filters.shape
+        is_depthwise = count == group > 1 and depth == 1
+        if is_depthwise and width <= stencil.WIDEST and node.can_sum_in_floats:
+            return cls(stencil.pack_taps(filters[..., 0], node.initial(filters)), group)
+        initial = node.initial(filters, node.product.left_offset).reshape(group, -1)
+        matrices = filters.reshape(group, count // group, -1).swapaxes(1, 2)
+        return cls(gemm.pack(matrices, initial, node.product), group)
+
+    def arrange(self, images: Array) -> Array:
+        """A result, as the kernel walks it."""
+        is_stencil = isinstance(self.packed, np.ndarray)
+        return images if is_stencil else self._by_group(images)[..., None, :]
+
+    def task(self, patches: Array, finish: Finish, arguments: Arguments, scratch: Array) -> Task:
+        if isinstance(self.packed, np.ndarray):
+            return stencil.stencil_task("weighted", patches, self.packed, finish, arguments)
+        left = gemm.Left.of(self._by_group(patches), tap_axes=2)
+        return gemm.gemm_task(left, self.packed, finish, arguments, scratch)
+
+    def _by_group(self, array: Array) -> Array:
+        return np.moveaxis(array.reshape(*array.shape[:-1], self.group, -1, copy=False), -2, 0)
+
+
+def checked_border(x: TensorSpec, *slidings: Sliding) -> Border:
+    """The border that all of `slidings` need, if `x` can still be addressed with it."""
+    border = reduce(Border.union, (sliding.border for sliding in slidings))
+    batch, height, width, channels = x.shape
+    pixels = batch * (border.top + height + border.bottom) * (border.left + width + border.right)
+    require_addressable(pixels * channels * x.dtype.itemsize)
+    return border

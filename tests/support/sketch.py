@@ -1,0 +1,284 @@
+"""Small random graphs around one compiled kernel, for comparing it with numpy's."""
+
+import numpy as np
+
+import opulate
+from opulate import QuantParam, Tensor
+
+ACTIVATIONS = [
+    "RELU", "RELU6", "RELU1", "SIGMOID", "TANH", "ELU", "SELU", "LEAKY_RELU", "ABS", "SOFTSIGN",
+    "SWISH", "HSWISH", "HSIGMOID", "GELU", "FAST_GELU", "LINEAR",
+]  # fmt: skip
+
+
+class Sketch:
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.builder = opulate.Builder()
+        self.add = self.builder.add
+        self.feeds, self.extra_outputs = [], []
+
+    def between(self, low, high, count=None):
+        return self.random.integers(low, high + 1, count).tolist()
+
+    def pick(self, *options):
+        return options[self.between(0, len(options) - 1)]
+
+    def normal(self, *shape):
+        return self.random.standard_normal(shape, np.float32)
+
+    def channels(self):
+        return self.pick(self.between(1, 9), self.between(10, 70), self.pick(8, 16, 32, 48))
+
+    def fused(self):
+        return self.pick("NO_ACTIVATION", "RELU", "RELU6")
+
+    def given(self, value):
+        self.feeds.append(value)
+        return self.builder.input(f"x{len(self.feeds)}", value.shape, value.dtype)
+
+    def input(self, *shape):
+        return self.with_gaps(self.given(self.normal(*shape)))
+
+    def image(self, channels=None, least=1):
+        size = self.between(least, least + 12, 2)
+        return self.input(self.between(1, 2), *size, channels or self.channels())
+
+    def with_gaps(self, x):
+        """Sometimes, a reader that makes the plan put a border around `x`."""
+        if len(x.shape) == 4 and x.dtype == np.float32 and self.pick(0, 0, 1):
+            pooled = self.add("MaxPoolFusion", x, kernel_size=3, strides=1, pad=[2, 0, 1, 2])
+            self.extra_outputs.append(pooled)
+        return x
+
+    def ending(self, x):
+        """Element-wise nodes for the kernel before them to take in."""
+        for _ in range(self.between(0, 2)):
+            match self.between(0, 3):
+                case 0:
+                    x = self.add(
+                        "Activation", x, activation_type=self.pick(*ACTIVATIONS), alpha=0.2
+                    )
+                case 1:
+                    x = self.add("MulFusion", x, self.add("Activation", x, activation_type="TANH"))
+                case kind:
+                    shape = [self.pick(1, n) for n in x.shape][self.between(0, 1) :]
+                    other = self.input(*shape) if kind == 2 else self.normal(*shape)
+                    op = self.pick("AddFusion", "SubFusion", "MulFusion", "Maximum")
+                    x = self.add(op, *self.pick((x, other), (other, x)))
+        return self.with_gaps(x)
+
+    def bytes(self, dtype, *shape):
+        limits = np.iinfo(dtype)
+        return self.random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+    def quantized(self, tensor, dtype, scale):
+        zero_point = int(self.bytes(dtype))
+        tensor.dtype = np.dtype(dtype)
+        tensor.quant = (QuantParam(scale, zero_point, inited=True),)
+        return tensor
+
+    def integer_operands(self, x_shape, weight_shape, filters):
+        """x, a weight with a scale for each filter or with a zero point, and a bias."""
+        dtype = self.pick(np.int8, np.int8, np.uint8)
+        x = self.quantized(self.given(self.bytes(dtype, *x_shape)), dtype, 0.02)
+        weight = Tensor.constant(self.bytes(dtype, *weight_shape))
+        if dtype == np.uint8:
+            self.quantized(weight, dtype, 0.01)
+        else:
+            scales = self.random.uniform(0.005, 0.02, filters).tolist()
+            weight.quant = tuple(QuantParam(scale, inited=True) for scale in scales)
+        return x, weight, np.array(self.between(-9000, 9000, filters), np.int32)
+
+    def model(self, *outputs):
+        return self.builder.finish(*outputs, *self.extra_outputs)
+
+
+def convolution(s):
+    group, kernel, dilation = s.pick(1, 1, 2, 3), s.between(1, 4, 2), s.between(1, 2, 2)
+    depth, filters = s.channels(), s.channels()
+    x, weight = s.image(depth * group, least=7), s.normal(filters * group, *kernel, depth)
+    return s.add(
+        "Conv2DFusion", x, weight / depth**0.5, s.normal(len(weight)), group=group,
+        stride=s.between(1, 3, 2), dilation=dilation, pad_list=s.between(0, 3, 4),
+        pad_mode=s.pick("PAD", "SAME"), activation_type=s.fused(),
+    )  # fmt: skip
+
+
+def winograd(s):
+    depth, filters = s.between(24, 70, 2)
+    x, weight = s.image(depth, least=s.pick(6, 20)), s.normal(filters, 3, 3, depth) / depth**0.5
+    return s.add("Conv2DFusion", x, weight, s.normal(filters), pad_list=s.between(0, 2, 4))
+
+
+def depthwise(s):
+    channels = s.channels()
+    return s.add(
+        "Conv2DFusion", s.image(channels, least=9), s.normal(channels, *s.between(1, 5, 2), 1),
+        group=channels, stride=s.between(1, 3, 2), dilation=s.between(1, 2, 2),
+        pad_list=s.between(0, 2, 4), activation_type=s.fused(),
+    )  # fmt: skip
+
+
+def expansion(s):
+    """A pointwise convolution whose large result only a depthwise one reads."""
+    depth, wide, size = s.between(3, 9), s.pick(96, 100), s.pick(3, 3, 5)
+    x = s.input(s.between(1, 2), *s.between(50, 70, 2), depth)
+    x = s.add(
+        "Conv2DFusion", x, s.normal(wide, 1, 1, depth), s.normal(wide), activation_type=s.fused()
+    )
+    return s.add(
+        "Conv2DFusion", x, s.normal(wide, size, size, 1), group=wide, stride=s.between(1, 2),
+        pad_list=s.between(0, 2, 4), activation_type=s.fused(),
+    )  # fmt: skip
+
+
+def transposed_convolution(s):
+    stride, channels = s.between(1, 3, 2), s.channels()
+    group, each = s.pick((1, s.channels()), (channels, 1))
+    weight = s.normal(channels, *(n + s.between(0, 3) for n in stride), each) / channels**0.5
+    return s.add(
+        "Conv2dTransposeFusion", s.image(channels, least=5), weight, s.normal(group * each),
+        group=group, stride=stride, pad_list=s.between(0, 2, 4), pad_mode=s.pick("PAD", "SAME"),
+        output_paddings=s.between(0, 2, 2),
+    )  # fmt: skip
+
+
+def matrix_product(s):
+    rows, depth, columns = s.channels(), s.channels(), s.channels()
+    turn_a, turn_b, batch = (
+        s.pick(False, True),
+        s.pick(False, True),
+        s.between(1, 3, s.between(0, 2)),
+    )
+    a = s.input(*batch, *(rows, depth)[:: -1 if turn_a else 1])
+    b_shape = *[s.pick(1, n) for n in batch], *(depth, columns)[:: -1 if turn_b else 1]
+    b = s.pick(s.input, s.normal)(*b_shape)
+    return s.add("MatMulFusion", a, b, s.normal(columns), transpose_a=turn_a, transpose_b=turn_b)
+
+
+def full_connection(s):
+    x = s.image(s.between(1, 5))
+    depth, columns = int(np.prod(x.shape[1:])), s.channels()
+    return s.add("FullConnection", x, s.normal(columns, depth) / depth**0.5, s.normal(columns))
+
+
+def pooling(s):
+    return s.add(
+        s.pick("MaxPoolFusion", "AvgPoolFusion"), s.image(least=4), kernel_size=s.between(2, 4, 2),
+        strides=s.between(1, 2, 2), pad=s.between(0, 1, 4), global_=s.pick(False, False, True),
+        pad_mode=s.pick("PAD", "SAME"), activation_type=s.fused(),
+    )  # fmt: skip
+
+
+def resize(s):
+    return s.add(
+        "Resize", s.image(), s.between(1, 20, 2), method=s.pick("LINEAR", "NEAREST", "CUBIC"),
+        coordinate_transform_mode=s.pick("ASYMMETRIC", "ALIGN_CORNERS", "HALF_PIXEL"),
+        cubic_coeff=-0.75,
+    )  # fmt: skip
+
+
+def along_an_axis(s):
+    x, axis = s.image(), s.between(0, 3)
+    match s.between(0, 2):
+        case 0:
+            return s.add("Softmax", x, axis=axis)
+        case 1:
+            gamma, beta = s.normal(2, *x.shape[axis:])
+            attrs = {"begin_norm_axis": axis, "begin_params_axis": axis, "epsilon": 1e-3}
+            return s.add("LayerNormFusion", x, gamma, beta, **attrs)
+    mode = s.pick("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
+    axes = list(range(axis, s.between(axis, 3) + 1))
+    return s.add("ReduceFusion", x, axes, mode=mode, keep_dims=True)
+
+
+def element_wise(s):
+    x = s.image()
+    per_channel = np.abs(s.normal(4, x.shape[3])) + 0.1
+    return s.pick(
+        lambda: s.add("PReLUFusion", x, per_channel[0]),
+        lambda: s.add("FusedBatchNorm", x, *per_channel),
+        lambda: s.add(
+            "ScaleFusion", x, *s.normal(2, x.shape[1]), axis=1, activation_type=s.fused()
+        ),
+        lambda: s.add(s.pick("Sqrt", "Rsqrt"), s.add("Abs", x)),
+        lambda: s.add(s.pick("Erf", "Neg", "Square", "ExpFusion"), x),
+        lambda: s.add("PowFusion", x, s.pick(2.0, 3.0), scale=0.5, shift=1),
+        lambda: s.add("Clip", x, min=-0.5, max=0.25),
+        lambda: s.add("AddN", x, s.input(*x.shape), x),
+        lambda: s.add("DivFusion", x, per_channel[1]),
+    )()
+
+
+def movement(s):
+    x, axis = s.image(4 * s.between(1, 5), least=2), s.between(0, 3)
+    other = [*x.shape[:axis], s.between(1, 9), *x.shape[axis + 1 :]]
+    begin = [s.between(0, n - 1) for n in x.shape]
+    return s.pick(
+        lambda: s.add("Transpose", x, s.random.permutation(4).tolist()),
+        lambda: s.add("Transpose", x, s.pick([0, 3, 1, 2], [0, 2, 3, 1])),
+        lambda: s.add("Concat", x, s.input(*other), s.normal(*other), axis=axis),
+        lambda: s.add("Stack", x, s.input(*x.shape), axis=axis),
+        lambda: s.builder.add_multi("Split", x, outputs=2, axis=3, size_splits=[3, -1])[1],
+        lambda: s.add("StridedSlice", x, begin, list(x.shape), s.between(1, 2, 4)),
+        lambda: s.add("ReverseV2", x, axis=[axis]),
+        lambda: s.add("PadFusion", x, s.between(0, 2, 8), constant_value=1.5),
+        lambda: s.add("PadFusion", x, s.between(0, 1, 8), padding_mode="SYMMETRIC"),
+        lambda: s.add("DepthToSpace", x, block_size=2, mode=s.pick("DCR", "CRD")),
+        lambda: s.add("Gather", x, s.between(0, x.shape[axis] - 1, 3), axis),
+        lambda: s.add("TileFusion", x, s.between(1, 2, 4)),
+        lambda: s.add("Reshape", x, list(x.shape[::-1])),
+    )()
+
+
+def integer_convolution(s):
+    channels, kernel = s.channels(), s.between(1, 3, 2)
+    group, filters = s.pick((1, s.channels()), (channels, channels))
+    x_shape, weight_shape = (
+        (1, *s.between(4, 12, 2), channels),
+        (filters, *kernel, channels // group),
+    )
+    operands = s.integer_operands(x_shape, weight_shape, filters)
+    y = s.add(
+        "Conv2DFusion", *operands, group=group, stride=s.between(1, 2, 2),
+        pad_list=s.between(0, 2, 4), activation_type=s.fused(),
+    )  # fmt: skip
+    usual = 0.03 * np.prod(weight_shape[1:]) ** 0.5
+    return s.quantized(y, operands[0].dtype, s.pick(usual, usual, 0.0003))
+
+
+def integer_product(s):
+    rows, depth, columns = s.channels(), s.between(1, 300), s.channels()
+    turn_a = s.pick(False, True)
+    x_shape = (rows, depth)[:: -1 if turn_a else 1]
+    operands = s.integer_operands(x_shape, (depth, columns), columns)
+    dtype = operands[0].dtype
+    y = s.quantized(s.add("MatMulFusion", *operands, transpose_a=turn_a), dtype, 0.03 * depth**0.5)
+    other = s.quantized(s.given(s.bytes(dtype, rows, columns)), dtype, 0.1)
+    return s.quantized(s.add("AddFusion", y, other), dtype, 0.2)
+
+
+def integer_pooling(s):
+    dtype = s.pick(np.int8, np.uint8)
+    x = s.quantized(s.given(s.bytes(dtype, 2, *s.between(4, 9, 2), s.channels())), dtype, 0.07)
+    y = s.add(
+        s.pick("MaxPoolFusion", "AvgPoolFusion"), x, kernel_size=s.between(2, 4, 2),
+        pad=s.between(0, 1, 4), global_=s.pick(False, False, True), activation_type=s.fused(),
+    )  # fmt: skip
+    y.dtype, y.quant = x.dtype, x.quant
+    return y
+
+
+FLOAT_KINDS = [
+    convolution, winograd, depthwise, expansion, transposed_convolution, matrix_product,
+    full_connection, pooling, resize, along_an_axis, element_wise, movement,
+]  # fmt: skip
+INTEGER_KINDS = [integer_convolution, integer_product, integer_pooling]
+
+
+def sketch(kind, seed):
+    """A model and its inputs."""
+    s = Sketch([seed, *kind.__name__.encode()])
+    y = kind(s)
+    return s.model(s.ending(y) if kind in FLOAT_KINDS else y), s.feeds
