@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import pickle
+import subprocess
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +18,7 @@ from opulate.schema.dtypes import Array
 from opulate.schema.errors import (
     FormatError,
     InputError,
+    OpulateError,
     UnsupportedError,
     import_extra,
     printable,
@@ -27,6 +30,8 @@ Inputs: TypeAlias = Mapping[str, Array] | Sequence[Array]
 RUNTIME_NAMES = {"onnx": "onnxruntime", "tflite": "LiteRT"}
 
 _ONNX_DTYPES = {"float": "float32", "double": "float64", "string": "object"}
+_MODULES = {"onnx": "onnxruntime", "tflite": "ai_edge_litert"}
+_PATIENCE_SECONDS = 600
 
 
 def run_source(
@@ -50,6 +55,76 @@ def run_source(
     except Exception as error:  # neither runtime's errors share a base class
         reason = printable(" ".join(str(error).split())[:300])
         raise InputError(f"{RUNTIME_NAMES[kind]} cannot run the source: {reason}") from error
+
+
+def run_isolated(source: Source, inputs: Inputs, *, optimized: bool = False) -> list[Array]:
+    """As `run_source`, in another process: a runtime may abort on inputs that it dislikes."""
+    data, path = read_source(source)
+    kind = file_kind(data)
+    import_extra(_MODULES[kind], kind)
+    # The child must find opulate wherever this process did, and nothing else in its folder.
+    script = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._serve()"
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", script, *sys.path],
+            input=pickle.dumps((path or data, inputs, optimized)),
+            capture_output=True,
+            timeout=_PATIENCE_SECONDS,
+            check=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise UnsupportedError(f"{RUNTIME_NAMES[kind]} ran for {_PATIENCE_SECONDS} s") from None
+    except subprocess.CalledProcessError as error:
+        raise InputError(f"{RUNTIME_NAMES[kind]} crashed, with code {error.returncode}") from None
+    answer: list[Array] | OpulateError = pickle.loads(child.stdout)
+    if isinstance(answer, OpulateError):
+        raise answer
+    return answer
+
+
+def _serve() -> None:
+    source, inputs, optimized = pickle.load(sys.stdin.buffer)
+    with os.fdopen(os.dup(1), "wb") as reply:
+        os.dup2(2, 1)  # whatever a runtime prints stays out of the reply
+        try:
+            pickle.dump(list(run_source(source, inputs, optimized=optimized).values()), reply)
+        except OpulateError as error:
+            pickle.dump(error, reply)
+
+
+def input_names(source: Source) -> list[str]:
+    """The names of the inputs of an ONNX or TFLite model, in order."""
+    data = read_source(source)[0]
+    if file_kind(data) == "tflite":
+        from opulate.converter.tflite_import.file import TfliteFile
+
+        return TfliteFile(data).input_names()
+    graph = _onnx_graph(data)
+    constants = {tensor.name for tensor in graph.initializer}
+    return [value.name for value in graph.input if value.name not in constants]
+
+
+def _onnx_graph(data: bytes) -> Any:
+    onnx = import_extra("onnx", "onnx")
+    try:
+        return onnx.load_model_from_string(data).graph
+    except Exception as error:  # protobuf's errors depend on its implementation
+        raise FormatError(f"expected an ONNX or a TFLite model: {error}") from error
+
+
+def rounds_coarsely(data: bytes) -> bool:
+    """Whether the ONNX or TFLite model computes anything in fewer bits than float32 has."""
+    if file_kind(data) == "tflite":
+        from opulate.converter.tflite_import.file import TfliteFile
+
+        return TfliteFile(data).is_quantized()
+    onnx, graph = import_extra("onnx", "onnx"), _onnx_graph(data)
+    types = {tensor.data_type for tensor in graph.initializer}
+    types |= {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+    return bool(types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}) or any(
+        node.op_type.endswith("QuantizeLinear") or node.op_type.startswith("QLinear")
+        for node in graph.node
+    )
 
 
 def _in_order(inputs: Inputs, names: Sequence[str]) -> Sequence[Array]:

@@ -1,5 +1,204 @@
-"""Checking a converted model against its source."""
+"""Checking a conversion: both models run on the same inputs, and their outputs are compared."""
 
-from opulate.converter.source_runtimes import run_source
+from __future__ import annotations
 
-__all__ = ["run_source"]
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opulate.converter.compare.measure import INCOMPARABLE, Difference, measure
+from opulate.converter.source_runtimes import RUNTIME_NAMES, rounds_coarsely, run_isolated
+from opulate.graph import Model, Tensor
+from opulate.graph.names import unique_names
+from opulate.graph.trace import declared_spec
+from opulate.runtime import Session
+from opulate.schema.dtypes import OBJECT, Array, Shape
+from opulate.schema.errors import InputError, LimitError, OpulateError, UnsupportedError
+from opulate.schema.files import Source, file_kind, read_source
+from opulate.schema.limits import current_limits
+
+TOLERANCE = 1e-3
+COARSE_TOLERANCE = 0.05
+"""For a source that computes in 8 or 16 bits, where one rounding moves all that follows."""
+
+_NEGLIGIBLE = 1e-7
+"""What float32 leaves of a result that should cancel to zero."""
+_TRIAL_EXTENTS = ((2, 32), (1, 32), (1, 224), (3, 3), (1, 1))
+"""What stands in for a dynamic first axis, and for any other."""
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """How far one output is from what it should be."""
+
+    name: str
+    difference: Difference
+    """Of the real values, where the output is quantised."""
+    share: float
+    """What a tolerance bounds: the largest error over the largest value, or over the range of a
+    quantised output. For plain integers, the share of the elements that differ."""
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Verification:
+    runtime: str
+    tolerance: float
+    outputs: Sequence[OutputError] = ()
+    why_not: str = ""
+    """The reason, if nothing could be compared."""
+    failure: str = ""
+    """The error of the .ms model, if only the other one ran."""
+    inputs: Sequence[Array] = ()
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.failure) or any(o.share > self.tolerance for o in self.outputs)
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A model's inputs and outputs as its source has them."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    is_channels_first: bool = False
+    """Whether the source takes NCHW where the model takes NHWC."""
+
+
+def verify(
+    model: Model,
+    source: Source,
+    inputs: Sequence[Array] | None = None,
+    *,
+    boundary: Boundary | None = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+) -> Verification:
+    """Run `model` beside the ONNX or TFLite `source`, on `inputs` or else on random ones."""
+    data = read_source(source)[0]
+    boundary = boundary or Boundary(model.inputs, model.outputs)
+    if tolerance is None:
+        tolerance = COARSE_TOLERANCE if rounds_coarsely(data) else TOLERANCE
+    blank = Verification(RUNTIME_NAMES[file_kind(data)], tolerance)
+    reasons = []
+    try:
+        session = Session(model)
+        for feeds in [inputs] if inputs is not None else trial_inputs(model, seed, boundary):
+            try:
+                return _trial(session, model, source, boundary, replace(blank, inputs=feeds))
+            except InputError as error:
+                reasons.append(str(error))
+    except (UnsupportedError, LimitError) as error:
+        reasons = [str(error)]
+    return replace(blank, why_not=reasons[0])
+
+
+def _trial(
+    session: Session, model: Model, source: Source, boundary: Boundary, blank: Verification
+) -> Verification:
+    """Raises `InputError` if the source can make nothing of these inputs."""
+    # Ours goes first: its limits stop a loop that these inputs would keep going for ever.
+    found, failure = [], ""
+    try:
+        found = list(session.run(list(blank.inputs)).values())
+    except LimitError:
+        raise
+    except OpulateError as error:
+        failure = str(error)
+    feeds = list(map(recoded, blank.inputs, model.inputs, boundary.inputs))
+    if boundary.is_channels_first:
+        feeds = [x.transpose(0, 3, 1, 2) if x.ndim == 4 else x for x in feeds]
+
+    def against(wanted: Sequence[Array]) -> Verification:
+        if failure or len(wanted) != len(found):
+            return replace(blank, failure=failure or f"{len(found)} outputs, not {len(wanted)}")
+        return replace(blank, outputs=output_errors(wanted, boundary.outputs, found, model.outputs))
+
+    wanted = run_isolated(source, feeds)
+    if any(y.dtype.kind == "f" and y.size and np.isnan(y).all() for y in wanted):
+        raise InputError(f"on {blank.runtime} an output is all NaN for these inputs")
+    result = against(wanted)
+    if result.has_failed and not failure:
+        # A runtime's plain and fast kernels do not always agree, and either is the source's result.
+        second = against(run_isolated(source, feeds, optimized=True))
+        return result if second.has_failed else second
+    return result
+
+
+def output_errors(
+    wanted: Sequence[Array],
+    wanted_as: Sequence[Tensor],
+    found: Sequence[Array],
+    found_as: Sequence[Tensor],
+) -> list[OutputError]:
+    names = unique_names(found_as, "output")
+    return list(map(_output_error, names, wanted, wanted_as, found, found_as))
+
+
+def _output_error(
+    name: str, wanted: Array, wanted_as: Tensor, found: Array, found_as: Tensor
+) -> OutputError:
+    if wanted.shape != found.shape:
+        note = f"shape {list(found.shape)}, expected {list(wanted.shape)}"
+        return OutputError(name, INCOMPARABLE, np.inf, note)
+    difference = measure(_real(wanted, wanted_as), _real(found, found_as))
+    if quant := declared_spec(wanted_as).quant:
+        steps = difference.max_error / quant.scale[0]
+        return OutputError(name, difference, steps / 255, f"{steps:.0f} of 255 steps")
+    if wanted.dtype.kind in "biu" and wanted.size:
+        count = int(np.count_nonzero(wanted != found))
+        return OutputError(
+            name, difference, count / wanted.size, f"{count} of {wanted.size} differ"
+        )
+    is_noise = difference.max_error <= _NEGLIGIBLE
+    return OutputError(name, difference, 0.0 if is_noise else difference.relative_error)
+
+
+def _real(x: Array, tensor: Tensor) -> Array:
+    quant = declared_spec(tensor).quant
+    return quant.dequantize(x) if quant else x
+
+
+def recoded(x: Array, old: Tensor, new: Tensor) -> Array:
+    """The values that `x` has as `old`, in the type and the scale of `new`."""
+    if (old.dtype, old.quant) == (new.dtype, new.quant):
+        return x
+    quant = declared_spec(new).quant
+    return quant.quantize(_real(x, old), new.dtype) if quant else _real(x, old)
+
+
+def trial_inputs(
+    model: Model, seed: int = 0, boundary: Boundary | None = None
+) -> Iterator[list[Array]]:
+    """Random inputs, the most telling first, for the caller to find some that the model accepts."""
+    originals = boundary.inputs if boundary else model.inputs
+    sizes = [
+        tuple(_fixed(tensor.shape, *extents) for tensor in model.inputs)
+        for extents in _TRIAL_EXTENTS
+    ]
+    for lowest in (-1, 0):
+        for shapes in dict.fromkeys(sizes):
+            random = np.random.default_rng(seed)
+            arrays = _random_arrays(originals, shapes, lowest, random)
+            yield list(map(recoded, arrays, originals, model.inputs))
+
+
+def _fixed(shape: Shape, first: int, other: int) -> Shape:
+    return tuple(e if e >= 0 else other if axis else first for axis, e in enumerate(shape))
+
+
+def _random_arrays(
+    tensors: Sequence[Tensor], shapes: Iterable[Shape], lowest: int, random: np.random.Generator
+) -> Iterator[Array]:
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        spec = declared_spec(tensor)
+        if spec.dtype == OBJECT:
+            raise UnsupportedError(f"{tensor} takes strings, which cannot be made up")
+        current_limits().check_tensor(shape, 8)
+        if spec.dtype.kind == "f":
+            values = random.uniform(lowest, 1, shape)
+        else:  # a wider integer may be an index, and 0 or 1 is always a valid one
+            values = random.integers(0, 256 if spec.dtype.itemsize == 1 else 2, shape)
+        yield np.asarray(values % 2 if spec.dtype == bool else values).astype(spec.dtype)

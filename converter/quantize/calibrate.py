@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -17,6 +17,7 @@ from opulate.schema.dtypes import FLOAT32, Array, Shape
 from opulate.schema.errors import InputError, located
 
 RangeMethod: TypeAlias = Literal["minmax", "percentile", "entropy"]
+Progress: TypeAlias = Callable[[Sequence[Feeds]], Iterable[Feeds]]
 
 _BINS = 2048
 _LEVELS = 256
@@ -44,7 +45,7 @@ class Observation:
 
 
 def calibrate(
-    model: Model, samples: Sequence[Feeds], method: RangeMethod
+    model: Model, samples: Sequence[Feeds], method: RangeMethod, progress: Progress
 ) -> dict[Tensor, Observation]:
     """An observation of each float tensor that was computed, and stayed finite."""
     if method not in ("minmax", "percentile", "entropy"):
@@ -53,7 +54,7 @@ def calibrate(
         raise InputError("calibration needs at least one sample of the model's inputs")
     session = Session(model, "numpy")
     seen: dict[Tensor, Observation] = defaultdict(Observation)
-    _watch(session, model, samples, lambda tensor, values: seen[tensor].add(values))
+    _watch(session, model, progress(samples), lambda tensor, values: seen[tensor].add(values))
     seen = {tensor: found for tensor, found in seen.items() if found.is_finite}
     if method == "minmax":
         return seen
@@ -66,7 +67,7 @@ def calibrate(
             span = seen[tensor].low, seen[tensor].high
             counts[tensor] += np.histogram(values[values != 0].astype(np.float64), _BINS, span)[0]
 
-    _watch(session, model, samples, count)
+    _watch(session, model, progress(samples), count)
     for tensor, histogram in counts.items():
         if tensor not in model.outputs and histogram.any():  # an output's extremes are the answer
             found = seen[tensor]
@@ -80,7 +81,7 @@ def calibrate(
 def _watch(
     session: Session,
     model: Model,
-    samples: Sequence[Feeds],
+    samples: Iterable[Feeds],
     observe: Callable[[Tensor, Array], None],
 ) -> None:
     def observe_floats(tensors: Sequence[Tensor], arrays: Sequence[Any]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from opulate.converter.quantize.calibrate import Observation, RangeMethod, calibrate
+from opulate.converter.quantize.calibrate import Observation, Progress, RangeMethod, calibrate
 from opulate.converter.quantize.scales import asymmetric, check_skipped, symmetric, weight_axis
 from opulate.graph import Model, Node, QuantParam, Subgraph, Tensor
 from opulate.graph.model import WRITTEN_VERSION
@@ -32,6 +32,7 @@ def quantize_int8(
     per_channel: bool = True,
     correct_bias: bool = True,
     skip: Collection[str] = (),
+    progress: Progress = iter,
 ) -> Model:
     """A copy that computes its convolutions and products in int8. Inputs and outputs stay float.
 
@@ -39,13 +40,14 @@ def quantize_int8(
     tensor's range follows from them: "minmax" spans all values, "percentile" drops 0.01% at each
     end, and "entropy" clips where the distribution suffers least. `correct_bias` cancels the shift
     in the mean that rounding a weight causes. The nodes that `skip` names stay float.
+    `progress`, such as `tqdm`, wraps each pass over the samples.
     """
     if isinstance(calibration, Mapping | np.ndarray):
         raise InputError("calibration must be a list of samples, each a dict or list of inputs")
     check_skipped(model, skip)
     model = model.copy()
     model.version = WRITTEN_VERSION
-    seen = calibrate(model, list(calibration), ranges)
+    seen = calibrate(model, list(calibration), ranges, progress)
     for graph in model.subgraphs:
         _Rewriter(seen, per_channel, correct_bias).rewrite(graph, model.outputs, skip)
     if not any(node.quant_type == "QUANT_ALL" for node in model.nodes):
@@ -140,7 +142,9 @@ class _Rewriter:
         quant = quantization_of(quantized, axis)
         assert quant is not None
         if self.correct_bias:
-            bias += self._mean_response(np.moveaxis(values - quant.dequantize(integers), axis, 0), x)
+            bias += self._mean_response(
+                np.moveaxis(values - quant.dequantize(integers), axis, 0), x
+            )
         scales = input_scale * quant.scale
         bias_entries = [QuantParam(scale, 0, num_bits=32, inited=True) for scale in scales.tolist()]
         steps = np.rint(bias / scales).astype(np.int32)

@@ -18,6 +18,9 @@ from opulate.schema.errors import InputError
 _SMALLEST_WORTH_HALVING = 16
 """Fewer elements are epsilons, bounds and resize scales: no bytes to win, but meaning to lose."""
 
+_BITS_PER_SCALE = 200
+"""About what one quantisation entry takes in a file. A short channel saves less than that."""
+
 
 def to_float16(model: Model) -> Model:
     """A copy that stores its weights as float16. Arithmetic, inputs and outputs stay float32.
@@ -43,13 +46,13 @@ def quantize_weights(
     bits: int = 8,
     per_channel: bool = True,
     min_size: int = 256,
-    min_channel_size: int = 4,
+    min_channels: int = 1,
     skip: Collection[str] = (),
 ) -> Model:
     """A copy that stores the weights of convolutions, products and embeddings as integers.
 
     They become floats again on loading. Weights stay float if they have fewer than `min_size`
-    elements, or fewer than `min_channel_size` for each scale, or if `skip` names their node.
+    elements, or fewer than `min_channels` output channels, or if `skip` names their node.
     """
     if not 2 <= bits <= 16:
         raise InputError(f"bits must be from 2 to 16, found {bits}")
@@ -63,7 +66,10 @@ def quantize_weights(
         axis = axes.pop()
         if axis is None or axes or values.size < max(min_size, 1):
             continue
-        if values.size < min_channel_size * values.shape[axis] or not np.isfinite(values).all():
+        channels = values.shape[axis]
+        if channels < min_channels or not np.isfinite(values).all():
+            continue
+        if per_channel and values.size * (32 - bits) <= channels * _BITS_PER_SCALE:
             continue
         integers, entries = symmetric(values, axis if per_channel else None, bits)
         tensor.data = integers

@@ -58,7 +58,8 @@ def depthwise(op: TfliteOperator, x: Tensor, weight: Tensor, bias: Tensor | None
 def conv_3d(op: TfliteOperator, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A 2-D convolution of each output plane, with its input planes side by side as channels."""
     options = op.options("Conv3DOptions")
-    op.rank(x, 5), op.rank(weight, 5)
+    op.rank(x, 5)
+    op.rank(weight, 5)
     depth, height, width, channels = (op.extent(x, axis) for axis in range(1, 5))
     taps, rows, columns, _, filters = weight.shape
     stride, dilation = options["stride_d"], options["dilation_d_factor"]
@@ -95,7 +96,11 @@ def transpose_conv(
 ) -> Tensor:
     options = op.options("TransposeConvOptions")
     inputs = present(x, op.transposed(weight, (3, 1, 2, 0)), bias)
-    known = op.outputs[0].shape if op.value(shape) is None else op.integers(shape, "the shape")
+    known: Sequence[int] = ()
+    if op.value(shape) is not None:
+        known = op.integers(shape, "the shape")
+    elif op.outputs[0].shape[:1] == (-1,):  # the shape is computed for the sake of the batch
+        known = op.outputs[0].shape
     if len(known) == len(x.shape) == 4 and min(*known[1:3], *x.shape[1:3]) > 0:
         return _transposed_to(op, options, inputs, known[1:3])
 

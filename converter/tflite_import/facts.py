@@ -45,6 +45,17 @@ class Facts:
         if tensor in self._examples:
             self._examples.add(twin)
 
+    def declare(self, tensor: Tensor, shape: Shape) -> None:
+        """Overrule what tracing one example has suggested about the shape of `tensor`."""
+        if tensor in self._specs and tensor not in self._examples:
+            return
+        tensor.shape = shape
+        if shape == UNRANKED:
+            self._specs.pop(tensor, None)
+        elif is_static(shape):
+            self._examples.discard(tensor)
+            self.assume(tensor, shape)
+
     def is_traced(self, tensor: Tensor) -> bool:
         return tensor.is_constant or tensor in self._specs
 
@@ -80,8 +91,9 @@ class Facts:
         """Fill in, from the file, what tracing left open about the shape of `tensor`."""
         if tensor not in self._specs:
             # Only a run can tell, so the file's extents are a guess unless it admits to that.
-            tensor.shape = (-1,) * len(declared) if is_static(declared) else declared
-            if declared != UNRANKED:
+            if tensor.shape == UNRANKED:
+                tensor.shape = (-1,) * len(declared) if is_static(declared) else declared
+            if tensor.shape != UNRANKED and len(tensor.shape) == len(example):
                 self.assume(tensor, example)
                 self._examples.add(tensor)
         elif len(declared) == len(tensor.shape) and not is_static(declared):

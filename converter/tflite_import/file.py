@@ -35,6 +35,11 @@ def item(items: Sequence[T] | None, index: int, what: str) -> T:
     return items[index]
 
 
+def has_scale(tensor: Record) -> bool:
+    scale = tensor["quantization"] and tensor["quantization"]["scale"]
+    return "INT" in str(tensor["type"]) and scale is not None and bool(scale.any())
+
+
 class TfliteFile:
     def __init__(self, data: bytes) -> None:
         if data[4:8] != tflite_schema().file_identifier:
@@ -49,6 +54,17 @@ class TfliteFile:
     def subgraph(self, index: int) -> Record:
         subgraphs: list[Record] = self._root["subgraphs"]
         return item(subgraphs, index, "subgraph")
+
+    def input_names(self) -> list[str]:
+        graph = self.subgraph(0)
+        records: list[Record] | None = graph["tensors"]
+        return [item(records, index, "tensor")["name"] or "" for index in numbers(graph["inputs"])]
+
+    def is_quantized(self) -> bool:
+        subgraphs = self._root["subgraphs"]
+        codes = {self.code_of(op) for graph in subgraphs for op in graph["operators"] or ()}
+        tensors = (tensor for graph in subgraphs for tensor in graph["tensors"] or ())
+        return "FAKE_QUANT" in codes or any(map(has_scale, tensors))
 
     def code_of(self, operator: Record) -> str:
         """Such as "CONV_2D", or "Custom:" and the name of a custom operator."""

@@ -79,7 +79,7 @@ class _Walk:
         self.steps: list[Step] = []
 
     def as_entry(self, shapes: Mapping[str, Shape]) -> Block:
-        names = [self._record(index)["name"] or "" for index in self.inputs]
+        names = self.job.file.input_names()
         if unknown := shapes.keys() - set(names):
             raise InputError(f"there is no input {min(unknown)!r}; the model has {names}")
         if not self.outputs:
@@ -168,8 +168,7 @@ class _Walk:
     def _stand_in(self, index: int) -> None:
         """Carry on after a refusal with the declared result, so as to judge the later nodes."""
         try:
-            tensor = self.values[index] = self._declared(index)
-            tensor.shape = tensor.shape or UNRANKED
+            self.values[index] = self._declared(index)
         except OpulateError:
             self.lost.add(index)
 
@@ -188,6 +187,9 @@ class _Walk:
         rule = None if code in _NESTING else find_rule(code, self.job.allow_custom)
         require(writes, "it has no output")
         op.outputs = [self._declared(index) for index in writes]
+        kinds = {self._record(index)["type"] for index in writes}
+        is_halved = code in ("CAST", "QUANTIZE") and kinds & {"FLOAT16", "BFLOAT16"}
+        require(not is_halved, "it rounds to float16, and a .ms model computes in float32")
         if rule is None:
             results = self._nested(op, reads)
         else:
@@ -276,6 +278,8 @@ class _Walk:
 
     def _declared(self, index: int) -> Tensor:
         tensor = self._variable(index)
+        if not tensor.shape and not self._record(index)["has_rank"]:
+            tensor.shape = UNRANKED
         if self.job.is_resized:
             tensor.shape = tensors.without_extents(tensor.shape)
         return tensor

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from opulate.converter.shapes import UNRANKED
 from opulate.converter.tflite_import.file import numbers
 from opulate.converter.tflite_import.lowering import (
     axis_of,
@@ -40,13 +41,15 @@ def reshape(op: TfliteOperator, x: Tensor, shape: Tensor | None = None) -> Tenso
     else:
         extents = op.integers(shape, "the shape")
     require(0 not in extents, f"the shape {extents} is empty, which a .ms Reshape cannot ask for")
-    return op.add("Reshape", x, np.array(extents, INT32))
+    require(min(extents, default=0) >= -1, f"the shape {extents} has a negative extent")
+    return op.declare(op.add("Reshape", x, np.array(extents, INT32)), extents)
 
 
 @reg_tflite_import("SQUEEZE")
 def squeeze(op: TfliteOperator, x: Tensor) -> Tensor:
     axes = {axis_of(op, x, axis) for axis in numbers(op.options("SqueezeOptions")["squeeze_dims"])}
-    return op.add("Squeeze", x, axis=sorted(axes) or None)
+    y = op.add("Squeeze", x, axis=sorted(axes) or None)
+    return y if axes else op.declare(y, UNRANKED)  # a dynamic extent may or may not be 1
 
 
 @reg_tflite_import("EXPAND_DIMS")

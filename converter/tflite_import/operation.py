@@ -111,6 +111,11 @@ class TfliteOperator:
         self._nodes.append(node)
         return node.outputs.copy()
 
+    def declare(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """State the shape of a result, for when dynamic inputs hide it. Returns `tensor`."""
+        self._facts.declare(tensor, tuple(shape))
+        return tensor
+
     def value(self, tensor: Tensor) -> Array | None:
         """The real values of `tensor`, if they are known before the model runs."""
         return self._facts.value(tensor)

@@ -97,7 +97,7 @@ def _time_major(op: TfliteOperator, x: Tensor, options: Record) -> Tensor:
         return x
     y = op.add("Transpose", x, [1, 0, 2])
     if len(x.shape) == 3:
-        y.shape = (x.shape[1], x.shape[0], x.shape[2])  # a dynamic batch leaves the length fixed
+        op.declare(y, (x.shape[1], x.shape[0], x.shape[2]))
     return y
 
 
@@ -147,6 +147,7 @@ def _lstm(op: TfliteOperator, x: Tensor, cell: _Cell) -> Tensor:
             hidden = _limited(op, op.add("FullConnection", hidden, *projection), cell, "proj_clip")
         return [hidden, memory]
 
+    require(x.shape[0] >= 0, "this kind of cell is unrolled, so fix the length of its input")
     drives = op.add("FullConnection", x, weight, bias, use_axis=True, axis=2)
     return _unrolled(op, drives, op.extent(x, 0), step)
 

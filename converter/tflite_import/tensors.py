@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from opulate.converter.shapes import UNRANKED
-from opulate.converter.tflite_import.file import numbers
+from opulate.converter.tflite_import.file import has_scale, numbers
 from opulate.converter.tflite_import.sparse import stored_coordinates
 from opulate.graph import QuantParam, Tensor
 from opulate.schema import Record
@@ -44,7 +44,7 @@ def without_extents(shape: Shape) -> Shape:
 
 def is_shifted(record: Record) -> bool:
     """Whether the file's uint8 values and zero points are lowered by 128 to become int8."""
-    return record["type"] == "UINT8" and _has_scale(record)
+    return record["type"] == "UINT8" and has_scale(record)
 
 
 def variable(record: Record) -> Tensor:
@@ -88,16 +88,11 @@ def _dtype(record: Record) -> DType:
     return INT8 if is_shifted(record) else INT32 if name == "INT64" else _STORED_AS[name]
 
 
-def _has_scale(record: Record) -> bool:
-    scale = record["quantization"] and record["quantization"]["scale"]
-    return "INT" in str(record["type"]) and scale is not None and bool(scale.any())
-
-
 def _entries(record: Record) -> tuple[QuantParam, ...]:
     quantization = record["quantization"]
     if quantization and quantization["details_type"]:
         raise ConversionError("it is quantised by block, or by a custom scheme")
-    if not _has_scale(record):
+    if not has_scale(record):
         return ()
     scales, zero_points = quantization["scale"].tolist(), numbers(quantization["zero_point"])
     if len(zero_points) < 2:

@@ -15,36 +15,39 @@ from support.tflite_cases import FLOAT, QUANTIZED
 pytest.importorskip("ai_edge_litert")
 pytestmark = pytest.mark.filterwarnings("ignore::opulate.converter.PortabilityWarning")
 
-CASES = {name: (graph, 0) for name, graph in FLOAT.items()}
-CASES |= {f"quantized-{name}": (graph, 1) for name, graph in QUANTIZED.items()}
+# For these, LiteRT's reference kernels differ from the ones that it uses by default.
+BY_DEFAULT_KERNELS = ("LOCAL_RESPONSE_NORMALIZATION-0", "BIDIRECTIONAL_SEQUENCE_LSTM-1")
+
+CASES = {name: (graph, {"optimized": name in BY_DEFAULT_KERNELS}) for name, graph in FLOAT.items()}
+CASES |= {f"quantized-{name}": (graph, {"steps": 1}) for name, graph in QUANTIZED.items()}
 
 NEED_FIXED_SHAPES = ("BROADCAST_ARGS-0", "SUM-1", "UNIDIRECTIONAL_SEQUENCE_LSTM-1")
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_operator_matches_litert(name):
-    graph, steps = CASES[name]
+    graph, how = CASES[name]
     data = graph.to_bytes()
     for model in import_tflite(data), opulate.convert(data):
-        assert_like_litert(run(model, graph.feeds), data, graph.feeds, steps=steps)
+        assert_like_litert(run(model, graph.feeds), data, graph.feeds, **how)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in NEED_FIXED_SHAPES])
 def test_an_operator_matches_litert_with_a_dynamic_batch(name):
-    graph, steps = copy.deepcopy(CASES[name])
+    graph, how = copy.deepcopy(CASES[name])
     fixed = graph.to_bytes()
     for value in graph.inputs:
         if value.data.ndim:
             value.fields["shape_signature"] = [-1, *value.data.shape[1:]]
     model = opulate.convert(graph.to_bytes())
     assert all(tensor.shape[:1] in ((), (-1,)) for tensor in model.inputs)
-    assert_like_litert(run(model, graph.feeds), fixed, graph.feeds, steps=steps)
+    assert_like_litert(run(model, graph.feeds), fixed, graph.feeds, **how)
 
 
 @needs_device
 @pytest.mark.parametrize("name", CASES)
 def test_a_device_agrees_unless_the_conversion_warns(name):
-    graph, steps = CASES[name]
+    graph, how = CASES[name]
     data = graph.to_bytes()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", PortabilityWarning)
@@ -53,4 +56,4 @@ def test_a_device_agrees_unless_the_conversion_warns(name):
         pytest.skip(str(caught[0].message))
     # The official cosine is the least exact of its functions.
     found = run_on_device(model, graph.feeds)
-    assert_like_litert(found, data, graph.feeds, steps=steps, rtol=2e-3)
+    assert_like_litert(found, data, graph.feeds, rtol=2e-3, **how)

@@ -151,6 +151,8 @@ def _operator(code, options, codes):
         return record | options
     number = tflite_schema().enums["BuiltinOperator"].numbers[code]
     codes.append({"builtin_code": code, "deprecated_builtin_code": min(number, 127)})
+    if code == "BROADCAST_TO":
+        codes[-1]["version"] = 2  # LiteRT has no first version of it
     if code == "STABLEHLO_COMPOSITE":
         table = "StableHLOCompositeOptions"
         return record | {"builtin_options_2_type": table, "builtin_options_2": options}
@@ -164,9 +166,9 @@ def run(model, feeds):
     return list(opulate.Session(opulate.load(model.to_bytes()), "numpy").run(feeds).values())
 
 
-def assert_like_litert(found, data, feeds, *, steps=0, rtol=2e-5):
+def assert_like_litert(found, data, feeds, *, steps=0, rtol=2e-5, optimized=False):
     """`steps` is how far quantised outputs may be off, and `rtol` a share of the largest float."""
-    wanted = list(run_source(data, feeds).values())
+    wanted = list(run_source(data, feeds, optimized=optimized).values())
     assert len(found) == len(wanted)
     for got, want in zip(found, wanted, strict=True):
         assert got.shape == want.shape

@@ -1,0 +1,165 @@
+"""`opulate convert`: ONNX or TFLite to .ms, .ms to ONNX, and .ms to a smaller .ms."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opulate.cli import inputs
+from opulate.cli.console import json_option
+from opulate.cli.convert_config import load_config
+from opulate.cli.convert_flags import LiteFlags, lite_flags
+from opulate.cli.convert_job import Job
+from opulate.cli.convert_recipe import Calibration, Recipe
+from opulate.cli.convert_report import Report
+from opulate.cli.images import ImageOptions
+from opulate.schema.dtypes import Shape
+from opulate.schema.errors import FileError, printable
+from opulate.schema.files import file_kind, read_source
+
+_FILE = click.Path(path_type=Path)
+_LITE_TYPES = {"FLOAT": "float32", "FLOAT32": "float32", "INT8": "int8", "UINT8": "uint8"}
+
+
+@click.command()
+@click.argument("source", type=_FILE, required=False, metavar="SOURCE")
+@click.option("-o", "--output", type=_FILE, help="A .ms or .onnx file.  [default: SOURCE as .ms]")
+@inputs.shape_option
+@click.option("--nhwc-inputs", is_flag=True, help="Take an ONNX model's 4-D inputs as NHWC.")
+@click.option("--float-inputs", is_flag=True, help="Take quantised inputs as float32.")
+@click.option("--float-outputs", is_flag=True, help="Give quantised outputs as float32.")
+@click.option("--allow-custom", is_flag=True, help="Write unknown operators as Custom nodes.")
+@click.option(
+    "--quantize",
+    type=click.Choice(["float16", "weights", "int8"], case_sensitive=False),
+    help="Store weights as float16 or as int8, or compute in int8 too.",
+)
+@click.option(
+    "--calibrate",
+    metavar="[NAME=]PATH",
+    multiple=True,
+    help="Typical inputs, for int8: a folder of files, or one array of many samples.",
+)
+@click.option("--verify/--no-verify", default=True, help="Run the source beside the result.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    help="The error allowed, as a share of an output's largest value.  [default: 0.001]",
+)
+@inputs.input_option
+@inputs.seed_option
+@inputs.image_options
+@json_option
+@lite_flags
+def command(
+    source: Path | None,
+    output: Path | None,
+    shapes: Mapping[str, Shape],
+    nhwc_inputs: bool,
+    float_inputs: bool,
+    float_outputs: bool,
+    allow_custom: bool,
+    quantize: str | None,
+    calibrate: tuple[str, ...],
+    verify: bool,
+    tolerance: float | None,
+    sources: tuple[str, ...],
+    seed: int,
+    image: ImageOptions,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Convert ONNX or TFLite to .ms, or .ms to ONNX or to a smaller .ms.
+
+    The source and the result run on the same inputs, and the file is written only if they agree.
+    The options from --fmk on are converter_lite's.
+    """
+    lite = LiteFlags(**flags)
+    source = _either(source, lite.model_file, "SOURCE", "--modelFile")
+    if source is None:
+        raise click.UsageError("Missing argument 'SOURCE'.")
+    kind = file_kind(read_source(source)[0])
+    lite.check_source(kind)
+    if tolerance is not None and math.isnan(tolerance):
+        raise click.UsageError("--tolerance must be a number")
+    if nhwc_inputs and lite.input_format == "NCHW":
+        raise click.UsageError("--nhwc-inputs contradicts --inputDataFormat=NCHW")
+    if nhwc_inputs and kind == "ms":
+        raise click.UsageError("--nhwc-inputs needs the ONNX source, not a .ms file")
+    is_layout_open = kind == "onnx" and not nhwc_inputs and not lite.input_format
+
+    def port_type(is_float: bool, name: str | None, side: str) -> str | None:
+        asked = "float32" if is_float else None, _LITE_TYPES.get(name or "")
+        return _either(*asked, f"--float-{side}s", f"--{side}DataType")
+
+    model = Job(
+        source=source,
+        kind=kind,
+        output=_output(source, kind, _either(output, lite.output, "-o", "--outputFile")),
+        shapes=shapes,
+        nhwc_inputs=kind == "onnx" and (nhwc_inputs or lite.input_format == "NHWC"),
+        input_type=port_type(float_inputs, lite.input_type, "input"),
+        output_type=port_type(float_outputs, lite.output_type, "output"),
+        allow_custom=allow_custom,
+        recipe=_recipe(quantize, Calibration(calibrate, image), lite, is_layout_open),
+        verifies=verify,
+        tolerance=tolerance,
+        input_files=sources,
+        image=image,
+        seed=seed,
+        report=Report(as_json),
+    ).run()
+    if lite.model_file and is_layout_open and any(len(t.shape) == 4 for t in model.inputs):
+        warnings.warn(
+            "the inputs keep their ONNX layout, where converter_lite would make them NHWC; "
+            "pass --inputDataFormat=NHWC for that, or NCHW to silence this",
+            stacklevel=1,
+        )
+
+
+def _either(own: Any, lite: Any, own_name: str, lite_name: str) -> Any:
+    if own is not None and lite is not None and own != lite:
+        raise click.UsageError(f"{own_name} contradicts {lite_name}; give one of them")
+    return lite if own is None else own
+
+
+def _output(source: Path, kind: str, output: Path | None) -> Path:
+    """Checked now, so that a long conversion does not end in a path that cannot be written."""
+    if output is None and kind == "ms":
+        raise click.UsageError("give the output with -o: a .onnx file, or another .ms file")
+    output = output or source.with_suffix(".ms")
+    name = printable(str(output))
+    if output.suffix.lower() == ".tflite":
+        raise click.UsageError(f"{name}: the output can be .ms or .onnx, not TFLite")
+    if output.is_dir() or not output.parent.is_dir():
+        reason = "it is a folder" if output.is_dir() else "its folder does not exist"
+        raise FileError(f"{name}: cannot write it: {reason}")
+    if output.exists() and output.samefile(source):
+        raise click.UsageError(f"{name} is the source itself; give another output with -o")
+    return output
+
+
+def _recipe(
+    kind: str | None, calibration: Calibration, lite: LiteFlags, has_nhwc_bytes: bool
+) -> Recipe | None:
+    recipes = {}
+    if kind:
+        recipes["--quantize"] = Recipe(kind, calibration=calibration)
+    if lite.fp16 == "on" and kind != "float16":
+        recipes["--fp16"] = Recipe("float16")
+    if lite.config_file:
+        config = load_config(lite.config_file)
+        if recipe := Recipe.from_config(config, has_nhwc_bytes=has_nhwc_bytes):
+            recipes["--configFile"] = recipe
+    if len(recipes) > 1:
+        raise click.UsageError(f"{' and '.join(recipes)} each ask for a quantisation; give one")
+    if kind == "int8" and not calibration.places:
+        raise click.UsageError("--quantize int8 needs typical inputs: give them with --calibrate")
+    if calibration.places and not kind:
+        raise click.UsageError("--calibrate needs --quantize")
+    return next(iter(recipes.values()), None)

@@ -1,0 +1,141 @@
+"""The quantisation keys of converter_lite's configuration file."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeAlias
+
+import pydantic
+
+from opulate.cli.text import read_lines
+from opulate.schema.errors import InputError, located, printable
+from opulate.schema.files import PathLike
+
+Sections: TypeAlias = Mapping[str, Mapping[str, str]]
+
+_COMMENT = re.compile(r"(^|\s)#.*|^;.*")
+_WITHOUT_EFFECT = ("debug_info_save_path", "enable_encode", "workspace")
+
+
+def _items(text: Any) -> Any:
+    parts = text.strip("[] ").split(",") if isinstance(text, str) else text
+    return [part.strip() if isinstance(part, str) else part for part in parts if part != ""]
+
+
+_Word = pydantic.BeforeValidator(lambda text: str(text).upper())
+_List = pydantic.BeforeValidator(_items)
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Common(_Section):
+    quant_type: Annotated[Literal["QUANT_NONE", "WEIGHT_QUANT", "FULL_QUANT"], _Word] = "QUANT_NONE"
+    bit_num: Annotated[int, pydantic.Field(ge=2, le=16)] = 8
+    min_quant_weight_size: pydantic.NonNegativeInt = 0
+    min_quant_weight_channel: pydantic.NonNegativeInt = 16
+    skip_quant_node: Annotated[tuple[str, ...], _List] = ()
+
+
+class Weights(_Section):
+    per_channel: bool = True
+    dequant_strategy: Annotated[Literal["DEFAULT"], _Word] = "DEFAULT"
+    quant_strategy: Annotated[Literal["MAX_MIN_ALGORITHM"], _Word] = "MAX_MIN_ALGORITHM"
+    bias_correction: bool = True
+    """Either value does: rounding to the nearest step leaves little to correct."""
+
+
+class Full(_Section):
+    activation_quant_method: Annotated[Literal["MAX_MIN", "KL", "REMOVAL_OUTLIER"], _Word] = (
+        "MAX_MIN"
+    )
+    bias_correction: bool = True
+    per_channel: bool = True
+    target_device: Annotated[Literal["CPU"], _Word] = "CPU"
+
+
+class Data(_Section):
+    calibrate_path: Annotated[tuple[str, ...], _List] = ()
+    calibrate_size: pydantic.PositiveInt | None = None
+    input_type: Annotated[Literal["IMAGE", "BIN"], _Word] | None = None
+    image_to_format: Annotated[Literal["RGB", "BGR", "GRAY"], _Word] = "RGB"
+    normalize_mean: Annotated[tuple[float, ...], _List] = ()
+    normalize_std: Annotated[tuple[pydantic.PositiveFloat, ...], _List] = ()
+    resize_width: pydantic.PositiveInt | None = None
+    resize_height: pydantic.PositiveInt | None = None
+    resize_method: Annotated[Literal["LINEAR", "NEAREST", "CUBIC"], _Word] = "LINEAR"
+    center_crop_width: pydantic.PositiveInt | None = None
+    center_crop_height: pydantic.PositiveInt | None = None
+
+
+class Config(_Section):
+    common_quant_param: Common = Common()
+    weight_quant_param: Weights = Weights()
+    full_quant_param: Full = Full()
+    data_preprocess_param: Data = Data()
+
+
+def load_config(path: PathLike) -> Config:
+    sections = read_config(path)
+    with located(printable(str(path))):
+        return parse_config(sections)
+
+
+def read_config(path: PathLike) -> dict[str, dict[str, str]]:
+    """The file's values by section and key, both in lower case."""
+    sections: dict[str, dict[str, str]] = {}
+    section = None
+    for number, text in read_lines(path):
+        line = _COMMENT.sub("", text).strip()
+        key, equals, value = (part.strip() for part in line.partition("="))
+        with located(f"{printable(str(path))}, line {number}"):
+            if line.startswith("[") and line.endswith("]"):
+                section = sections.setdefault(line[1:-1].strip().lower(), {})
+            elif line and (not equals or not key):
+                raise InputError(f"expected [section] or key=value, found {line!r}")
+            elif line and section is None:
+                raise InputError(f"{key!r} comes before any section, such as [common_quant_param]")
+            elif line and section is not None:
+                value = value.strip("\"'")
+                if section.setdefault(key.lower(), value) != value:
+                    raise InputError(f"{key!r} was already set to {section[key.lower()]!r}")
+    return sections
+
+
+def parse_config(sections: Sections) -> Config:
+    """Check every key. One that opulate cannot honour is an error that names it."""
+    given: dict[str, dict[str, str]] = {}
+    for section, values in sections.items():
+        for key, value in values.items():
+            if key.lower() in _WITHOUT_EFFECT:
+                warnings.warn(f"[{section}] {key} has no effect in opulate", stacklevel=2)
+            elif value != "":
+                given.setdefault(section.lower(), {})[key.lower()] = value
+    try:
+        config = Config.model_validate(given)
+    except pydantic.ValidationError as invalid:
+        raise InputError("; ".join(map(_describe, invalid.errors()))) from None
+    common = config.common_quant_param
+    if given and "quant_type" not in common.model_fields_set:
+        raise InputError("[common_quant_param] needs quant_type=WEIGHT_QUANT or FULL_QUANT")
+    if common.quant_type == "FULL_QUANT" and common.bit_num != 8:
+        raise InputError(
+            f"[common_quant_param] bit_num: FULL_QUANT needs 8, found {common.bit_num}"
+        )
+    if config.data_preprocess_param.resize_method != "LINEAR":
+        warnings.warn("resize_method has no effect: images are resized as LINEAR", stacklevel=2)
+    return config
+
+
+def _describe(error: Any) -> str:
+    section, *key = error["loc"][:2]
+    place = " ".join([f"[{section}]", *key])
+    if error["type"] != "extra_forbidden":
+        return printable(
+            f"{place}: {error['msg'].lower()[0]}{error['msg'][1:]}, found {error['input']!r}"
+        )
+    keys = "" if key else f" ({', '.join(error['input'])})"
+    return printable(f"{place}{keys} is not supported")

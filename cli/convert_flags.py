@@ -1,0 +1,78 @@
+"""converter_lite's spellings of the options of `opulate convert`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+_UNSUPPORTED = """weightFile saveType optimize device trainModel infer decryptKey decryptMode
+    encryption encryptKey outputDataFormat optimizeTransformer exportMindIR NoFusion"""
+
+_FORMATS = {"ONNX": "onnx", "TFLITE": "tflite", "MSLITE": "ms"}
+
+
+@dataclass(frozen=True)
+class LiteFlags:
+    fmk: str | None
+    model_file: Path | None
+    output_file: str | None
+    input_format: str | None
+    input_type: str | None
+    output_type: str | None
+    fp16: str | None
+    config_file: Path | None
+
+    @property
+    def output(self) -> Path | None:
+        """converter_lite takes a name without the suffix."""
+        if self.output_file is None:
+            return None
+        return Path(self.output_file + ".ms" * (not self.output_file.endswith((".ms", ".onnx"))))
+
+    def check_source(self, kind: str) -> None:
+        if self.fmk and kind != "unknown" and _FORMATS[self.fmk] != kind:
+            found = next(name for name, known in _FORMATS.items() if known == kind)
+            raise click.UsageError(f"--fmk is {self.fmk}, but the file is {found}")
+        if self.input_format == "NCHW" and kind != "onnx":
+            raise click.UsageError("--inputDataFormat=NCHW is supported only for an ONNX source")
+
+
+def _framework(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
+    if name is not None and name.upper() not in _FORMATS:
+        raise click.UsageError(f"--fmk={name} is not supported: export the model as ONNX or TFLite")
+    return name and name.upper()
+
+
+def _refuse(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        raise click.UsageError(f"converter_lite's {option.opts[0]} is not supported; leave it out")
+
+
+def lite_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Add converter_lite's flags. `command` takes them under the names of `LiteFlags`' fields."""
+
+    def choice(*words: str, **settings: Any) -> dict[str, Any]:
+        kind = click.Choice(words, case_sensitive=False)
+        return {"type": kind, "metavar": "|".join(words), **settings}
+
+    types = ("DEFAULT", "FLOAT", "FLOAT32", "INT8", "UINT8")
+    file = click.Path(path_type=Path)
+    options = [
+        click.option("--fmk", callback=_framework, metavar="ONNX|TFLITE", help="Check the format."),
+        click.option("--modelFile", "model_file", type=file, help="As SOURCE."),
+        click.option("--outputFile", "output_file", metavar="PATH", help="As -o; adds .ms."),
+        click.option("--inputDataFormat", "input_format", **choice("NHWC", "NCHW")),
+        click.option("--inputDataType", "input_type", **choice(*types)),
+        click.option("--outputDataType", "output_type", **choice(*types)),
+        click.option("--fp16", **choice("on", "off", is_flag=False, flag_value="on")),
+        click.option("--configFile", "config_file", type=file, help="Quantisation keys."),
+    ]
+    hidden = {"hidden": True, "expose_value": False, "is_flag": False, "flag_value": ""}
+    options += [click.option(f"--{n}", callback=_refuse, **hidden) for n in _UNSUPPORTED.split()]
+    for option in reversed(options):
+        command = option(command)
+    return command

@@ -1,0 +1,183 @@
+"""The steps of `opulate convert`. The file is written last, once everything else has passed."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from opulate.cli import inputs
+from opulate.cli.convert_recipe import Recipe
+from opulate.cli.convert_report import Report
+from opulate.cli.images import ImageOptions
+from opulate.converter import PortabilityWarning, boundary, convert, quantize
+from opulate.converter.diagnose import diagnose
+from opulate.converter.quantize import ports
+from opulate.converter.source_runtimes import input_names
+from opulate.converter.verify import Boundary, trial_inputs, verify
+from opulate.graph import Model, load
+from opulate.runtime.feeds import bind_inputs
+from opulate.schema.dtypes import Array, Shape
+from opulate.schema.errors import ConversionError, OpulateError
+from opulate.schema.files import write_atomically
+
+_MOST_LOSS_SAMPLES = 16
+_NOTABLE_LOSS = 0.1
+
+
+@dataclass(kw_only=True)
+class Job:
+    source: Path
+    kind: str
+    """The source's format."""
+    output: Path
+    shapes: Mapping[str, Shape]
+    nhwc_inputs: bool
+    input_type: str | None
+    """One of "float32", "int8" and "uint8", or None for the source's."""
+    output_type: str | None
+    allow_custom: bool
+    recipe: Recipe | None
+    verifies: bool
+    tolerance: float | None
+    input_files: Sequence[str]
+    image: ImageOptions
+    seed: int
+    report: Report
+    _feeds: Sequence[Array] | None = field(default=None, init=False)
+
+    def run(self) -> Model:
+        with self.report.step("converting"):
+            model = self._imported(as_source=False)
+        if self.input_files:
+            specs = inputs.input_specs(model)
+            given = inputs.gather_inputs(specs, self.input_files, image=self.image)
+            self._feeds = bind_inputs(specs, given)
+        if self.kind != "ms":
+            self._verify(model, self.source, self._source_boundary(model))
+        if self.recipe:
+            model = self._smaller(model, self.recipe)
+        if self.input_type in ("int8", "uint8"):
+            ports.make_inputs_integer(model, np.dtype(self.input_type))
+            self._feeds = None
+        if self.output_type in ("int8", "uint8"):
+            ports.make_outputs_integer(model, np.dtype(self.output_type))
+        if self.output.suffix.lower() == ".onnx":
+            self._export(model)
+        else:
+            model.validate()
+            with self.report.step("checking against the official runtime's limits"):
+                findings = diagnose(model, [], for_target=True)
+            self.report.faults([finding for finding in findings if finding.seen_on])
+            model.save(self.output)
+        self.report.written(self.source, self.output, model)
+        return model
+
+    def _imported(self, *, as_source: bool) -> Model:
+        """`as_source` leaves the types of inputs and outputs as they are."""
+        floats = [
+            kind == "float32" and not as_source for kind in (self.input_type, self.output_type)
+        ]
+        if self.kind == "ms":
+            model = load(self.source)
+            if self.shapes:
+                model.set_input_shapes(inputs.by_name(self.shapes, list(inputs.input_specs(model))))
+            if floats[0]:
+                boundary.make_inputs_float(model)
+            if floats[1]:
+                boundary.make_outputs_float(model)
+            return model
+        with warnings.catch_warnings():
+            warnings.simplefilter(
+                "ignore", PortabilityWarning
+            )  # the final model is checked instead
+            return convert(
+                self.source,
+                input_shapes=self.shapes and inputs.by_name(self.shapes, input_names(self.source)),
+                nhwc_inputs=self.nhwc_inputs,
+                float_inputs=floats[0],
+                float_outputs=floats[1],
+                allow_custom=self.allow_custom,
+            )
+
+    def _source_boundary(self, model: Model) -> Boundary:
+        has_casts = any(node.op == "QuantDTypeCast" for node in model.nodes)
+        if self.verifies and has_casts and "float32" in (self.input_type, self.output_type):
+            model = self._imported(as_source=True)
+        return Boundary(model.inputs, model.outputs, self.nhwc_inputs)
+
+    def _verify(self, model: Model, other: Path | bytes, sides: Boundary | None = None) -> None:
+        if not self.verifies:
+            self.report.unverified("--no-verify was given", is_asked=True)
+            return
+        with self.report.step("verifying"):
+            found = verify(
+                model, other, self._feeds, boundary=sides, tolerance=self.tolerance, seed=self.seed
+            )
+        self.report.verification(found)
+        if found.failure:
+            raise self._refusal(f"{found.runtime} runs, but the .ms model fails: {found.failure}")
+        if found.has_failed:
+            names = [output.name for output in found.outputs if output.share > found.tolerance]
+            raise self._refusal(
+                f"the error of {', '.join(map(repr, names))} against {found.runtime} is over the "
+                f"tolerance of {found.tolerance:g} (see --tolerance and --input)"
+            )
+        if not found.why_not:
+            self._feeds = found.inputs
+
+    def _smaller(self, model: Model, recipe: Recipe) -> Model:
+        samples = recipe.calibration.read(model) if recipe.calibration.places else []
+        self.report.announce("quantising")
+        smaller = recipe.apply(model, samples)
+        if smaller.to_bytes() == model.to_bytes():
+            warnings.warn("no weight is large enough to gain from quantising", stacklevel=2)
+        trials: Iterable[Sequence[Sequence[Array]]]
+        if samples and not self.input_files:
+            trials, basis = [samples[:_MOST_LOSS_SAMPLES]], "calibration samples"
+        else:
+            candidates = (
+                [self._feeds] if self._feeds is not None else trial_inputs(model, self.seed)
+            )
+            basis = "the given inputs" if self.input_files else "random inputs"
+            trials = ([feeds] for feeds in candidates)
+        loss = self._loss(model, smaller, trials)
+        if loss is None:
+            return smaller
+        self.report.loss(recipe.kind, loss, basis)
+        if self.verifies and self.tolerance is not None and loss.error > self.tolerance:
+            raise self._refusal(f"quantising costs {loss.error:.3g}, over the tolerance")
+        if loss.error > _NOTABLE_LOSS:
+            warnings.warn(f"quantising changes an output by {loss.error:.0%}", stacklevel=2)
+        return smaller
+
+    def _loss(
+        self, model: Model, smaller: Model, trials: Iterable[Sequence[Sequence[Array]]]
+    ) -> quantize.Loss | None:
+        """The loss on the first set of samples that the model accepts."""
+        errors = []
+        with self.report.step("measuring the error"):
+            try:
+                for samples in trials:
+                    try:
+                        return quantize.measure_loss(model, smaller, samples)
+                    except OpulateError as error:
+                        errors.append(error)
+            except OpulateError as error:
+                errors.append(error)
+        self.report.unverified(f"the quantised model: {errors[0]}")
+        return None
+
+    def _export(self, model: Model) -> None:
+        from opulate.converter.onnx_export import to_onnx
+
+        with self.report.step("exporting"):
+            data = to_onnx(model).SerializeToString()
+        self._verify(model, data)
+        write_atomically(self.output, data)
+
+    def _refusal(self, reason: str) -> ConversionError:
+        return ConversionError(f"{reason}; {self.output} was not written")

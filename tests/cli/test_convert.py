@@ -1,0 +1,249 @@
+"""`opulate convert`, from its command line to the file that it writes."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opulate
+from opulate.cli import main
+from opulate.cli.convert_config import load_config
+from opulate.cli.convert_recipe import Recipe
+from opulate.converter import source_runtimes, verify
+from opulate.converter.tflite_import import reg_tflite_import
+from opulate.registry import scoped_registrations
+from support.tflite import fed, floats, integers, out, run, single, weights
+from support.tflite_cases import QUANTIZED, window
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+pytest.importorskip("ai_edge_litert")
+
+FULL_QUANT = """[common_quant_param]
+quant_type=FULL_QUANT
+bit_num=8
+[data_preprocess_param]
+calibrate_path=x:samples
+calibrate_size=3
+input_type=BIN
+[full_quant_param]
+activation_quant_method=REMOVAL_OUTLIER
+bias_correction=false
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, request):
+    """Holds net.tflite, net.onnx with a dynamic batch, and raw samples of their input."""
+    monkeypatch.chdir(tmp_path)
+    x = fed(floats(1, 6, 5, 3), name="x")
+    graph = single("CONV_2D", x, weights(32, 3, 3, 3), weights(32), to=out(name="y"), **window())
+    Path("net.tflite").write_bytes(graph.to_bytes())
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 13]>'
+        "net (float[N, 3, 6, 5] x) => (float[N, 32, 4, 3] y) { y = Conv(x, w) }"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights(32, 3, 3, 3), "w"))
+    onnx.save(model, "net.onnx")
+    Path("samples").mkdir()
+    for index in range(4):
+        weights(1, 6, 5, 3).tofile(f"samples/{index}.bin")
+    if "isolated" not in request.node.name:  # another process takes a second to start
+
+        def run_here(source, inputs, **options):
+            return list(source_runtimes.run_source(source, inputs, **options).values())
+
+        monkeypatch.setattr(verify, "run_isolated", run_here)
+
+
+@pytest.fixture
+def convert(capsys):
+    def invoke(line, code=0):
+        found = main(["convert", *line.split()])
+        printed = capsys.readouterr()
+        assert found == code, printed
+        return printed.out if "--json" in line else printed.out + printed.err
+
+    return invoke
+
+
+@pytest.mark.parametrize(("source", "runtime"), [("tflite", "LiteRT"), ("onnx", "onnxruntime")])
+def test_it_verifies_by_default_on_an_isolated_runtime(convert, source, runtime):
+    text = convert(f"net.{source}")
+    assert f"Verified against {runtime}" in text
+    assert "\ny " in text
+    assert [tensor.name for tensor in opulate.load("net.ms").outputs] == ["y"]
+
+
+def test_a_wrong_result_fails_and_keeps_the_earlier_file(convert, tmp_path):
+    Path("abs.tflite").write_bytes(single("ABS", fed(floats(9)), to=out(name="y")).to_bytes())
+    Path("abs.ms").write_text("earlier")
+    before = set(tmp_path.iterdir())
+    with scoped_registrations():
+        reg_tflite_import("ABS", override=True)(lambda op, x: op.add("MulFusion", x, 1.0))
+        assert "the error of 'y' against LiteRT is over the tolerance" in convert("abs.tflite", 1)
+        assert (set(tmp_path.iterdir()), Path("abs.ms").read_text()) == (before, "earlier")
+        np.save("positive.npy", floats(9, low=0))
+        assert "Verified" in convert("abs.tflite -i positive.npy")
+        assert "Verified" in convert("abs.tflite --tolerance 3")
+        assert "Not verified" in convert("abs.tflite --no-verify")
+
+
+def test_it_says_when_the_isolated_runtime_is_missing(convert, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    assert "could not verify: this needs ai_edge_litert" in convert("net.tflite")
+    assert Path("net.ms").exists()
+
+
+def test_custom_nodes_need_asking_and_are_named(convert):
+    graph = single("Custom:Roll", fed(floats(4)), to=out(name="rolled"))
+    Path("roll.tflite").write_bytes(graph.to_bytes())
+    assert "'rolled' (Custom:Roll)" in convert("roll.tflite", 1)
+    assert not Path("roll.ms").exists()
+    text = convert("roll.tflite --allow-custom")
+    assert "could not verify" in text
+    assert "(Custom:Roll)" in text.partition("MindSpore Lite")[0].rpartition("warning")[2]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "net.onnx -o out.ms --nhwc-inputs --shape 2,3,6,5",
+        "--fmk=ONNX --modelFile=net.onnx --outputFile=out --inputDataFormat=NHWC"
+        " --inputShape=x:2,3,6,5",
+    ],
+)
+def test_inputs_become_nhwc_and_fixed(convert, line):
+    assert "Verified" in convert(line)
+    assert opulate.load("out.ms").inputs[0].shape == (2, 6, 5, 3)
+
+
+def test_a_moved_script_hears_that_the_layout_is_kept(convert):
+    assert "keep their ONNX layout" in convert("--fmk=ONNX --modelFile=net.onnx --outputFile=out")
+    assert opulate.load("out.ms").inputs[0].shape == (-1, 3, 6, 5)
+
+
+@pytest.mark.parametrize(
+    ("options", "types"),
+    [
+        ("", ["uint8", "uint8"]),
+        ("--float-inputs --float-outputs", ["float32", "float32"]),
+        ("--inputDataType=FLOAT --outputDataType=int8", ["float32", "int8"]),
+        ("--inputDataType=INT8 --outputDataType=DEFAULT", ["int8", "uint8"]),
+    ],
+)
+def test_the_types_of_a_quantised_boundary(convert, options, types):
+    Path("q.tflite").write_bytes(QUANTIZED["CONV_2D-3"].to_bytes())
+    (checked,) = json.loads(convert(f"q.tflite --json {options}"))["verified"]
+    assert checked["outputs"][0]["relative_error"] < 1.5 / 255
+    model = opulate.load("q.ms")
+    assert [tensor.dtype for tensor in model.inputs + model.outputs] == types
+
+
+def test_ms_goes_to_onnx(convert):
+    convert("net.tflite")
+    assert "Verified against onnxruntime" in convert("net.ms -o back.onnx")
+    x = floats(1, 6, 5, 3)
+    found = source_runtimes.run_source("back.onnx", [x])["y"]
+    np.testing.assert_allclose(found, run(opulate.load("net.ms"), [x])[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ("--quantize float16", "float16"),
+        ("--fp16=on", "float16"),
+        ("--quantize weights", "int8"),
+        ("--configFile=weights.cfg", "int8"),
+        ("--quantize int8 --calibrate samples", "int8"),
+        ("--quantize int8 --calibrate x=stack.npy", "int8"),
+        ("--configFile=full.cfg --inputDataType=UINT8", "int8"),
+    ],
+)
+def test_ms_gets_smaller_and_the_cost_is_told(convert, options, dtype):
+    Path("full.cfg").write_text(FULL_QUANT)
+    Path("weights.cfg").write_text("[common_quant_param]\nquant_type=WEIGHT_QUANT")
+    np.save("stack.npy", floats(5, 6, 5, 3))
+    convert("net.tflite")
+    loss = json.loads(convert(f"net.ms -o small.ms --json {options}"))["quantized"]
+    assert loss["bytes_before"] == Path("net.ms").stat().st_size
+    assert 0 < loss["outputs"][0]["relative_error"] < 0.02
+    (conv,) = (node for node in opulate.load("small.ms").nodes if node.op == "Conv2DFusion")
+    assert conv.inputs[1].dtype == dtype
+
+
+def test_a_given_tolerance_also_bounds_quantisation(convert):
+    assert "quantising costs" in convert("net.onnx --quantize weights --tolerance 1e-4", 1)
+    assert not Path("net.ms").exists()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FULL_QUANT.replace("\n", "\r\n").encode("utf-8-sig"),
+        FULL_QUANT.encode("utf-16"),
+        FULL_QUANT.replace("\n", "  # why\n\n  ").replace("=", " = ").encode(),
+        FULL_QUANT.swapcase().replace("X:SAMPLES", "x:samples").encode(),
+    ],
+)
+def test_a_config_file_reads_the_same_however_it_was_saved(saved):
+    Path("plain.cfg").write_text(FULL_QUANT)
+    Path("other.cfg").write_bytes(saved)
+    recipe = Recipe.from_config(load_config("other.cfg"))
+    assert recipe == Recipe.from_config(load_config("plain.cfg"))
+    assert (recipe.options["ranges"], recipe.options["correct_bias"]) == ("percentile", False)
+    assert recipe.calibration.limit == 3
+
+
+def test_calibration_images_are_resized_cropped_and_normalised():
+    pixels = integers(8, 9, 3, low=0, high=256, dtype="uint8")
+    Path("photos").mkdir()
+    pytest.importorskip("PIL.Image").fromarray(pixels).save("photos/a.png")
+    keys = "image_to_format=BGR\nnormalize_mean=[1, 2, 3]\nnormalize_std=[2, 4, 8]\n"
+    keys += "resize_height=8\nresize_width=9\ncenter_crop_height=6\ncenter_crop_width=5"
+    Path("c.cfg").write_text(
+        FULL_QUANT.replace("samples", "photos").replace("input_type=BIN", keys)
+    )
+    calibration = Recipe.from_config(load_config("c.cfg")).calibration
+    ((x,),) = calibration.read(opulate.convert("net.tflite"))
+    np.testing.assert_allclose(x[0], (pixels[1:7, 2:7, ::-1] - [1.0, 2, 3]) / [2, 4, 8])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("FULL_QUANT", "DYNAMIC_QUANT", "DYNAMIC_QUANT"),
+        ("bit_num=8", "bit_num=0", "bit_num"),
+        ("bit_num=8", "bits=8", "[common_quant_param] bits is not supported"),
+        ("bit_num=8", "bit_num 8", "line 3"),
+        ("bit_num=8", "quant_type=WEIGHT_QUANT", "already set"),
+        ("[full_quant_param]", "[micro_param]", "[micro_param]"),
+        ("x:samples", "x:nowhere", "nowhere"),
+        ("x:samples", "z:samples", "no input 'z'"),
+    ],
+)
+def test_a_key_that_cannot_be_honoured_is_named(convert, old, new, named):
+    Path("c.cfg").write_text(FULL_QUANT.replace(old, new))
+    assert named in convert("net.tflite --configFile c.cfg", 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("net.onnx --weightFile=w.caffemodel", "--weightFile is not supported"),
+        ("net.onnx --optimize=general", "--optimize is not supported"),
+        ("net.onnx --fmk=CAFFE", "CAFFE"),
+        ("net.onnx --fmk=TFLITE", "the file is ONNX"),
+        ("net.onnx --unheardOf=1", "--unheardOf"),
+        ("net.onnx --quantize int8", "--calibrate"),
+        ("net.onnx --quantize weights --fp16=on", "--quantize and --fp16"),
+        ("net.onnx -o net.onnx", "the source itself"),
+        ("net.tflite --inputDataFormat=NCHW", "--inputDataFormat"),
+        ("", "SOURCE"),
+    ],
+)
+def test_wrong_usage_is_named(convert, line, named):
+    assert named in convert(line, 2)
+    assert not Path("net.ms").exists()

@@ -1,0 +1,133 @@
+"""Smaller models stay close to the float one, shrink, and run on the official runtime."""
+
+import numpy as np
+import pytest
+
+import opulate
+from opulate.converter.quantize import measure_loss, quantize_int8, quantize_weights, to_float16
+from opulate.converter.quantize.ports import make_inputs_integer, make_outputs_integer
+from opulate.graph import Builder
+from opulate.schema.errors import ConversionError, InputError
+from support.device import needs_device, run_on_device
+
+RANDOM = np.random.default_rng(0)
+SAMPLES = [[RANDOM.standard_normal((1, 8, 8, 3), np.float32)] for _ in range(8)]
+
+
+def weight(*shape):
+    """Channels of very different sizes, which one scale would serve badly."""
+    random = np.random.default_rng(shape)
+    gains = np.geomspace(0.05, 2, shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+    return (random.standard_normal(shape) * gains / np.sqrt(np.prod(shape[1:]))).astype("f")
+
+
+@pytest.fixture(scope="module")
+def net():
+    b = Builder()
+    x = b.input("x", (1, 8, 8, 3))
+    same = {"pad_mode": "SAME", "activation_type": "RELU"}
+    y = b.add("Conv2DFusion", x, weight(32, 3, 3, 3), weight(32), name="stem", **same)
+    z = b.add("Conv2DFusion", y, weight(32, 3, 3, 1), group=32, **same)
+    z = b.add("Conv2DFusion", z, weight(32, 3, 3, 32), weight(32), pad_mode="SAME")
+    y = b.add("MaxPoolFusion", b.add("AddFusion", y, z), kernel_size=2)
+    y = b.add("Reshape", b.add("Concat", y, y, axis=3), [1, -1])
+    y = b.add("FullConnection", y, weight(24, 1024) / 8)  # so that tanh does not saturate
+    y = b.add("Activation", y, activation_type="TANH")
+    return b.finish(y=b.add("MatMulFusion", y, weight(20, 24).T.copy(), name="head"))
+
+
+def run(model, feeds):
+    return next(iter(opulate.Session(opulate.load(model.to_bytes()), "numpy").run(feeds).values()))
+
+
+RECIPES = {
+    "float16": (to_float16, 0.52, 0.002),
+    "weights": (quantize_weights, 0.32, 0.02),
+    "12-bit weights": (lambda model: quantize_weights(model, bits=12), 0.44, 0.002),
+    "4-bit weights": (lambda model: quantize_weights(model, bits=4), 0.2, 0.4),
+    "int8": (lambda model: quantize_int8(model, SAMPLES), 0.36, 0.06),
+    "percentile": (lambda model: quantize_int8(model, SAMPLES, ranges="percentile"), 0.36, 0.06),
+    "entropy": (lambda model: quantize_int8(model, SAMPLES, ranges="entropy"), 0.36, 0.1),
+    "per tensor": (lambda model: quantize_int8(model, SAMPLES, per_channel=False), 0.3, 0.1),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_file_shrinks_and_the_loss_is_reported_truly(net, name):
+    shrink, size, error = RECIPES[name]
+    before = net.to_bytes()
+    smaller = shrink(net)
+    assert net.to_bytes() == before
+    loss = measure_loss(net, smaller, SAMPLES)
+    assert (loss.bytes_before, loss.bytes_after) == (len(before), len(smaller.to_bytes()))
+    assert loss.bytes_after < size * loss.bytes_before
+    pairs = [(run(net, sample), run(smaller, sample)) for sample in SAMPLES]
+    worst = max(np.abs(found - wanted).max() / np.abs(wanted).max() for wanted, found in pairs)
+    assert 0 < worst < error
+    assert loss.error == pytest.approx(worst, rel=0.3)
+    assert [(t.name, t.dtype) for t in smaller.inputs + smaller.outputs] == [("x", "f"), ("y", "f")]
+
+
+@needs_device
+@pytest.mark.parametrize("name", ["float16", "int8", "per tensor"])
+def test_a_device_computes_the_same(net, name):
+    smaller = RECIPES[name][0](net)
+    wanted = run(smaller, SAMPLES[0])
+    (found,) = run_on_device(smaller, SAMPLES[0])
+    np.testing.assert_allclose(found, wanted, atol=0.03 * np.abs(wanted).max())
+
+
+def test_each_channel_is_within_half_of_its_own_step(net):
+    old, new = (model.node("head").inputs[1] for model in (net, quantize_weights(net)))
+    scales = np.array([entry.scale for entry in new.quant])
+    np.testing.assert_allclose(scales, np.abs(old.data).max(0) / 127, rtol=1e-6)
+    assert (np.abs(new.data * scales - old.data) <= 0.5001 * scales).all()
+
+
+def test_skipped_nodes_stay_float(net):
+    for smaller in quantize_weights(net, skip=["stem"]), quantize_int8(net, SAMPLES, skip=["stem"]):
+        assert smaller.node("stem").inputs[1].dtype == np.float32
+        assert smaller.node("head").inputs[1].dtype == np.int8
+    with pytest.raises(InputError, match="'steam'"):
+        quantize_weights(net, skip=["steam"])
+
+
+@pytest.mark.parametrize("value", [1e6, 1e-9])
+def test_float16_leaves_what_it_cannot_hold(value):
+    b = Builder()
+    model = b.finish(b.add("MulFusion", b.input("x", (64,)), np.full(64, value, "f")))
+    assert to_float16(model).to_bytes() == model.to_bytes()
+
+
+def test_a_large_bias_over_tiny_weights_does_not_overflow():
+    b = Builder()
+    x = b.input("x", (1, 4))
+    model = b.finish(b.add("FullConnection", x, np.full((2, 4), 1e-9, "f"), [5.0, -3.0]))
+    sample = [np.ones((1, 4), "f")]
+    np.testing.assert_allclose(run(quantize_int8(model, [sample]), sample), [[5, -3]], atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("samples", "reason"),
+    [
+        ([], "at least one sample"),
+        (SAMPLES[0][0], "list of samples"),
+        ([SAMPLES[0], [np.full((1, 8, 8, 3), np.nan, "f")]], "sample 1: input 'x' holds a NaN"),
+        ([[np.zeros((8, 8), "f")]], "sample 0"),
+    ],
+)
+def test_bad_calibration_is_refused(net, samples, reason):
+    with pytest.raises(InputError, match=reason):
+        quantize_int8(net, samples)
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("int8"), np.dtype("uint8")])
+def test_integer_ports_hold_the_same_numbers(net, dtype):
+    floating = quantize_int8(net, SAMPLES)
+    model = floating.copy()
+    make_inputs_integer(model, dtype)
+    make_outputs_integer(model, dtype)
+    assert [(t.name, t.dtype) for t in model.inputs + model.outputs] == [("x", dtype), ("y", dtype)]
+    assert measure_loss(floating, model, SAMPLES).error == 0
+    with pytest.raises(ConversionError, match="does not quantise it"):
+        make_inputs_integer(net.copy(), dtype)
