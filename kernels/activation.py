@@ -89,6 +89,7 @@ _ACTIVATIONS: dict[ActivationType, Callable[[ActivationParameter, Array, Array],
 
 def _clamp(x: Array, low: float, high: float, y: Array) -> Array:
     if x.dtype.kind != "f":
+        require(not np.isnan([low, high]).any(), "min and max must not be NaN when x is an integer")
         bounds = np.iinfo(x.dtype)
         low, high = (int(min(max(bound, bounds.min), bounds.max)) for bound in (low, high))
     return x.clip(x.dtype.type(low), x.dtype.type(high), out=y)

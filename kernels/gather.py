@@ -12,6 +12,7 @@ from opulate.kernels.elementwise import common_type
 from opulate.kernels.movement import MovementParameter
 from opulate.registry import OpParameter, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array, Shape
+from opulate.schema.limits import current_limits
 
 
 @reg_populate("Gather")
@@ -23,7 +24,7 @@ class GatherParameter(MovementParameter):
 def gather_shape(
     params: GatherParameter, x: TensorSpec, indices: TensorSpec, axis: TensorSpec
 ) -> TensorSpec:
-    require_kind(indices, "iu", "indices")
+    require_kind(indices, "iuf", "indices")  # the official runtime truncates floats
     along = checked_axis(integer(axis, "axis"), x.ndim)
     return x.like(x.shape[:along] + indices.shape + x.shape[along + 1 :])
 
@@ -33,6 +34,7 @@ def gather(
     params: GatherParameter, x: Array, indices: Array, axis: Array, *, out: Array | None = None
 ) -> Array:
     along = axis.item()
+    require(indices.dtype.kind != "f" or np.isfinite(indices).all(), "an index is not finite")
     require_indices(indices, x.shape[along])
     # The default mode would check once more, and fill a temporary before it touches `out`.
     return np.asarray(x.take(indices.astype(np.intp), along, out, mode="wrap"), x.dtype)
@@ -132,6 +134,8 @@ def embedding_lookup_shape(
             spec.ndim > 0 and spec.shape[1:] == table.shape[1:],
             f"tables must have rows of one shape, found {list(table.shape)} and {list(spec.shape)}",
         )
+    joined = sum(spec.shape[0] for spec in tables), *table.shape[1:]
+    current_limits().check_tensor(joined, table.dtype.itemsize)
     return TensorSpec(ids.shape + table.shape[1:], common_type(tables))
 
 

@@ -125,12 +125,12 @@ def _parts(x: Array, parts: Spans) -> list[Array]:
 class SplitParameter(MovementParameter):
     output_num: NonNegative = 0
     size_splits: tuple[Extent, ...] = ()
-    """With none here the sizes are input 1, and without that the parts are equal."""
+    """An input wins over them. With neither, the parts are equal."""
     axis: int = 0
 
     def spans(self, shape: Shape, count: int, given: TensorSpec | None = None) -> Spans:
         axis = checked_axis(self.axis, len(shape))
-        wanted = list(self.size_splits or (integers(given, "sizes") if given else ()))
+        wanted = integers(given, "sizes") if given else list(self.size_splits)
         extent, place = shape[axis], f"axis {self.axis} of shape {list(shape)}"
         require(
             self.output_num in (0, count),
@@ -211,14 +211,14 @@ def split_with_overlap(params: SplitWithOverlapParameter, x: Array) -> list[Arra
 @reg_populate("TileFusion")
 class TileParameter(MovementParameter):
     dims: tuple[int, ...] = ()
-    """The axis that each multiple is for. With none, the multiples line up with the last axes."""
+    """The axis that each multiple is for. With none, 0, 1, 2 and so on."""
 
     def layout(self, shape: Shape, multiples: list[int]) -> tuple[Shape, Shape]:
         """`shape`, with a unit axis in front for each spare multiple; and each axis's multiple."""
         rank = max(len(shape), len(multiples))
         current_limits().check("max_rank", rank, "the length of multiples")
         require(min(multiples, default=0) >= 0, f"multiples must not be negative: {multiples}")
-        axes = distinct_axes(self.dims or range(-len(multiples), 0), rank, "dims")
+        axes = distinct_axes(self.dims or range(len(multiples)), rank, "dims")
         require(
             len(axes) == len(multiples),
             f"dims {list(self.dims)} must have an entry for each of the multiples {multiples}",

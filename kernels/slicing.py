@@ -163,7 +163,8 @@ class StridedSliceParameter(SlicingParameter):
         if self.new_axis_mask & bit:
             return None
         if self.shrink_axis_mask & bit:
-            return int(given.start)
+            masked = 0 if given.step > 0 else -1
+            return masked if self.begin_mask & bit else int(given.start)
         begin = None if self.begin_mask & bit else given.start
         return slice(begin, None if self.end_mask & bit else given.stop, given.step)
 
@@ -213,9 +214,11 @@ def crop(params: CropParameter, x: Array, reference: Array) -> Array:
 @reg_populate("ReverseV2")
 class ReverseParameter(SlicingParameter):
     axis: tuple[int, ...] = ()
+    """With none here, the axes are input 1."""
 
     def index(self, shape: Shape, *operands: TensorSpec) -> Index:
-        axes = distinct_axes(integers(operands[0], "axes") if operands else self.axis, len(shape))
+        given = integers(operands[0], "axes") if operands and not self.axis else self.axis
+        axes = distinct_axes(given, len(shape))
         return _along(axes, [slice(None, None, -1)] * len(axes), len(shape))
 
 
