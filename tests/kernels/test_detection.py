@@ -75,8 +75,8 @@ def test_roi_pooling(pooled):
 
 
 def test_a_roi_must_name_an_image():
+    rois = [[1.0, 0, 0, 1, 1]]
     with pytest.raises(ModelError, match="the batch is 1"):
-        rois = [[1.0, 0, 0, 1, 1]]
         check_operator("ROIPooling", uniform(1, 2, 2, 1), rois, pooled_h=1, pooled_w=1, scale=1)
 
 

@@ -1,8 +1,10 @@
+import struct
+
 import numpy as np
 import pytest
 
 from opulate import LimitError
-from opulate.converter.source_runtimes import run_source
+from opulate.kernels.farmhash import fingerprint
 from opulate.testing import check_operator
 from support import tflite
 
@@ -101,11 +103,14 @@ def test_predict_adds_up_the_weights_of_a_label():
 @pytest.mark.parametrize("kind", ["SPARSE", "DENSE"])
 @pytest.mark.parametrize("count", [2, 3])
 def test_lsh_projection(kind, count):
-    pytest.importorskip("ai_edge_litert")
-    inputs = [tflite.floats(5, 7), tflite.integers(9, dtype="int32"), tflite.floats(9)][:count]
-    graph = tflite.single(
-        "LSH_PROJECTION", *map(tflite.fed, inputs), to=tflite.out("int32"), type=kind
-    )
-    (expected,) = run_source(graph.to_bytes(), graph.feeds).values()
-    assert len(np.unique(expected)) > 1
-    check_operator("LshProjection", *inputs, type=kind, expected=expected)
+    inputs = tflite.floats(5, 7), tflite.integers(9, dtype="int32"), tflite.floats(9)
+    seeds, features, weights = inputs if count == 3 else (*inputs[:2], np.ones(9))
+
+    def bit(seed):
+        hashes = [fingerprint(struct.pack("<fi", seed, feature)) for feature in features]
+        return int(np.array(hashes, np.uint64).view(np.int64).astype(float) @ weights > 0)
+
+    rows = [[bit(seed) for seed in row] for row in seeds]
+    packed = [int("".join(map(str, row)), 2) + 2**7 * index for index, row in enumerate(rows)]
+    expected = packed if kind == "SPARSE" else np.ravel(rows)
+    check_operator("LshProjection", *inputs[:count], type=kind, expected=expected)

@@ -29,7 +29,7 @@ def test_a_loop(turns):
 
 def test_a_loop_runs_in_constant_memory():
     session = opulate.Session(summing_loop(), "numpy")
-    session.run([200])
+    session.run([3000])  # fills Python's own pools of spare objects
 
     def peak(turns):
         tracemalloc.start()

@@ -1,0 +1,46 @@
+"""Coverage-guided fuzzing with atheris. From tests/:
+
+    python -m fuzz.guided {reader,weights,tflite,run} CORPUS_FOLDER -max_total_time=300
+
+Further options are libFuzzer's. A file in place of the folder repeats one finding.
+"""
+
+import random
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["opulate"], enable_loader_override=False):
+    import opulate.converter.tflite_import
+    import opulate.kernels.jit
+
+from fuzz.mutate import damage_fields
+from fuzz.targets import TARGETS, TIGHT
+
+
+def main(name, corpus, *options):
+    target, folder = TARGETS[name], Path(corpus)
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        for index, seed in enumerate(target.seeds()):
+            (folder / f"seed-{index}").write_bytes(seed)
+
+    def attempt(data):
+        with suppress(opulate.OpulateError):
+            target.attempt(data, TIGHT)
+
+    def mutate(data, max_size, seed):
+        rng = random.Random(seed)
+        if target.schema and rng.random() < (0.3 if name == "reader" else 0.8):
+            return damage_fields(target.schema(), data, rng)[:max_size]
+        return atheris.Mutate(data, max_size)
+
+    arguments = [sys.argv[0], corpus, "-timeout=60", "-rss_limit_mb=2048", *options]
+    atheris.Setup(arguments, attempt, custom_mutator=mutate)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

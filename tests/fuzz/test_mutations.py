@@ -1,0 +1,31 @@
+"""A quick, seeded pass over what `fuzz.guided` and `fuzz.sweep` search at length."""
+
+import random
+
+import pytest
+from fuzz.mutate import damage
+from fuzz.rare_models import rare_models
+from fuzz.targets import TARGETS, TIGHT
+
+from opulate import OpulateError
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("reader", 300), ("weights", 1000), ("tflite", 150), ("run", 200)]
+)
+def test_damage_gives_a_result_or_an_opulate_error(name, count):
+    target, rng, refused = TARGETS[name], random.Random(0), 0
+    seeds = [seed for seed in target.seeds() if len(seed) < 8000]
+    for _ in range(count):
+        try:
+            target.attempt(damage(target, rng.choice(seeds), rng), TIGHT)
+        except OpulateError:
+            refused += 1
+    assert 0 < refused < count
+
+
+def test_the_seeds_themselves_run():
+    for model in rare_models():
+        TARGETS["run"].attempt(model.to_bytes(), TIGHT)
+    for data in TARGETS["weights"].seeds():
+        TARGETS["weights"].attempt(data, TIGHT)
