@@ -67,7 +67,11 @@ def _load(kernel: Kernel, text: str, arguments: tuple[str, ...], target: Target)
 
 def assembly(kernel: Kernel, arguments: Sequence[str], target: Target) -> str:
     """The kernel in assembly language, for any target that LLVM knows."""
+    import llvmlite.binding as llvm
+
     with _lock:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
         return str(_machine(target).emit_assembly(_optimised(kernel, arguments, target)))
 
 
@@ -91,8 +95,8 @@ def _optimised(kernel: Kernel, arguments: Sequence[str], target: Target) -> Any:
 def _machine(target: Target) -> Any:
     import llvmlite.binding as llvm
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
     )

@@ -136,23 +136,26 @@ class Formula:
             raise Decline(f"its result is {spec.dtype}")
 
     def define_steps(
-        self,
-        spec: TensorSpec,
-        steps: Expression,
-        bounds: tuple[float, float] | None = None,
-        *,
-        are_whole: bool = False,
+        self, spec: TensorSpec, steps: Expression, bounds: tuple[float, float] | None = None
     ) -> None:
-        """Say that the quantised `spec` is `steps` from its zero point, and within `bounds`."""
+        """Say that the quantised `spec` is `steps` from its zero point, rounded into `bounds`."""
         assert spec.quant is not None
-        zero_point, limits = spec.quant.zero_point, np.iinfo(spec.dtype.name)
-        low, high = (int(bound) - zero_point for bound in bounds or (limits.min, limits.max))
-        if are_whole:
-            rounded = steps.clip(low, high)
-        else:
-            inside = steps.clip(low.astype(FLOAT32), high.astype(FLOAT32))
-            rounded = inside.apply("round_positive" if low.min() >= 0 else "round")
+        zero_point = spec.quant.zero_point
+        low, high = (np.asarray(end - zero_point, FLOAT32) for end in bounds or _limits(spec))
+        rounded = steps.clip(low, high).apply("round_positive" if low.min() >= 0 else "round")
         self.stored[spec] = (rounded + zero_point).position
+
+    def define_integers(self, spec: TensorSpec, q: Expression, bounds: tuple[float, float]) -> None:
+        """Say that `spec` stores the integers `q`, held within `bounds`."""
+        if tuple(bounds) == _limits(spec):
+            self.stored[spec] = q.apply(f"saturate_{spec.dtype}").position
+        else:
+            self.stored[spec] = q.clip(*(np.array(end, INT32) for end in bounds)).position
+
+
+def _limits(spec: TensorSpec) -> tuple[int, int]:
+    limits = np.iinfo(spec.dtype.name)
+    return limits.min, limits.max
 
 
 def require_numbers(*specs: TensorSpec) -> None:

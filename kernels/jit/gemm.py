@@ -16,7 +16,7 @@ import numpy as np
 from opulate.kernels.aligned import aligned_zeros
 from opulate.kernels.jit.access import Arguments, offsets
 from opulate.kernels.jit.finish import Finish
-from opulate.kernels.jit.ir import I8, Function, Value, Variable
+from opulate.kernels.jit.ir import I8, Function, Operand, Value, Variable
 from opulate.kernels.jit.products import Product
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
@@ -37,6 +37,8 @@ class GemmKernel:
     vectors: int
     tail: int
     """Columns of the last panel, if that is not whole."""
+    unroll: int
+    """Words of depth in one turn of the inner loop."""
     finish: Finish
 
     def emit(self, f: Function) -> None:
@@ -45,7 +47,7 @@ class GemmKernel:
         height, block = f.integer("height"), f.integer("block")
         tiles = (end_row - first_row + self.rows - 1) // self.rows
         # At this pace the next block of weights has arrived when this one is finished.
-        pace = (f.integer("b.step") + tiles - 1) // tiles
+        pace = (f.integer("b.step") * self.unroll + tiles - 1) // tiles
         with f.loop(*f.bounds(0)) as batch, f.loop(first_column, end_column, block) as start:
             end = (start + block).at_most(end_column)
             weights = f.pointer("b") + f.pointer("b.batches")[batch]
@@ -93,27 +95,33 @@ class GemmKernel:
         sums = [[Variable(start) for start in starts] for _ in left]
         weights, weight_step = Variable(panel), f.integer("b.step")
 
-        def multiply(start: Value, length: Value, step: Value) -> None:
-            with f.loop(start, start + length, step) as k:
-                right = [
-                    (weights.value + v * vector_bytes).load(scalar, f.lanes)
-                    for v in range(self.vectors)
-                ]
-                for row, row_sums in zip(left, sums, strict=True):
-                    word = (row + k).load(scalar).splat(f.lanes)
-                    for total, column in zip(row_sums, right, strict=True):
-                        total.value = self.product.accumulate(total.value, word, column)
+        def multiply(start: Value, length: Value, step: Operand) -> None:
+            with f.loop(start, start + length, step * self.unroll) as k:
+                for word in range(self.unroll):
+                    self._add_products(
+                        sums, [row + k + word * _WORD for row in left], weights.value
+                    )
+                    weights.value += weight_step
                 ahead.value.prefetch()
                 ahead.value += pace
-                weights.value += weight_step
 
         if self.product.is_integer:
-            multiply(f.index(0), f.integer("scratch.used"), f.index(_WORD))
+            multiply(f.index(0), f.integer("scratch.used"), _WORD)
         else:
             run, step = f.integer("run"), f.integer("a.step")
             with f.loop(0, f.integer("tap_count")) as tap:
                 multiply(f.pointer("taps")[tap], run * step, step)
         return sums
+
+    def _add_products(
+        self, sums: list[list[Variable]], left: Sequence[Value], right: Value
+    ) -> None:
+        scalar, lanes = self.product.sum_type, right.f.lanes
+        columns = [(right + v * _WORD * lanes).load(scalar, lanes) for v in range(self.vectors)]
+        for row, row_sums in zip(left, sums, strict=True):
+            word = row.load(scalar).splat(lanes)
+            for total, column in zip(row_sums, columns, strict=True):
+                total.value = self.product.accumulate(total.value, word, column)
 
     def _store(
         self, f: Function, sums: list[list[Variable]], rows: Sequence[Value], column: Value
@@ -144,7 +152,7 @@ def _most_rows(vectors: int, product: Product) -> int:
 def _tile_cost(rows: int, vectors: int) -> float:
     """Time per product, where 1 is the peak: too few sums wait on each other, and loads add up."""
     sums = rows * vectors
-    return max(1, 10 / sums) + 0.1 * (rows + 2 * vectors) / sums
+    return max(1, 10 / sums) + 0.1 * (rows + vectors) / sums
 
 
 def _padding(count: int, step: int) -> float:
@@ -156,7 +164,7 @@ def panel_vectors(columns: int, product: Product) -> int:
     lanes = current_target().lanes
     return min(
         range(1, 5),
-        key=lambda v: _padding(columns, v * lanes) * _tile_cost(_most_rows(v, product), v),
+        key=lambda v: (_padding(columns, v * lanes) * _tile_cost(_most_rows(v, product), v), -v),
     )
 
 
@@ -258,6 +266,12 @@ def _scratch_row(depth: int, product: Product) -> int:
     return (depth * product.operand_bytes // 64 + 2) * 64  # with room for one vector too many
 
 
+def _unroll(words: int, left: Left, product: Product) -> int:
+    if product.is_integer:
+        return 2 - words % 2  # any more, and LLVM's scheduler spills the sums
+    return next(n for n in (4, 3, 1) if n == 1 or (words % n == 0 and left.step == _WORD))
+
+
 def gemm_task(
     left: Left, right: Right, finish: Finish, arguments: Arguments, scratch: Array | None = None
 ) -> Task:
@@ -270,6 +284,7 @@ def gemm_task(
     height, width = len(left.rows) // batches, right.vectors * lanes
     rows = _tile_rows(height, right.vectors, product)
     words = math.ceil(depth * product.operand_bytes / _WORD)
+    unroll = _unroll(words if product.is_integer else left.run, left, product)
     arguments = arguments | {
         "a": left.data,
         "a.rows": left.rows,
@@ -292,7 +307,7 @@ def gemm_task(
         "scratch.used": words * _WORD,
     }
     return Task(
-        GemmKernel(product, rows, right.vectors, right.columns % width, finish),
+        GemmKernel(product, rows, right.vectors, right.columns % width, unroll, finish),
         arguments,
         window_of((batches, height, right.columns), (1, rows, width)),
         cycles=batches * height * math.ceil(right.columns / lanes) * (words // 2 + finish.cycles),

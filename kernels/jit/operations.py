@@ -41,6 +41,9 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     # Both send halves away from zero, and are for numbers that fit an int32.
     "round": lambda x: (x + x.like(_BELOW_HALF).intrinsic("copysign", x)).convert(I32),
     "round_positive": lambda x: (x + _BELOW_HALF).convert(I32),
+    # With constant bounds, this and the store become the CPU's saturating instructions.
+    "saturate_int8": lambda x: x.intrinsic("smax", -128).intrinsic("smin", 127),
+    "saturate_uint8": lambda x: x.intrinsic("smax", 0).intrinsic("smin", 255),
     "whole": lambda x: x.convert(I32),
     "high_product": _high_product,
     "shift_right": operator.rshift,

@@ -31,6 +31,11 @@ _CHAINS = 4
 """Partial results kept apart, so that each addition need not wait for the last."""
 _SUM_BLOCK = 256
 """Vectors summed before they join the total, so that long sums round as pairwise ones do."""
+_SHORT_LINE_BYTES = 2048
+"""So the stack frame stays within a page, which needs no probing on Windows."""
+
+_Term: TypeAlias = Callable[[Value, Value], Value]
+"""Takes a vector of a line, and its position there."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +45,22 @@ class _Line:
     f: Function
     kernel: RowKernel
     row: Value
+    start: Value
     column: Value
     valid: int
 
-    def _load(self, start: Value, step: Value, at: Value, valid: int) -> Value:
+    def _at(self, term: _Term, at: Value, valid: int) -> Value:
         if self.kernel.is_along_lanes:
-            return self.kernel.x.load(start, at, valid).convert(FLOAT)
-        return self.kernel.x.load(start + at * step, self.column, self.valid).convert(FLOAT)
+            x = self.kernel.x.load(self.start, at, valid)
+        else:
+            x = self.kernel.x.load(
+                self.start + at * self.f.integer("step"), self.column, self.valid
+            )
+        return term(x.convert(FLOAT), at)
 
-    def fold(self, name: str, term: Callable[[Value], Value] = lambda x: x) -> Value:
+    def fold(self, name: str, term: _Term = lambda x, _: x) -> Value:
         f, (identity, combine) = self.f, _FOLDS[name]
-        start, step, length = self.kernel.x.at(f, self.row), f.integer("step"), f.integer("length")
+        length = f.integer("length")
         unit = f.lanes if self.kernel.is_along_lanes else 1
         whole, unrolled = length & -unit, length & -(unit * _CHAINS)
         total = Variable(f.vector(identity))
@@ -58,30 +68,29 @@ class _Line:
             chains = [Variable(f.vector(identity)) for _ in range(_CHAINS)]
             with f.loop(block, (block + unit * _SUM_BLOCK).at_most(unrolled), unit * _CHAINS) as at:
                 for i, chain in enumerate(chains):
-                    x = self._load(start, step, at + i * unit, f.lanes)
-                    chain.value = combine(chain.value, term(x))
+                    chain.value = combine(chain.value, self._at(term, at + i * unit, f.lanes))
             a, b, c, d = (chain.value for chain in chains)
             total.value = combine(total.value, combine(combine(a, b), combine(c, d)))
         with f.loop(unrolled, whole, unit) as at:
-            total.value = combine(total.value, term(self._load(start, step, at, f.lanes)))
+            total.value = combine(total.value, self._at(term, at, f.lanes))
         if not self.kernel.is_along_lanes:
             return total.value
         if tail := self.kernel.tail:
             order = [lane if lane < tail else f.lanes + lane for lane in range(f.lanes)]
-            x = term(self._load(start, step, whole, tail))
+            x = self._at(term, whole, tail)
             total.value = combine(total.value, x.shuffle(order, f.vector(identity)))
         return vecmath.across_lanes(total.value, combine)
 
-    def write_each(self, result: Callable[[Value], Value]) -> None:
+    def write_each(self, result: _Term) -> None:
         f, finish = self.f, self.kernel.finish
-        start, step, length = self.kernel.x.at(f, self.row), f.integer("step"), f.integer("length")
+        length = f.integer("length")
         if self.kernel.is_along_lanes:
             cursor = finish.at(f, self.row)
             for at, valid in vectors(f, 0, length, self.kernel.tail):
-                cursor.write(result(self._load(start, step, at, valid)), at, valid)
+                cursor.write(self._at(result, at, valid), at, valid)
             return
         with f.loop(0, length) as at:
-            value = result(self._load(start, step, at, self.valid))
+            value = self._at(result, at, self.valid)
             finish.at(f, self.row, at).write(value, self.column, self.valid)
 
 
@@ -89,6 +98,8 @@ class _Line:
 class RowKernel:
     statistic: Statistic
     is_along_lanes: bool
+    is_short: bool
+    """Whether a line fits a buffer on the stack."""
     tail: int
     x: Access
     finish: Finish
@@ -107,11 +118,12 @@ class RowKernel:
 
     def _lines(self, f: Function) -> Iterator[_Line]:
         with f.loop(*f.bounds(0)) as row:
+            start = self.x.at(f, row)
             if self.is_along_lanes:
-                yield _Line(f, self, row, f.index(0), 1)
+                yield _Line(f, self, row, start, f.index(0), 1)
             else:
                 for column, valid in vectors(f, *f.bounds(1), self.tail):
-                    yield _Line(f, self, row, column, valid)
+                    yield _Line(f, self, row, start, column, valid)
 
     def _softmax(self, line: _Line) -> None:
         peak = line.fold("peak")
@@ -120,15 +132,27 @@ class RowKernel:
             drop = x - peak
             return vecmath.exp_of_negative(drop if self.constant == 1 else drop * self.constant)
 
-        share = 1.0 / line.fold("sum", weight)
-        line.write_each(lambda x: weight(x) * share)
+        if not self.is_short:
+            share = 1.0 / line.fold("sum", lambda x, _: weight(x))
+            line.write_each(lambda x, _: weight(x) * share)
+            return
+        f = line.f
+        kept = f.array(_SHORT_LINE_BYTES // (4 * f.lanes))
+        stride = 4 if self.is_along_lanes else 4 * f.lanes
+
+        def keep(x: Value, at: Value) -> Value:
+            (kept + at * stride).store(x := weight(x))
+            return x
+
+        share = 1.0 / line.fold("sum", keep)
+        line.write_each(lambda _, at: (kept + at * stride).load(FLOAT, f.lanes) * share)
 
     def _standardize(self, line: _Line) -> None:
         count = line.f.integer("length").convert(FLOAT)
         mean = line.fold("sum") / count
-        variance = line.fold("sum", lambda x: (x - mean) * (x - mean)) / count
+        variance = line.fold("sum", lambda x, _: (x - mean) * (x - mean)) / count
         factor = 1.0 / (variance + self.constant).intrinsic("sqrt")
-        line.write_each(lambda x: (x - mean) * factor)
+        line.write_each(lambda x, _: (x - mean) * factor)
 
 
 def along_lanes(view: Array) -> Array:
@@ -144,7 +168,11 @@ def row_task(
     arguments = arguments | {"length": length, "step": x.strides[-2]}
     walked = along_lanes(x)
     access = Access.of("x", walked[..., :1, :], arguments)
-    kernel = RowKernel(statistic, columns == 1, walked.shape[-1] % lanes, access, finish, constant)
+    line_bytes = 4 * length * (1 if columns == 1 else lanes)
+    is_short = statistic == "softmax" and line_bytes <= _SHORT_LINE_BYTES
+    kernel = RowKernel(
+        statistic, columns == 1, is_short, walked.shape[-1] % lanes, access, finish, constant
+    )
     effort = {"softmax": 20, "standardize": 6}.get(statistic, 2)
     cycles = effort * x.size // lanes + 30 * rows
     return Task(kernel, arguments, window_of((rows, columns), (1, lanes)), cycles)

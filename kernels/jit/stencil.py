@@ -21,6 +21,7 @@ WIDEST = 32
 """Of a window, whose rows are unrolled."""
 
 _MAX_STRIP = 8
+_CACHE_BYTES = 1 << 19
 
 Combine = Literal["weighted", "sum", "max"]
 
@@ -37,6 +38,8 @@ class StencilKernel:
     """Between the windows of neighbouring pixels."""
     tap_bytes: int
     """Between neighbouring elements of a window."""
+    fresh_lines: int
+    """How many of a window's lines, from the last, come from beyond the second-level cache."""
     tail: int
     finish: Finish
 
@@ -48,9 +51,20 @@ class StencilKernel:
             corner = f.pointer("x") + f.pointer("x.rows")[row] + left * self.pixel_bytes
             cursors = [self.finish.at(f, row, left + i) for i in range(self.strip)]
             for channel, valid in vectors(f, *f.bounds(2), self.tail):
+                self._prefetch(f, corner, channel)
                 totals = self._windows(f, corner + channel * itemsize, channel, valid)
                 for cursor, total in zip(cursors, totals, strict=True):
                     cursor.write(total.value, channel, valid)
+
+    def _prefetch(self, f: Function, corner: Value, channel: Value) -> None:
+        """Ask for a later strip in memory order, as the hardware cannot foresee our hops."""
+        itemsize = np.dtype(self.dtype).itemsize
+        pace = self.strip * self.pixel_bytes // (self.tap_bytes // itemsize)  # for each channel
+        for back in range(1, self.fresh_lines + 1):
+            line = corner + (f.integer("window_height") - back) * f.integer("x.line")
+            ahead = line + channel * pace + (self.strip * self.pixel_bytes + 2 * self.tap_bytes)
+            for offset in range(0, pace * f.lanes, 64):
+                (ahead + offset).prefetch()
 
     def _windows(self, f: Function, corner: Value, channel: Value, valid: int) -> list[Variable]:
         vector_bytes = 4 * f.lanes
@@ -114,8 +128,17 @@ def stencil_task(
     }
     if weights is not None:
         arguments |= {"weights": weights, "weights.channel": weights.strides[0] // lanes}
+    is_large = height * strides[1] > _CACHE_BYTES
+    fresh = min(strides[1] // strides[3], window_height, 2) * is_large
     kernel = StencilKernel(
-        combine, windows.dtype.name, window_width, strip, *strides[2:5:2], channels % lanes, finish
+        combine,
+        windows.dtype.name,
+        window_width,
+        strip,
+        *strides[2:5:2],
+        fresh,
+        channels % lanes,
+        finish,
     )
     count = batch * height * width * math.ceil(channels / lanes)
     return Task(

@@ -28,6 +28,8 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 
 _CYCLES_PER_WEIGHT = 4
 """To bring a vector of weights from memory, which the transformed ones seldom leave."""
+_MAX_WEIGHT_BYTES = 8 << 20
+"""Past this, a layer gains little, since it waits for memory, and takes a great deal more of it."""
 _CYCLES_PER_POINT = 6
 """To transform one vector, to or from a point."""
 
@@ -56,6 +58,8 @@ def best_tile(output_shape: Shape, channels: int) -> int | None:
     def cycles(tile: int | None) -> float:
         if tile is None:
             return 9 * channels * outputs * max(batch * height * width / 2, _CYCLES_PER_WEIGHT)
+        if 4 * (tile + 2) ** 2 * channels * filters > _MAX_WEIGHT_BYTES:
+            return math.inf
         patches = batch * math.ceil(height / tile) * math.ceil(width / tile)
         products = channels * outputs * (patches / 2 + _CYCLES_PER_WEIGHT)
         return (tile + 2) ** 2 * (products + _CYCLES_PER_POINT * patches * (inputs + outputs))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from opulate.kernels.fused import activation_bounds
 from opulate.kernels.integer import quantized_bounds
 from opulate.kernels.jit import rowwise, stencil
@@ -63,8 +61,8 @@ def _formula(params: PoolParameter, site: Site, sliding: Sliding) -> Formula:
     if _keeps_scale(site):
         if 255 * counts.max() >= 2**22:
             raise Decline("its sums may be too large to round exactly")
-        low, high = map(np.array, quantized_bounds(params.activation_type, y))
-        formula.stored[y] = (own / counts).apply("round").clip(low, high).position
+        mean = (own / counts).apply("round")
+        formula.define_integers(y, mean, quantized_bounds(params.activation_type, y))
     else:
         formula.define(y, (own.dequantized(x, math.prod(sliding.kernel)) / counts).clip(*bounds))
     return with_readers(formula)

@@ -14,7 +14,7 @@ from opulate.kernels.jit.formula import Expression, Formula, require_numbers
 from opulate.kernels.jit.lowering import with_readers
 from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
 from opulate.kernels.jit.target import current_target
-from opulate.registry import Decline, Site
+from opulate.registry import Decline, Quantization, Site
 from opulate.schema.dtypes import FLOAT32, Array
 
 T = TypeVar("T")
@@ -97,9 +97,8 @@ class Weighted:
         if rescale is None:
             formula.define(y, formula.own.clip(*activation_bounds(self.activation)))
         elif rescale.fixed_point and y.quant:
-            is_signed = rescale.bounds[0] < y.quant.zero_point[0]
-            steps = _in_fixed_point(formula.own.apply("whole"), rescale.fixed_point, is_signed)
-            formula.define_steps(y, steps, rescale.bounds, are_whole=True)
+            q = _in_fixed_point(formula.own, rescale.fixed_point, y.quant, rescale.bounds[0])
+            formula.define_integers(y, q, rescale.bounds)
         else:
             result = formula.own * rescale.multiplier
             if rescale.real_bias is not None:
@@ -111,13 +110,18 @@ class Weighted:
         return with_readers(formula)
 
 
-def _in_fixed_point(sums: Expression, scale: integer.FixedPoint, is_signed: bool) -> Expression:
-    """`scale(sums)` in lanes of 32 bits. Negative results are exact only if `is_signed`."""
+def _in_fixed_point(
+    sums: Expression, scale: integer.FixedPoint, quant: Quantization, least: float
+) -> Expression:
+    """`scale(sums)` plus the zero point, in lanes of 32 bits. It is exact from `least` up."""
     left, right = np.maximum(31 - scale.shift, 0), np.maximum(scale.shift - 31, 0)
+    sums, zero_point, half = sums.apply("whole"), quant.zero_point.astype(np.int64), 1 << right >> 1
     if left.any():
         limit = 2**30 >> left  # a sum past this saturates either way
         sums = sums.clip(-limit, limit) * (1 << left)
     high = sums.apply("high_product", np.minimum(scale.multiplier, 2**31 - 1))
-    if is_signed:
+    if least < zero_point[0]:
         high = high.apply("less_one_if_negative", -np.sign(right))
-    return (high + ((1 << right) >> 1)).apply("shift_right", right)
+    if (abs(zero_point) << right).max() < 2**29:
+        return (high + (half + (zero_point << right))).apply("shift_right", right)
+    return (high + half).apply("shift_right", right) + zero_point
