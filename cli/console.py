@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _UNWRAPPED = 100_000  # a pipe has no width, and grep wants each row on one line
+_GAP = 2
+_LEAST_WRAPPED = 20
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 
@@ -48,52 +51,71 @@ def say(*parts: object, style: str = "", stderr: bool = False) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
-    """Print rows under headers. A header that starts with ">" aligns its column to the right."""
-    from rich.table import Table
+    """Print rows under headers. A header that starts with ">" aligns its column to the right.
 
-    names = [header.removeprefix(">") for header in headers]
-    cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [
-        max([len(name), *(row[column].cell_len for row in cells)])
-        for column, name in enumerate(names)
-    ]
-    if title:
-        say(title, style="bold")
-    out = console()
-    if sum(widths) + 2 * (len(widths) - 1) <= out.width:
-        # rich's layout takes a millisecond a row, and is needed only to wrap.
-        lines = [[plain(name, "dim") for name in names], *cells]
-        _print_unwrapped(out, lines, widths, [header.startswith(">") for header in headers])
-        return
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for header, name in zip(headers, names, strict=True):
-        is_number = header.startswith(">")
-        table.add_column(
-            name, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
-        )
-    for row in cells:
-        table.add_row(*row)
-    out.print(table)
-
-
-def _print_unwrapped(
-    out: Console, rows: Sequence[Sequence[Text]], widths: Sequence[int], right: Sequence[bool]
-) -> None:
+    Where the terminal is too narrow, a column of long names gets lines of its own, so that they
+    can still be copied, and the last column wraps.
+    """
     from rich.segment import Segment, Segments
 
+    out = console()
+    lines = [[plain(header.removeprefix(">"), "dim") for header in headers]]
+    lines += [[plain(cell) for cell in row] for row in rows]
+    widths = [max(line[column].cell_len for line in lines) for column in range(len(headers))]
+    right = [header.startswith(">") for header in headers]
+    lifted = _column_to_lift(widths, out.width)
+    if lifted is not None:
+        widths[lifted] = 0
+    indent = sum(widths[:-1]) + _GAP * (len(widths) - 1)
+
+    # rich's own tables take a millisecond a row.
     segments = []
-    for row in rows:
-        gap = 0
-        for cell, width, is_right in zip(row, widths, right, strict=True):
-            spare = width - cell.cell_len
-            if cell:
-                segments.append(Segment(" " * (gap + spare * is_right)))
-                segments.append(Segment(cell.plain, out.get_style(cell.style or "none")))
-                gap = spare * (not is_right) + 2
-            else:
-                gap += width + 2
-        segments.append(Segment.line())
-    out.print(Segments(segments))
+    for *cells, last in lines:
+        laid_out = []
+        if lifted is not None:
+            laid_out.append([(0, cells[lifted])])
+            cells[lifted] = plain("")
+        first, *more = _wrapped(last, out.width - indent)
+        laid_out.append(_spaced([*cells, first], widths, right))
+        laid_out += [[(indent, part)] for part in more]
+        for line in laid_out:
+            for gap, cell in line:
+                style = out.get_style(cell.style or "none")
+                segments += [Segment(" " * gap), Segment(cell.plain, style)]
+            segments.append(Segment.line())
+    if title:
+        say(title, style="bold")
+    out.print(Segments(segments), crop=False)
+
+
+def _column_to_lift(widths: Sequence[int], available: int) -> int | None:
+    *leading, last = widths
+    needed = sum(leading) + _GAP * len(leading) + min(last, _LEAST_WRAPPED)
+    if needed > available and max(leading, default=0) > _LEAST_WRAPPED:
+        return leading.index(max(leading))
+    return None
+
+
+def _wrapped(text: Text, width: int) -> list[Text]:
+    if text.cell_len <= width or width < _LEAST_WRAPPED:
+        return [text]
+    parts = textwrap.wrap(text.plain, width, break_long_words=False, break_on_hyphens=False)
+    return [plain(part, str(text.style)) for part in parts] or [text]
+
+
+def _spaced(
+    cells: Sequence[Text], widths: Sequence[int], right: Sequence[bool]
+) -> list[tuple[int, Text]]:
+    """Each cell that is not empty, with the number of spaces before it."""
+    spaced, gap = [], 0
+    for cell, width, is_right in zip(cells, widths, right, strict=True):
+        spare = width - cell.cell_len
+        if cell:
+            spaced.append((gap + spare * is_right, cell))
+            gap = spare * (not is_right) + _GAP
+        else:
+            gap += width + _GAP
+    return spaced
 
 
 def print_json(document: object) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from opulate.cli.console import say
-from opulate.cli.options import FILE, model_argument
+from opulate.cli.options import FILE, model_argument, unused_beside
 from opulate.graph import load
 from opulate.graph.dump import dump
 
@@ -18,8 +18,7 @@ from opulate.graph.dump import dump
 def command(path: Path, output: Path | None) -> None:
     """Write a model as JSON to edit, with its weights beside it."""
     model = load(path)
-    if output is None and (output := path.with_suffix(".json")).exists():
-        raise click.UsageError(f"{output} exists; name it with --output to replace it.")
+    output = output or unused_beside(path, ".json")
     if output.suffix.lower() == ".ms":
         raise click.UsageError("--output names the JSON file, which is no .ms model.")
     say("Saved " + " and ".join(map(str, dump(model, output))))

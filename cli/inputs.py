@@ -95,7 +95,7 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
 def image_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options for images, which `command` takes as one `ImageOptions` called `image`."""
 
-    def choice(*words: str) -> click.ParamType:
+    def choice(*words: str) -> Any:
         return click.Choice(words, case_sensitive=False)
 
     @click.option("--mean", metavar="M[,M,M]", callback=_numbers, help="Subtract from each pixel.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,7 @@ class _Report:
         return document
 
     def tensor(self, tensor: Tensor) -> dict[str, Any]:
-        entry = {
+        entry: dict[str, Any] = {
             "name": self.keys[tensor],
             "dtype": str(tensor.dtype),
             "shape": None if self.type_of(tensor).endswith("[?]") else tensor.shape,
@@ -120,8 +121,10 @@ class _Report:
         }
 
     def type_of(self, tensor: Tensor) -> str:
-        is_scalar = tensor in self.known and not tensor.shape
-        return f"{tensor.dtype}[]" if is_scalar else declared_type(tensor, self.model)
+        spec = self.known.get(tensor)
+        if spec is None or tensor.shape:
+            return declared_type(tensor, self.model)
+        return "object" if spec.dtype.kind == "O" else f"{tensor.dtype}[]"
 
     def weight_count(self) -> int:
         return sum(tensor.size for tensor in self.model.tensors if tensor.is_constant)
@@ -164,13 +167,14 @@ class _Report:
     def print_nodes(self) -> None:
         def row(node: Node) -> tuple[str, ...]:
             name = self.names[node]
-            outputs = [
-                self.type_of(t) + f" {self.keys[t]!r}" * (self.keys[t] != name)
-                for t in node.outputs
-            ]
-            return name, node.op, ", ".join(outputs), *self.costs([node]), describe_params(node)
+            keys = [self.keys[tensor] for tensor in node.outputs]
+            shown = keys if len(keys) <= 4 else [*keys[:2], "...", keys[-1]]
+            name += f" -> {', '.join(shown)}" * (keys != [name])
+            runs = [(kind, len([*run])) for kind, run in groupby(map(self.type_of, node.outputs))]
+            outputs = ", ".join(f"{count} x " * (count > 1) + kind for kind, count in runs)
+            return name, node.op, outputs, *self.costs([node]), describe_params(node)
 
-        headers = ("Node", "Operator", "Outputs", ">Weights", ">FLOPs", "Parameters")
+        headers = ("Node -> outputs", "Operator", "Type", ">Weights", ">FLOPs", "Parameters")
         for index, graph in enumerate(self.model.subgraphs):
             title = f"Subgraph {index}: {graph.name}" * (len(self.model.subgraphs) > 1)
             say()

@@ -21,7 +21,8 @@ _SHOWN_VALUES = 6
 
 def summarise(array: Array) -> dict[str, Any]:
     """Type, shape, the first values, and statistics of those that are finite."""
-    summary = {"dtype": str(array.dtype), "shape": array.shape, "first": array.flat[:_SHOWN_VALUES]}
+    summary: dict[str, Any] = {"dtype": str(array.dtype), "shape": array.shape}
+    summary["first"] = array.flat[:_SHOWN_VALUES]
     if array.dtype.kind in "biuf":
         finite = array[np.isfinite(array)]
         summary["not_finite"] = array.size - finite.size

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from opulate.cli.console import say
-from opulate.cli.options import FILE
+from opulate.cli.options import FILE, unused_beside
 from opulate.cli.text import read_text
 from opulate.graph.pack import pack
 from opulate.schema.errors import located, printable
@@ -19,8 +19,7 @@ from opulate.schema.errors import located, printable
 def command(path: Path, output: Path | None) -> None:
     """Make a model from what `dump` wrote."""
     text = read_text(path)
-    if output is None and (output := path.with_suffix(".ms")).exists():
-        raise click.UsageError(f"{output} exists; name it with --output to replace it.")
+    output = output or unused_beside(path, ".ms")
     with located(printable(str(path))):
         model = pack(text, path.parent)
     model.save(output)

@@ -28,6 +28,8 @@ from opulate.schema.files import write_atomically
 
 Report = dict[str, Any]
 
+_CHOOSE_A_SUBGRAPH = ("PartialFusion", "Switch", "SwitchLayer")  # so their results are no arrays
+
 
 @click.command()
 @job_options
@@ -108,7 +110,7 @@ def _computed_tensors(job: Job) -> list[str]:
     model = job.model
     keys = {tensor: key for key, tensor in reversed(model.tensors_by_name().items())}
     nodes = model.subgraphs[0].nodes
-    computed = [t for node in nodes if not node.params.called_subgraphs() for t in node.outputs]
+    computed = [t for node in nodes if node.op not in _CHOOSE_A_SUBGRAPH for t in node.outputs]
     numeric = [tensor for tensor in computed if tensor.dtype.kind != "O"]
     return [keys[tensor] for tensor in dict.fromkeys([*numeric, *model.outputs])]
 

@@ -92,6 +92,17 @@ def test_intermediate_tensors():
     )
 
 
+def test_all_tensors_leaves_out_the_choice_of_a_branch():
+    x, bound, y, inner, result = map(opulate.Tensor, ["x", "bound", "y", "inner", "result"])
+    bind = opulate.Node("PartialFusion", [x], [bound], {"sub_graph_index": 1})
+    call = opulate.Node("Call", [bound], [y], {"is_tail_call": False})
+    model = opulate.Model([x], [y], [bind, call])
+    body = [opulate.Node("Neg", [inner], [result])]
+    model.subgraphs.append(opulate.Subgraph("body", [inner], [result], body))
+    model.save("m.ms")
+    assert list(run("m.ms", "--all-tensors", "--json").json["outputs"]) == ["y"]
+
+
 def test_check_finite_names_the_node():
     sources = two_inputs(), "b.npy", "a.npy"
     assert "5 NaN or infinite values" in run(*sources).out
