@@ -6,19 +6,22 @@ from typing import TYPE_CHECKING, Any
 import opulate.kernels  # noqa: F401 (registers the built-in operators)
 from opulate.graph import Builder, Model, Node, QuantParam, Subgraph, Tensor, load
 from opulate.registry import (
+    Border,
     Decline,
     OpParameter,
+    PluginWarning,
     Primitive,
+    Provider,
     Site,
     TensorSpec,
     load_plugin,
     reg_kernel,
     reg_populate,
     reg_prepare,
+    reg_provider,
     reg_shape,
     scoped_registrations,
 )
-from opulate.runtime import Session
 from opulate.schema.errors import (
     ConversionError,
     FileError,
@@ -34,31 +37,58 @@ from opulate.schema.errors import (
 from opulate.schema.limits import Limits
 
 if TYPE_CHECKING:
-    from opulate.converter import convert
+    from opulate.converter import PortabilityWarning, convert
+    from opulate.converter.compare import Comparison, compare
+    from opulate.converter.onnx_export import OnnxGraph, reg_onnx_export, to_onnx
+    from opulate.converter.onnx_import import OnnxNode, reg_onnx_import
+    from opulate.converter.quantize import measure_loss, quantize_int8, quantize_weights, to_float16
+    from opulate.converter.tflite_import import TfliteOperator, reg_tflite_import
+    from opulate.kernels.access import AccessWindow, TransposedAccessWindow
+    from opulate.kernels.border import fill_inner_border
+    from opulate.kernels.dilate import dilate
+    from opulate.kernels.window import Dimension, Window
+    from opulate.runtime import Session
 
 __version__ = "0.1.0"
 
-# The converter is imported on first use, so that running a model does not pay for it.
+# Imported on first use, so that each command pays only for what it needs.
 _LAZY = {
-    "PortabilityWarning": "opulate.converter",
-    "convert": "opulate.converter",
-    "reg_onnx_export": "opulate.converter.onnx_export",
-    "reg_onnx_import": "opulate.converter.onnx_import",
-    "reg_tflite_import": "opulate.converter.tflite_import",
-    "to_onnx": "opulate.converter.onnx_export",
+    "converter": ("PortabilityWarning", "convert"),
+    "converter.compare": ("Comparison", "compare"),
+    "converter.onnx_export": ("OnnxGraph", "reg_onnx_export", "to_onnx"),
+    "converter.onnx_import": ("OnnxNode", "reg_onnx_import"),
+    "converter.quantize": ("measure_loss", "quantize_int8", "quantize_weights", "to_float16"),
+    "converter.tflite_import": ("TfliteOperator", "reg_tflite_import"),
+    "kernels.access": ("AccessWindow", "TransposedAccessWindow"),
+    "kernels.border": ("fill_inner_border",),
+    "kernels.dilate": ("dilate",),
+    "kernels.window": ("Dimension", "Window"),
+    "runtime": ("Session",),
 }
 
+if not TYPE_CHECKING:  # or a type checker would accept any name at all
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'opulate' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return importlib.import_module(f"{__name__}.{name}")
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 __all__ = [
+    "AccessWindow",
+    "Border",
     "Builder",
+    "Comparison",
     "ConversionError",
     "Decline",
+    "Dimension",
     "FileError",
     "FormatError",
     "InputError",
@@ -68,23 +98,43 @@ __all__ = [
     "Model",
     "ModelError",
     "Node",
+    "OnnxGraph",
+    "OnnxNode",
     "OpParameter",
     "OpulateError",
     "PluginError",
+    "PluginWarning",
+    "PortabilityWarning",
     "Primitive",
+    "Provider",
     "QuantParam",
     "Session",
     "Site",
     "Subgraph",
     "Tensor",
     "TensorSpec",
+    "TfliteOperator",
+    "TransposedAccessWindow",
     "UnsupportedError",
+    "Window",
+    "compare",
     "convert",
+    "dilate",
+    "fill_inner_border",
     "load",
     "load_plugin",
+    "measure_loss",
+    "quantize_int8",
+    "quantize_weights",
     "reg_kernel",
+    "reg_onnx_export",
+    "reg_onnx_import",
     "reg_populate",
     "reg_prepare",
+    "reg_provider",
     "reg_shape",
+    "reg_tflite_import",
     "scoped_registrations",
+    "to_float16",
+    "to_onnx",
 ]

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from opulate.registry.control import Invoke
+from opulate.registry.deferred import import_deferred
 from opulate.registry.parameter import OpParameter
 from opulate.registry.register import KERNELS, NUMPY, SHAPE_RULES, Kernel, ParameterClass
 from opulate.registry.site import Site
@@ -43,6 +44,8 @@ def inherited(
 def find_kernel(
     params: OpParameter | ParameterClass, provider: str = NUMPY, quantized: bool = False
 ) -> Entry[Kernel] | None:
+    if quantized or provider != NUMPY:
+        import_deferred()  # only the plain kernel is sure to sit beside its class
     plain = inherited(params, lambda cls: KERNELS.get((cls, provider, False)))
     integer = quantized and inherited(params, lambda cls: KERNELS.get((cls, provider, True)))
     return integer if integer and not supersedes(plain, integer) else plain

@@ -8,8 +8,9 @@ from typing import Any
 
 import pydantic
 
+from opulate.registry.deferred import import_deferred
 from opulate.registry.parameter import CustomParameter, OpParameter
-from opulate.registry.plugins import discover
+from opulate.registry.plugins import import_installed
 from opulate.registry.primitive import CUSTOM_PREFIX, Primitive
 from opulate.registry.register import POPULATORS, ParameterClass, Populator
 from opulate.registry.table import Entry
@@ -17,8 +18,11 @@ from opulate.schema.errors import ModelError, OpulateError, UnsupportedError
 
 
 def find_populator(primitive: Primitive) -> Entry[Populator | ParameterClass] | None:
-    discover()
-    return POPULATORS.get((primitive.op, primitive.version))
+    key = primitive.op, primitive.version
+    import_installed()
+    if POPULATORS.get(key) is None:
+        import_deferred(until=lambda: POPULATORS.get(key))
+    return POPULATORS.get(key)
 
 
 def populate(primitive: Primitive) -> OpParameter:

@@ -23,6 +23,8 @@ from opulate.schema.dtypes import OBJECT
 from opulate.schema.errors import located
 from opulate.schema.limits import current_limits
 
+_SHAPES_WHEN_SETTLED = 2
+
 
 @dataclass(eq=False)
 class Stage:
@@ -81,10 +83,12 @@ class Stages:
                 specs[tensor] = spec = spec_of_value(value, declared_spec(tensor))
                 with located(str(tensor)):
                     current_limits().check_tensor(spec.shape, spec.dtype.itemsize)
-            stage = cache[key] = self._plan(previous.end if previous else 0, specs)
+            # The caller chooses the first stage's shapes. Later ones may follow the data.
+            is_settled = (self.is_entry and not previous) or len(cache) < _SHAPES_WHEN_SETTLED
+            stage = cache[key] = self._plan(previous.end if previous else 0, specs, is_settled)
             return stage
 
-    def _plan(self, start: int, specs: dict[Tensor, TensorSpec]) -> Stage:
+    def _plan(self, start: int, specs: dict[Tensor, TensorSpec], is_settled: bool) -> Stage:
         stage, given = Stage(), dict(specs)
         stop = self._trace(stage, start, specs)
         stage.end = stop + 1
@@ -101,7 +105,7 @@ class Stages:
                 [specs[tensor] for tensor in stage.inputs],
                 [specs[tensor] for tensor in stage.outputs],
                 fuse=self.fuse,
-                is_settled=self.is_entry and start == 0,
+                is_settled=is_settled,
             )
         return stage
 
