@@ -32,7 +32,9 @@ def fill_inner_border(
     [[7, 7, 7, 7], [1, 1, 7, 7], [1, 1, 7, 7]]
     """
     sides = tuple(border) if isinstance(border, tuple | list) else (border,) * 4
-    if len(sides) != 4 or min(sides) < 0:
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        raise InputError("a border is filled in place, so it needs a writable numpy array")
+    if len(sides) != 4 or not all(isinstance(n, int | np.integer) and n >= 0 for n in sides):
         raise InputError(f"a border is four widths, none negative; found {sides}")
     if not _are_plane(axes, array.ndim):
         raise InputError(f"axes {axes} are not two axes of shape {list(array.shape)}")

@@ -24,7 +24,9 @@ def dilate(x: npt.ArrayLike, strides: Sequence[int], *, value: Any = 0) -> Array
     [[1, 0, 0, 2], [3, 0, 0, 4]]
     """
     x = np.asarray(x)
-    if len(strides) != x.ndim or min(strides, default=1) < 1:
+    if np.shape(strides) != (x.ndim,) or not all(
+        isinstance(n, int | np.integer) and n > 0 for n in strides
+    ):
         raise InputError(_expected_strides(x.shape, strides))
     if not holds(x.dtype, value):
         raise InputError(f"{x.dtype} cannot hold the value {value}")
@@ -36,11 +38,11 @@ def dilate(x: npt.ArrayLike, strides: Sequence[int], *, value: Any = 0) -> Array
 
 
 def _dilated(shape: Shape, strides: Sequence[int]) -> Shape:
-    return tuple(n and (n - 1) * stride + 1 for n, stride in zip(shape, strides, strict=True))
+    return tuple(n and (n - 1) * int(stride) + 1 for n, stride in zip(shape, strides, strict=True))
 
 
 def _expected_strides(shape: Shape, strides: Sequence[int]) -> str:
-    return f"strides: expected a positive one for each axis of {list(shape)}, found {list(strides)}"
+    return f"strides: expected a positive one for each axis of {list(shape)}, found {strides}"
 
 
 @reg_populate("Custom:Dilate")

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
 
+from opulate.kernels.activation import ActivationParameter, activation
 from opulate.kernels.checks import NonNegative, Positive, require, require_kind, require_rank
 from opulate.kernels.fused import finish
 from opulate.kernels.matmul import MatMulParameter, matmul_shape
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array, Shape
 from opulate.schema.limits import current_limits
-
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "NO_ACTIVATION": lambda y: y,
-    "RELU": lambda y: y.clip(0, None),
-    "RELU6": lambda y: y.clip(0, 6),
-    "SIGMOID": lambda y: 1 / (1 + np.exp(-y)),
-    "TANH": np.tanh,
-    "SWISH": lambda y: y / (1 + np.exp(-y)),
-    "HSIGMOID": lambda y: (y + 3).clip(0, 6) / 6,
-    "HSWISH": lambda y: y * (y + 3).clip(0, 6) / 6,
-}
 
 
 class _ContextParameter(OpParameter):
@@ -122,4 +112,5 @@ def affine(params: AffineParameter, x: Array, weight: Array, bias: Array | None 
     frames = np.arange(shape[1])[:, None] + [offset - first for offset in params.context]
     spliced = x.take(frames, axis=1).reshape(shape)
     y = params.product.left(spliced) @ params.product.right(weight)
-    return _ACTIVATIONS[params.activation_type](finish(y, bias, "NO_ACTIVATION"))
+    y = finish(y, bias, "NO_ACTIVATION")
+    return activation(ActivationParameter(activation_type=params.activation_type), y)

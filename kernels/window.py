@@ -63,7 +63,7 @@ class Window:
         )
 
     def __getitem__(self, axis: int) -> Dimension:
-        return self.dimensions[axis]
+        return self.dimensions[self._axis(axis)]
 
     def __iter__(self) -> Iterator[Dimension]:
         return iter(self.dimensions)
@@ -102,7 +102,7 @@ class Window:
 
     def with_dimension(self, axis: int, dimension: Dimension) -> Window:
         dimensions = list(self)
-        dimensions[axis] = dimension
+        dimensions[self._axis(axis)] = dimension
         return Window(*dimensions)
 
     def adjust(self, axis: int, *, start: int = 0, end: int = 0) -> Window:
@@ -135,7 +135,7 @@ class Window:
         They do if each after the first spans all of `whole`, from 0 and one element at a time.
         Otherwise the window is returned as it is.
         """
-        first, last = range(len(self))[first], range(len(self))[last]
+        first, last = self._axis(first), self._axis(last)
         outer, inner = self[first], range(first + 1, last + 1)
         is_run = outer.step == 1 and not outer.is_broadcast
         if not (inner and is_run and all(self[i] == Dimension(0, whole[i].end) for i in inner)):
@@ -185,6 +185,11 @@ class Window:
         while current is not None:
             yield current
             current = self.slide(current, rank)
+
+    def _axis(self, axis: int) -> int:
+        if not -len(self) <= axis < len(self):
+            raise InputError(f"a window of {len(self)} axes has no axis {axis}")
+        return axis % len(self)
 
     def _outer(self, rank: int) -> tuple[Dimension, ...]:
         if not 0 <= rank <= len(self):
