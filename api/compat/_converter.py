@@ -83,9 +83,7 @@ class Converter:
         sections = read_config(config_file) if config_file else {}
         for section, keys in self._sections.items():
             sections[section] = sections.get(section, {}) | keys
-        recipe = Recipe.from_config(
-            parse_config(sections), has_nhwc_bytes=self.input_format == Format.NCHW
-        )
+        recipe = Recipe.from_config(parse_config(sections))
         if recipe and self.weight_fp16:
             raise InputError("weight_fp16 cannot be combined with quantisation")
         model = opulate.convert(

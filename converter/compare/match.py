@@ -20,6 +20,7 @@ from opulate.converter.compare.measure import (
     INCOMPARABLE,
     Difference,
     describe_layout,
+    is_usual,
     layouts,
     measure,
     unlikeness,
@@ -35,6 +36,14 @@ _SHORTLIST = 4
 _RECOGNISABLE = 0.12
 """The `unlikeness` up to which a tensor passes for a damaged copy of another."""
 _LONGEST_SHAPE = 8
+_LAYERS = frozenset(
+    {
+        *("Conv2DFusion", "Conv2dTransposeFusion", "FullConnection", "MatMulFusion"),
+        *("Conv", "ConvTranspose", "Gemm", "MatMul"),
+        *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"),
+    }
+)
+"""The operators with weights, in .ms, ONNX and TFLite."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +65,19 @@ class Match:
             return INCOMPARABLE
         return measure(self.expected(), _real(value, self.own_quant))
 
-    def unlikeness(self, value: Array, places: Array | slice = slice(None)) -> float:
-        expected = self.stored.transpose(self.order).flat[places]
-        return unlikeness(_real(expected, self.quant), _real(value.flat[places], self.own_quant))
+    def unlikeness(self, value: Array) -> float:
+        return unlikeness(self.expected(), _real(value, self.own_quant))
+
+    def doubt(self, value: Array, places: Array | slice = slice(None)) -> float:
+        """For ranking, even when nothing is alike.
+
+        The spread of values then still tells a layer from its activation, and an unusual order
+        of axes must not win by chance.
+        """
+        expected = _real(self.stored.transpose(self.order).flat[places], self.quant)
+        found = _real(value.flat[places], self.own_quant)
+        apart = unlikeness(expected, found) * (1 if is_usual(self.order) else 2)
+        return apart + unlikeness(np.sort(expected), np.sort(found))
 
     def in_place_of(self, value: Array) -> Array:
         """The reference's values, as the candidate would hold them."""
@@ -90,13 +109,20 @@ class Matcher:
         """Each match's difference when its node reads the reference's values."""
         self._namesakes = self._pair_names()
         self._named = set(self._namesakes.values()) - set(reference.outputs)
+        """The reference's tensors that are reserved for namesakes yet to be computed."""
         self._origins = {key: [other] for key, other in pair_inputs(reference, candidate).items()}
         """For each tensor, the nearest ones of the reference that are known to come before it."""
         self._taken = set(reference.inputs)
         self._pair_outputs()
-        self._outputs_agree = bool(self.matches) and all(
-            self._agrees(match, candidate.values[key]) for key, match in self.matches.items()
+        named = (
+            self.matches.get(key) or self._closest(key, value, [key])
+            for key, value in candidate.values.items()
         )
+        self._seems_sound = bool(self.matches) and all(
+            match is None or self._agrees(match, value)
+            for match, value in zip(named, candidate.values.values(), strict=True)
+        )
+        """Whether the outputs agree, and so do all tensors that have the same name."""
 
     def run(self, feeds: Sequence[Array]) -> None:
         self.candidate.watch(feeds, self._visit)
@@ -134,7 +160,8 @@ class Matcher:
         self._origins[key] = origins[-_SHORTLIST:]
         if self.candidate.runs[key] != 1:
             return value
-        match = self.matches.get(key) or self._find(key, value, origins)
+        match = self.matches.get(key) or self._find(step, key, value, origins)
+        self._named.discard(self._namesakes.get(key, ""))
         if match is None:
             return value
         self.matches[key], self.isolated[key] = match, match.difference(value)
@@ -142,15 +169,15 @@ class Matcher:
         self._taken.add(match.key)
         return match.in_place_of(value)
 
-    def _find(self, key: str, value: Array, origins: list[str]) -> Match | None:
+    def _find(self, step: Step, key: str, value: Array, origins: list[str]) -> Match | None:
         namesake, named = self._namesakes.get(key), None
         if namesake is not None:
             plain = self._closest(key, value, [namesake], "name")
             if plain and self._agrees(plain, value):
                 return plain
-            named = self._closest(
-                key, value, self.reference.downstream([namesake], self._named), "name"
-            )
+            chain = self.reference.downstream([namesake], self._named)
+            free = [namesake, *(other for other in chain[1:] if other not in self._named)]
+            named = self._closest(key, value, free, "name")
             if named and self._agrees(named, value):
                 return named
         nearby = self.reference.downstream(origins, self._named)
@@ -158,14 +185,28 @@ class Matcher:
         if alike and self._agrees(alike, value):
             return alike
         if named and not self._has_better_heir(key, named):
-            is_sure = named.key == key or not self._outputs_agree
+            is_sure = named.key == key or not self._seems_sound
             return named if is_sure or named.unlikeness(value) < _RECOGNISABLE else None
-        if self._outputs_agree:
+        if self._seems_sound:
             return None  # a guess could only raise a false alarm
         guess = self._closest(key, value, [k for k in nearby if k not in self._taken], "value")
-        if guess and guess.unlikeness(value) < _RECOGNISABLE:
+        if guess and guess.unlikeness(value) >= _RECOGNISABLE:
+            guess = self._next_layer(key, value, origins) if step.op in _LAYERS else None
+        if guess:
             return None if self._has_better_heir(key, guess) else guess
         return None
+
+    def _next_layer(self, key: str, value: Array, origins: list[str]) -> Match | None:
+        """What a layer too damaged to be recognised stands for, going by its place alone."""
+        following = [
+            output
+            for step in self.reference.steps
+            if step.op in _LAYERS and not set(origins).isdisjoint(step.inputs)
+            for output in step.outputs
+            if output not in self._taken
+        ]
+        fused = [later for output in following for later in self.reference.fused_with(output)]
+        return self._closest(key, value, fused)
 
     def _has_better_heir(self, key: str, match: Match) -> bool:
         """Whether the candidate takes further nodes to reach what the reference has in one."""
@@ -195,8 +236,10 @@ class Matcher:
             return options[0] if options else None
         if value.size > _SAMPLE:
             places = np.random.default_rng(0).integers(0, value.size, _SAMPLE)
-            options = sorted(options, key=lambda m: m.unlikeness(value, places))[:_SHORTLIST]
-        return min(options, key=lambda option: option.unlikeness(value))
+            doubts = [option.doubt(value, places) for option in options]
+            best = np.argsort(doubts, kind="stable")[:_SHORTLIST]
+            options = [options[i] for i in best if doubts[i] <= 1.5 * doubts[best[0]]]
+        return min(options, key=lambda option: option.doubt(value)) if options[1:] else options[0]
 
     def _match(
         self, key: str, value: Array, other: str, order: tuple[int, ...], by: MatchedBy

@@ -91,6 +91,10 @@ def layouts(reference: Shape, found: Shape) -> list[tuple[int, ...]]:
     return orders
 
 
+def is_usual(order: tuple[int, ...]) -> bool:
+    return order in _LAYOUT_NAMES or order == tuple(sorted(order))
+
+
 def describe_layout(reference: Shape, order: tuple[int, ...], found: Shape) -> str:
     if order == tuple(sorted(order)):
         return "" if reference == found else "reshaped"

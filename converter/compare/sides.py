@@ -23,6 +23,8 @@ from opulate.schema.files import Source, file_kind, read_source
 
 _FARTHEST = 48
 """How many tensors one node of the other model may have absorbed."""
+_LONGEST_FUSION = 3
+"""A layer, its batch norm or bias, and its activation."""
 
 
 class Step(NamedTuple):
@@ -57,15 +59,22 @@ class Side(ABC):
         """Run once, keeping every tensor that has a single value."""
 
     def downstream(self, starts: Iterable[str], stops: Container[str]) -> list[str]:
-        """`starts`, then the nearest tensors computed from them, going around `stops`."""
+        """`starts`, then the nearest tensors computed from them, going no further than `stops`."""
         found = dict.fromkeys(starts)
         pending = deque(found)
         while pending and len(found) < _FARTHEST:
             for key in self._successors[pending.popleft()]:
                 if key not in found and key not in stops:
-                    found[key] = None
                     pending.append(key)
+                found[key] = None
         return list(found)
+
+    def fused_with(self, key: str) -> list[str]:
+        """`key`, and the few tensors after it that a converter might fold into its node."""
+        chain = [key]
+        while len(chain) < _LONGEST_FUSION and len(self._successors[chain[-1]]) == 1:
+            chain += self._successors[chain[-1]]
+        return chain
 
     @cached_property
     def _successors(self) -> Mapping[str, list[str]]:
@@ -167,7 +176,8 @@ class SourceSide(Side):
     def _read_tflite(self, data: bytes) -> None:
         from opulate.converter.tflite_import.file import TfliteFile, has_scale, numbers
 
-        graph = TfliteFile(data).subgraph(0)
+        file = TfliteFile(data)
+        graph = file.subgraph(0)
         tensors = graph["tensors"] or []
         counts = Counter(tensor["name"] for tensor in tensors)
         # LiteRT's values come by name, so a tensor without one of its own goes unchecked.
@@ -192,10 +202,11 @@ class SourceSide(Side):
             dtype = np.dtype(np.sctypeDict.get(str(tensor["type"]).lower(), object))
             self.inputs[key] = Port(tuple(shape), dtype)
         self.outputs = keys_of(graph["outputs"])
-        self.steps = [
-            Step("", "", keys_of(operator["inputs"]), keys_of(operator["outputs"]))
-            for operator in graph["operators"] or []
-        ]
+        for index, operator in enumerate(graph["operators"] or []):
+            op = file.code_of(operator)
+            inputs, outputs = keys_of(operator["inputs"]), keys_of(operator["outputs"])
+            # TFLite's operators have no names. This is the one that MindSpore Lite makes up.
+            self.steps.append(Step(f"{op}-{index}", op, inputs, outputs))
 
 
 def open_side(source: Model | Source, role: str, backend: str) -> Side:
