@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from opulate.converter import boundary
 from opulate.converter.passes import optimize
-from opulate.converter.shapes import annotate, forget_unknown_hints
+from opulate.converter.target import Fault, legalize
 from opulate.graph import Model
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import FormatError, located, printable
 from opulate.schema.files import Source, describe_foreign, file_kind, read_source
+
+_FAULTS_SHOWN = 20
 
 
 class PortabilityWarning(UserWarning):
@@ -31,16 +34,26 @@ def convert(
     data, path = read_source(source)
     with located(printable(str(path or ""))):
         model = _import(data, path, input_shapes, allow_custom)
-        if nhwc_inputs:
+        if nhwc_inputs and file_kind(data) == "onnx":  # TFLite has them so already
             boundary.make_inputs_nhwc(model)
         if float_inputs:
             boundary.make_inputs_float(model)
         if float_outputs:
             boundary.make_outputs_float(model)
-        annotate(model, has_true_hints=True)
         optimize(model)
-        forget_unknown_hints(model)
+        faults = legalize(model, has_true_hints=True)
+        model.validate()
+    if faults:
+        warnings.warn(_portability_message(faults), PortabilityWarning, stacklevel=2)
     return model
+
+
+def _portability_message(faults: list[Fault]) -> str:
+    listed = "; ".join(map(str, faults[:_FAULTS_SHOWN]))
+    if len(faults) > _FAULTS_SHOWN:
+        more = len(faults) - _FAULTS_SHOWN
+        listed += f"; and {more} more, which `opulate check --target mindspore-lite` lists"
+    return f"only opulate can run the converted model: {listed}"
 
 
 def _import(

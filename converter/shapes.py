@@ -77,12 +77,15 @@ def survey(model: Model, *, skip: frozenset[Node] = frozenset()) -> list[Survey]
         ]
 
 
-def annotate(model: Model, *, has_true_hints: bool = False) -> None:
+def annotate(
+    model: Model, *, has_true_hints: bool = False, skip: frozenset[Node] = frozenset()
+) -> dict[Node, OpulateError]:
     """Make the shape and type of each computed tensor as exact as can be proved.
 
     An importer's hints are true. A file's may be stale, and an empty one may mean "unknown".
+    Returns the nodes that fail at every size tried.
     """
-    surveys = survey(model)
+    surveys = survey(model, skip=skip)
     for tensor in model.tensors:
         if tensor.stored or tensor in model.inputs:
             continue
@@ -98,6 +101,8 @@ def annotate(model: Model, *, has_true_hints: bool = False) -> None:
         if len(ranks) == 1 and (hint == UNRANKED or not has_true_hints):
             hint = _without_stale_extents(hint, found)
         tensor.shape = hint
+    errors = {node: error for s in surveys for node, error in s.errors.items()}
+    return {n: e for n, e in errors.items() if not any(n in s.passed for s in surveys)}
 
 
 def _without_stale_extents(hint: Shape, examples: Sequence[TensorSpec]) -> Shape:

@@ -9,12 +9,12 @@ from opulate.converter.passes import (
     affine,
     constants,
     layer_norm,
-    qdq,
     redundant,
     transposes,
     windows,
 )
 from opulate.converter.passes.editor import Editor, Rule, editors
+from opulate.converter.shapes import annotate
 from opulate.graph import Model
 
 __all__ = ["optimize"]
@@ -23,8 +23,9 @@ _ROUNDS = 2  # one rewrite can expose another; a fixed number keeps the time lin
 
 
 def optimize(model: Model) -> None:
-    """Run every pass on every subgraph, in place. The shapes must be `annotate`'s."""
-    for editor in editors(model):
+    """Run every pass on every subgraph, in place. The model's shape hints must be true."""
+    invalid = annotate(model, has_true_hints=True)
+    for editor in editors(model, skip=invalid):
         editor.drop_unread(everywhere=True)
         for _ in range(_ROUNDS):
             changes = [editor.sweep(rule) for rule in _passes(editor)]
@@ -39,6 +40,7 @@ def _passes(editor: Editor) -> Iterator[Rule]:
     """Lazily, since some rules start by looking at the graph as the one before left it."""
     yield constants.fold()
     yield redundant.drop_identity
+    yield redundant.drop_round_trip
     yield constants.merge_duplicates()
     yield transposes.sink(editor)
     yield redundant.sink_squeeze
@@ -51,4 +53,3 @@ def _passes(editor: Editor) -> Iterator[Rule]:
     yield windows.fold_pad
     yield affine.fold
     yield activations.fuse
-    yield qdq.fuse

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,8 +33,9 @@ class Editor:
     changed in meaning, since other subgraphs may share them: a rule makes new ones.
     """
 
-    def __init__(self, model: Model, graph: Subgraph) -> None:
+    def __init__(self, model: Model, graph: Subgraph, skip: Collection[Node] = ()) -> None:
         self.model, self.graph = model, graph
+        self._skip = skip
         self.tracer = Tracer(model.version)
         self._producers: dict[Tensor, Node] = {}
         self._readers: dict[Tensor, dict[Node, None]] = {}
@@ -63,7 +64,7 @@ class Editor:
     def producer(self, tensor: Tensor, *ops: str) -> Node | None:
         """The node that writes `tensor`, if it is one of `ops` or none are given."""
         node = self._producers.get(tensor)
-        return node if node and (not ops or node.op in ops) else None
+        return node if node and (not ops or node.op in ops) and node not in self._skip else None
 
     def private_producer(self, tensor: Tensor, *ops: str) -> Node | None:
         """As `producer`, if only one node needs `tensor`: fusing the two then saves work."""
@@ -80,7 +81,7 @@ class Editor:
         """Offer each node to `rule`, in order. Return whether anything changed."""
         changed = False
         for node in self.nodes:
-            if node in self._positions:
+            if node in self._positions and node not in self._skip:
                 self.work_at(node)
                 result = rule(self, node)
                 if result is not None:
@@ -195,6 +196,8 @@ class Editor:
         """`shape` has no zero, and at most one -1."""
         if x.shape == shape:
             return x
+        if x.is_constant and len(x.quant) < 2:
+            return self.constant(np.reshape(x.data, shape), quant=x.quant)
         if not shape:  # an empty operand hangs the official runtime
             return self.add("Squeeze", self.reshape(x, (1,)), shape=(), axis=[0])
         return self.add("Reshape", x, shape, shape=shape)
@@ -207,6 +210,13 @@ class Editor:
         if axes and x.data is not None and len(x.quant) < 2:
             return self.constant(x.data.reshape(shape), quant=x.quant)
         return self.add("Unsqueeze", x, shape=tuple(shape), axis=axes) if axes else x
+
+    def identity(self, x: Tensor) -> Tensor:
+        """A computed copy of `x`, which can take an output's name."""
+        if x.shape == ():
+            return self.squeeze(self.add("Unsqueeze", x, shape=(1,), axis=[0]), [0])
+        is_known = x.shape != UNRANKED and x.shape.count(-1) < 2
+        return self.add("Reshape", x, x.shape if is_known else self.shape_of(x), shape=x.shape)
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         """`x` with unit axes in front, as broadcasting would add them."""
@@ -271,10 +281,13 @@ class Editor:
                 yield producer
 
 
-def editors(model: Model) -> Iterator[Editor]:
-    """An editor for each subgraph, which is written back when the next is asked for."""
+def editors(model: Model, *, skip: Collection[Node] = ()) -> Iterator[Editor]:
+    """An editor for each subgraph, which is written back when the next is asked for.
+
+    Rules never see the nodes in `skip`, so they may take every node to be valid.
+    """
     for graph in model.subgraphs:
-        editor = Editor(model, graph)
+        editor = Editor(model, graph, skip)
         with model.limits.in_force(), np.errstate(all="ignore"):
             yield editor
         editor.commit()

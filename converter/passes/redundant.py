@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import (
     RESHAPES,
@@ -11,6 +13,7 @@ from opulate.converter.passes.operands import (
     is_quantized,
     is_unfused,
     only_moves_data,
+    scale_of,
 )
 from opulate.converter.shapes import UNRANKED, is_single, is_static
 from opulate.graph import Node, Tensor
@@ -48,6 +51,18 @@ def _other_than_neutral(node: Node) -> Tensor | None:
         if is_number and keeps_rank and other.data == _NEUTRAL[node.op]:
             return x
     return None
+
+
+def drop_round_trip(editor: Editor, node: Node) -> Replacement:
+    """A cast to a type that holds every value, and back."""
+    is_cast = node.op in ("Cast", "QuantDTypeCast")
+    first = editor.producer(node.inputs[0], node.op) if is_cast else None
+    if first is None:
+        return None
+    x, between, y = first.inputs[0], first.outputs[0], node.outputs[0]
+    is_wider = x.dtype.itemsize == 1 and between.dtype == np.float32
+    is_lossless = is_wider or (x.dtype == bool and node.op == "Cast")
+    return x if is_lossless and (x.dtype, scale_of(x)) == (y.dtype, scale_of(y)) else None
 
 
 def merge_reshapes(editor: Editor, node: Node) -> Replacement:

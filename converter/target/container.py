@@ -1,0 +1,83 @@
+"""Forms of the file as a whole, and of tensors whatever node reads them."""
+
+from __future__ import annotations
+
+from opulate.converter.passes.editor import Editor, Replacement, editors
+from opulate.converter.target.table import ANY, file_form, form
+from opulate.graph import Model, Node, Tensor
+from opulate.graph.model import WRITTEN_VERSION
+from opulate.graph.names import unique_names
+from opulate.graph.weights import has_scale
+
+file_form("refuses a model without inputs", lambda model: not model.inputs)
+
+
+def _uncomputed_outputs(model: Model) -> list[Tensor]:
+    computed = {tensor for node in model.nodes for tensor in node.outputs}
+    return [tensor for tensor in model.outputs if tensor not in computed]
+
+
+@file_form("needs each output to be computed by a node", _uncomputed_outputs)
+def compute_outputs(model: Model) -> None:
+    pending = set(_uncomputed_outputs(model))
+    for editor in editors(model):
+        graph = editor.graph
+        if any(node.op == "Call" for node in graph.nodes):
+            continue
+        for old in [t for t in model.outputs if t in pending]:
+            pending.discard(old)
+            editor.work_at(Node("Depend", name=old.name))
+            new = editor.identity(old)
+            new.name = old.name
+            if old not in model.inputs:
+                old.name = ""
+            model.outputs = [new if tensor is old else tensor for tensor in model.outputs]
+            graph.outputs = [new if tensor is old else tensor for tensor in graph.outputs]
+
+
+def _repeats_output_names(model: Model) -> bool:
+    names = [tensor.name for tensor in dict.fromkeys(model.outputs) if tensor.name]
+    return len(set(names)) < len(names)
+
+
+@file_form("refuses outputs that share a name", _repeats_output_names)
+def rename_outputs(model: Model) -> None:
+    outputs = list(dict.fromkeys(model.outputs))
+    for tensor, name in zip(outputs, unique_names(outputs, "output"), strict=True):
+        tensor.name = name
+
+
+def _needs_version(model: Model) -> bool:
+    return not model.version and any(
+        len(tensor.quant) > 1
+        and has_scale(tensor)
+        and node.op == "Conv2dTransposeFusion"
+        and tensor.shape[:1] != (len(tensor.quant),)
+        for node in model.nodes
+        for tensor in node.inputs
+    )
+
+
+@file_form("misreads the channels of quantised weights in a file with no version", _needs_version)
+def state_version(model: Model) -> None:
+    model.version = WRITTEN_VERSION
+
+
+@form(
+    ANY,
+    "takes Huffman-coded weights for plain bytes",
+    lambda n: any(t.stored and t.stored.is_huffman_coded for t in n.inputs),
+)
+def decode_weights(editor: Editor, node: Node) -> Replacement:
+    inputs = [
+        editor.constant(t.data, quant=t.quant) if t.stored and t.stored.is_huffman_coded else t
+        for t in node.inputs
+    ]
+    return editor.redo(node, inputs)
+
+
+form(
+    ANY,
+    "hangs on a constant with no elements",
+    lambda n: n.op != "Concat" and any(t.is_constant and 0 in t.shape for t in n.inputs),
+)

@@ -1,0 +1,42 @@
+"""What a form may ask about a node's surroundings."""
+
+from __future__ import annotations
+
+from opulate.converter.passes.operands import integers
+from opulate.graph import Model, Node, Tensor
+
+_RELABELLING = {("NCHW", (0, 2, 3, 1)): "NHWC", ("NHWC", (0, 3, 1, 2)): "NCHW"}
+_NHWC_RESULTS = ("Conv2DFusion", "Conv2dTransposeFusion")
+
+
+class Context:
+    def __init__(self, model: Model) -> None:
+        self._producers = {tensor: node for node in model.nodes for tensor in node.outputs}
+        self._labels: dict[Tensor, str] = {}
+        for node in model.nodes:
+            self._pass_label_on(model, node)
+
+    def producer(self, tensor: Tensor, *ops: str) -> Node | None:
+        node = self._producers.get(tensor)
+        return node if node and node.op in ops else None
+
+    def label(self, tensor: Tensor) -> str:
+        """The layout that the official runtime takes `tensor` to have.
+
+        It ignores the label stored with a computed tensor: a result inherits that of the first
+        input, and the two usual transposes switch it.
+        """
+        return self._labels.get(tensor) or ("NCHW" if tensor.format == "NCHW" else "NHWC")
+
+    def _pass_label_on(self, model: Model, node: Node) -> None:
+        if not node.inputs:
+            return
+        if node.op == "PartialFusion":
+            for graph in model.subgraphs[node.primitive.attrs["sub_graph_index"] :][:1]:
+                for parameter, argument in zip(graph.inputs, node.inputs, strict=False):
+                    if self._labels.get(parameter) != "NCHW":
+                        self._labels[parameter] = self.label(argument)
+        label = "NHWC" if node.op in _NHWC_RESULTS else self.label(node.inputs[0])
+        if node.op == "Transpose":
+            label = _RELABELLING.get((label, tuple(integers(node, 1) or ())), label)
+        self._labels.update(dict.fromkeys(node.outputs, label))

@@ -1,0 +1,127 @@
+"""Forms of the operators that reduce, rank or accumulate along an axis."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opulate.converter.passes.editor import Editor, Replacement
+from opulate.converter.passes.operands import attr, integers, is_float, operand
+from opulate.converter.shapes import UNRANKED
+from opulate.converter.target.pieces import (
+    around_axis,
+    counted_forwards,
+    has_type,
+    is_computed,
+    rank,
+    rank_above,
+    redo_as,
+    reshape_like,
+)
+from opulate.converter.target.table import form
+from opulate.graph import Node
+
+form("ReduceFusion CumSum", "needs the axes as a constant", lambda n: is_computed(n, 1))
+
+
+def reduced_axes(node: Node) -> list[int] | None:
+    """The axes of a ReduceFusion, counted forwards, if they are known."""
+    axes, count = integers(node, 1), rank(node)
+    if count is None or is_computed(node, 1):
+        return None
+    if not axes:
+        return list(range(count))
+    axes = [axis % count for axis in axes]
+    return list(range(axes[0], count)) if attr(node, "reduce_to_end") else sorted(set(axes))
+
+
+@form(
+    "ReduceFusion",
+    "ignores `keep_dims` beside `reduce_to_end`",
+    lambda n: attr(n, "reduce_to_end") and attr(n, "keep_dims"),
+)
+@form(
+    "ReduceFusion",
+    "hangs on an empty list of axes",
+    lambda n: (axes := operand(n, 1)) and axes.is_constant and not axes.size,
+)
+def list_axes(editor: Editor, node: Node) -> Replacement:
+    if not (axes := reduced_axes(node)):
+        return None
+    (y,) = editor.redo(node, [node.inputs[0], axes], reduce_to_end=False, coeff=0)
+    factor = attr(node, "coeff") if attr(node, "reduce_to_end") else 0
+    return y if factor in (0, 1) else editor.elementwise("MulFusion", y, np.array(factor, y.dtype))
+
+
+@form("ReduceFusion", "refuses a scalar", lambda n: rank(n) == 0)
+def reduce_scalar(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, [editor.reshape(node.inputs[0], (1,)), [0]], keep_dims=False)
+
+
+def _is_inner_maximum(node: Node) -> bool:
+    if attr(node, "mode") != "ReduceMax" or not is_float(node.inputs[0]):
+        return False
+    count = rank(node)
+    return integers(node, 1) != [-1] and (count is None or reduced_axes(node) != [count - 1])
+
+
+@form(
+    "ReduceFusion",
+    "gives 1e-38 as the maximum of negative values along an inner axis",
+    _is_inner_maximum,
+)
+def maximum_by_minimum(editor: Editor, node: Node) -> Replacement:
+    negated = editor.elementwise("Neg", node.inputs[0])
+    (least,) = editor.redo(node, [negated, *node.inputs[1:]], mode="ReduceMin")
+    return editor.elementwise("Neg", least)
+
+
+@form(
+    "ReduceFusion",
+    "miscomputes sums of int32 squares and magnitudes",
+    lambda n: has_type(n, "int32") and attr(n, "mode") in ("ReduceSumSquare", "ReduceASum"),
+)
+def sum_integers(editor: Editor, node: Node) -> Replacement:
+    terms = editor.elementwise(
+        "Abs" if attr(node, "mode") == "ReduceASum" else "Square", node.inputs[0]
+    )
+    return editor.redo(node, [terms, *node.inputs[1:]], mode="ReduceSum")
+
+
+def _axis(node: Node) -> int:
+    return int(np.ravel(attr(node, "axis"))[0])
+
+
+@form("Softmax LogSoftmax", "refuses a rank above 5", lambda n: rank_above(n, 5))
+def softmax_in_rank_3(editor: Editor, node: Node) -> Replacement:
+    x = node.inputs[0]
+    if not (shape := around_axis(x.shape, _axis(node))):
+        return None
+    axis = [1] if node.op == "Softmax" else 1
+    (y,) = redo_as(editor, node, [editor.reshape(x, shape)], shape, axis=axis)
+    return reshape_like(editor, y, x)
+
+
+@form("Softmax LogSoftmax", "refuses an axis below -1", lambda n: _axis(n) < -1)
+def softmax_axis(editor: Editor, node: Node) -> Replacement:
+    axes = counted_forwards(node, [_axis(node)])
+    return editor.redo(node, axis=axes if node.op == "Softmax" else axes[0]) if axes else None
+
+
+@form("ArgMaxFusion ArgMinFusion", "refuses a `top_k` of 0", lambda n: attr(n, "top_k") == 0)
+def top_one(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, top_k=1)
+
+
+@form(
+    "ArgMaxFusion ArgMinFusion",
+    "refuses a result that is a scalar or has a rank above 4",
+    lambda n: len(n.outputs[0].shape) not in (1, 2, 3, 4),
+)
+def rank_in_rank_3(editor: Editor, node: Node) -> Replacement:
+    x, y = node.inputs[0], node.outputs[0]
+    shape = around_axis(x.shape, attr(node, "axis")) if x.shape != UNRANKED else None
+    if not shape or y.shape.count(-1) > 1:
+        return None
+    ranked = (shape[0], attr(node, "top_k"), shape[2])
+    results = redo_as(editor, node, [editor.reshape(x, shape)], ranked, axis=1, keep_dims=True)
+    return [editor.reshape(result, y.shape) for result in results]
