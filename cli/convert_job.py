@@ -14,9 +14,9 @@ from opulate.cli.convert_recipe import Recipe
 from opulate.cli.convert_report import Report
 from opulate.cli.images import ImageOptions
 from opulate.converter import PortabilityWarning, boundary, convert, quantize
-from opulate.converter.diagnose import diagnose
 from opulate.converter.quantize import ports
 from opulate.converter.source_runtimes import input_names
+from opulate.converter.target import find_faults
 from opulate.converter.verify import Boundary, trial_inputs, verify
 from opulate.graph import Model, load
 from opulate.runtime.feeds import bind_inputs
@@ -70,8 +70,8 @@ class Job:
         else:
             model.validate()
             with self.report.step("checking against the official runtime's limits"):
-                findings = diagnose(model, [], for_target=True)
-            self.report.faults([finding for finding in findings if finding.seen_on])
+                faults = find_faults(model)
+            self.report.faults(faults)
             model.save(self.output)
         self.report.written(self.source, self.output, model)
         return model

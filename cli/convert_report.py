@@ -11,8 +11,8 @@ from typing import Any
 
 from opulate.cli.console import console, plain, print_json, print_table, say
 from opulate.converter import PortabilityWarning
-from opulate.converter.diagnose import Finding
 from opulate.converter.quantize import Loss
+from opulate.converter.target import Fault
 from opulate.converter.verify import OutputError, Verification
 from opulate.graph import Model
 from opulate.graph.display import counted, format_bytes
@@ -61,12 +61,10 @@ class Report:
         self._table(f"With {_STORAGE[kind]}: {sizes} ({share:.0%}); error on {basis}", loss.outputs)
         self._document["quantized"] = asdict(loss) | {"kind": kind, "outputs": _rows(loss.outputs)}
 
-    def faults(self, findings: Sequence[Finding]) -> None:
-        for finding in findings:
-            place = "" if finding.node is None else f"node {finding.node!r} ({finding.op}): "
-            text = f"{place}MindSpore Lite {finding.seen_on} {finding.message}"
-            self._document["opulate_only"].append(text)
-            warnings.warn(f"only opulate can run this: {text}", PortabilityWarning, stacklevel=2)
+    def faults(self, faults: Sequence[Fault]) -> None:
+        for fault in faults:
+            self._document["opulate_only"].append(str(fault))
+            warnings.warn(f"only opulate can run this: {fault}", PortabilityWarning, stacklevel=2)
 
     def written(self, source: Path, output: Path, model: Model) -> None:
         size = output.stat().st_size

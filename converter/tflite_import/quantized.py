@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from opulate.converter.shapes import UNRANKED, is_static
 from opulate.converter.tflite_import.facts import Facts
 from opulate.graph import Node, Tensor
 from opulate.graph.builder import Operand, make_node
@@ -18,9 +19,7 @@ from opulate.schema.dtypes import FLOAT32, INT8, UINT8, computed_as, type_id_of
 
 _PRODUCTS = ("Conv2DFusion", "FullConnection", "MatMulFusion")
 _WEIGHT_POSITIONS = dict.fromkeys(_PRODUCTS, 1) | {"Gather": 0}
-_RESCALING = (*_PRODUCTS, "AddFusion", "Concat", "Softmax")
 _SCALE_KEEPING = ("MaxPoolFusion", "AvgPoolFusion", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
-_RESCALING_ACTIVATIONS = ("SIGMOID", "TANH")
 
 
 def same_scale(a: Tensor, b: Tensor) -> bool:
@@ -134,9 +133,10 @@ class QuantizedWriter:
             return self._is_weight(node, 1) and bool(node.inputs[1].quant) and has_integer_bias
         if node.op in _SCALE_KEEPING:
             return same_scale(x, result) and attrs.get("activation_type") in (None, "NO_ACTIVATION")
-        if node.op == "Activation":
-            return attrs["activation_type"] in _RESCALING_ACTIVATIONS
-        return node.op in _RESCALING and _are_int8(node.inputs)
+        if node.op == "AddFusion":  # which the official runtime broadcasts wrongly
+            is_paired = x.shape == node.inputs[1].shape != UNRANKED and is_static(x.shape[1:])
+            return is_paired and _are_int8(node.inputs)
+        return node.op == "Concat" and _are_int8(node.inputs)
 
 
 def _are_int8(tensors: Sequence[Tensor]) -> bool:

@@ -104,7 +104,7 @@ def test_custom_nodes_need_asking_and_are_named(convert):
     assert not Path("roll.ms").exists()
     text = convert("roll.tflite --allow-custom")
     assert "could not verify" in text
-    assert "(Custom:Roll)" in text.partition("MindSpore Lite")[0].rpartition("warning")[2]
+    assert "only opulate can run this: node 'rolled/Custom:Roll_0'" in text
 
 
 @pytest.mark.parametrize(

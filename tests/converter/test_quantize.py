@@ -33,7 +33,8 @@ def net():
     y = b.add("Reshape", b.add("Concat", y, y, axis=3), [1, -1])
     y = b.add("FullConnection", y, weight(24, 1024) / 8)  # so that tanh does not saturate
     y = b.add("Activation", y, activation_type="TANH")
-    return b.finish(y=b.add("MatMulFusion", y, weight(20, 24).T.copy(), name="head"))
+    head = np.eye(24, 20, dtype="f") + weight(24, 20) / 4
+    return b.finish(y=b.add("MatMulFusion", y, head, name="head"))
 
 
 def run(model, feeds):

@@ -269,6 +269,7 @@ def quantized_cases(dtype, shift):
         add(code, q(2, 7, 8, 3), **window("SAME", 2, 2, filter_height=3, filter_width=3))
     for code in "RELU", "RELU6", "HARD_SWISH", "QUANTIZE":
         add(code, q(2, 30), to=y())
+    add("ADD", q(2, 5, 4, 3), q(2, 1, 1, 3), to=y())
     add("LEAKY_RELU", q(2, 30), to=y(), alpha=0.2)
     add("LOGISTIC", q(2, 30), to=y(1 / 256, -128))
     add("TANH", q(2, 30), to=y(1 / 128, 0))
