@@ -60,33 +60,51 @@ class Binding:
 
 
 class FormulaBinding(Binding):
-    def __init__(self, buffers: Buffers, formula: Formula, tensors: Sequence[TensorSpec]) -> None:
+    """The buffers of a step whose last kernel ends in the last of `formulas`."""
+
+    def __init__(self, buffers: Buffers, formulas: Sequence[Formula]) -> None:
         super().__init__(buffers)
-        self.formula = formula
+        self.formula, tensors = formulas[-1], _tensors_of(formulas)
         arrays = dict(zip(tensors, self.inputs[len(self.inputs) - len(tensors) :], strict=True))
-        self.operands: list[Array] = []
-        """Each broadcast to the shape of the result."""
-        for term in formula.terms:
-            if isinstance(term, Operand):
-                array = arrays[term.source] if isinstance(term.source, TensorSpec) else term.source
-                lined_up = self.read(array, reshaped(term.shape))
-                self.operands.append(np.broadcast_to(lined_up, formula.shape))
+
+        def broadcast(operand: Operand, shape: Shape) -> Array:
+            source = operand.source
+            array = arrays[source] if isinstance(source, TensorSpec) else source
+            return np.broadcast_to(self.read(array, reshaped(operand.shape)), shape)
+
+        self.operands = {f: [broadcast(o, f.shape) for o in f.operands] for f in formulas}
+        """Each in the shape of its formula's result."""
 
     @property
     def scratch_by_thread(self) -> Array:
         return self.scratch.reshape(self.formula.sites[0].plan.threads, -1)
 
     def finish(self, arrange: Arrange) -> tuple[Finish, Arguments]:
-        """The formula, for a kernel that walks its result as `arrange` views it."""
-        operands = [self.read(operand, arrange) for operand in self.operands]
-        return self.finish_on(self.write(self.outputs[0], arrange), operands)
+        """The last formula, for a kernel that walks its result as `arrange` views it."""
+        operands = [self.read(operand, arrange) for operand in self.operands[self.formula]]
+        return finish_of(self.formula, self.write(self.outputs[0], arrange), operands)
 
-    def finish_on(self, output: Array, operands: Sequence[Array]) -> tuple[Finish, Arguments]:
-        arguments: Arguments = {}
-        accesses = iter([Access.of(f"t{n}", view, arguments) for n, view in enumerate(operands)])
-        terms = tuple(next(accesses) if isinstance(t, Operand) else t for t in self.formula.terms)
-        result = self.formula.stored[self.formula.output]
-        return Finish(terms, result, Access.of("out", output, arguments)), arguments
+    def finish_part(
+        self, formula: Formula, index: tuple[int | slice, ...], output: Array, arrange: Arrange
+    ) -> tuple[Finish, Arguments]:
+        """For a kernel that writes only that `index` of the formula's result, to `output`."""
+        operands = [arrange(operand[index]) for operand in self.operands[formula]]
+        return finish_of(formula, arrange(output), operands)
+
+
+def finish_of(
+    formula: Formula, output: Array, operands: Sequence[Array]
+) -> tuple[Finish, Arguments]:
+    arguments: Arguments = {}
+    accesses = iter([Access.of(f"t{n}", view, arguments) for n, view in enumerate(operands)])
+    terms = tuple(next(accesses) if isinstance(t, Operand) else t for t in formula.terms)
+    result = formula.stored[formula.output]
+    return Finish(terms, result, Access.of("out", output, arguments)), arguments
+
+
+def _tensors_of(formulas: Sequence[Formula]) -> list[TensorSpec]:
+    sources = (operand.source for formula in formulas for operand in formula.operands)
+    return list(dict.fromkeys(source for source in sources if isinstance(source, TensorSpec)))
 
 
 def formula_step(
@@ -94,24 +112,30 @@ def formula_step(
     reads: Sequence[TensorSpec],
     phases: Callable[[FormulaBinding], Phases],
     *,
+    after: Sequence[Formula] = (),
     border: Border | None = None,
     scratch_bytes: int = 0,
 ) -> Step:
-    """A step whose kernels take `reads`, the first within `border`, and end in `formula`."""
-    sources = (term.source for term in formula.terms if isinstance(term, Operand))
-    tensors = list(dict.fromkeys(source for source in sources if isinstance(source, TensorSpec)))
+    """A step whose kernels take `reads`, the first within `border`, and end in `formula`.
+
+    It comes `after` the formulas of the step's earlier kernels, whose results are never whole.
+    """
+    formulas = [*after, formula]
 
     def bind(buffers: Buffers) -> Job:
-        binding = FormulaBinding(buffers, formula, tensors)
+        binding = FormulaBinding(buffers, formulas)
         return binding.job(phases(binding))
 
+    _, *fused = (site for each in formulas for site in each.sites)
     borders = {0: border} if border and any(border) else {}
-    return Step(bind, [*reads, *tensors], formula.sites[1:], borders, scratch_bytes)
+    return Step(bind, [*reads, *_tensors_of(formulas)], fused, borders, scratch_bytes)
 
 
-def plain_step(reads: Sequence[TensorSpec], phases: Callable[[Binding], Phases]) -> Step:
+def plain_step(
+    reads: Sequence[TensorSpec], phases: Callable[[Binding], Phases], scratch_bytes: int = 0
+) -> Step:
     def bind(buffers: Buffers) -> Job:
         binding = Binding(buffers)
         return binding.job(phases(binding))
 
-    return Step(bind, reads)
+    return Step(bind, reads, scratch_bytes=scratch_bytes)

@@ -84,6 +84,16 @@ class Formula:
     def output(self) -> TensorSpec:
         return self.sites[-1].outputs[0]
 
+    @property
+    def operands(self) -> list[Operand]:
+        return [term for term in self.terms if isinstance(term, Operand)]
+
+    def sole_reader(self) -> Site | None:
+        """The one site that reads the result, if it does so once, as its first input."""
+        readers = self.sites[-1].readers(self.output) or ()
+        is_sole = len(readers) == 1 and self.output not in readers[0].inputs[1:]
+        return readers[0] if is_sole else None
+
     def copy(self) -> Formula:
         twin = copy.copy(self)
         twin.sites, twin.terms, twin.stored = [*self.sites], [*self.terms], {**self.stored}

@@ -19,7 +19,7 @@ from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.ir import I8, Function, Operand, Value, Variable
 from opulate.kernels.jit.products import Product
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
+from opulate.kernels.jit.task import NEXT_WEIGHTS, Task, window_of
 from opulate.schema.dtypes import Array
 
 _WORD = 4
@@ -51,7 +51,7 @@ class GemmKernel:
         with f.loop(*f.bounds(0)) as batch, f.loop(first_column, end_column, block) as start:
             end = (start + block).at_most(end_column)
             weights = f.pointer("b") + f.pointer("b.batches")[batch]
-            ahead = Variable(weights + (end + width - 1) // width * f.integer("b.panel"))
+            ahead = Variable(self._next_block(f, batch, end))
             with f.loop(first_row, end_row, self.rows) as top:
                 # Rows past the last repeat it, and store the same results again.
                 rows = [batch * height + (top + i).at_most(end_row - 1) for i in range(self.rows)]
@@ -65,6 +65,14 @@ class GemmKernel:
                     )
                     sums = self._accumulate(f, left, panel, initial, ahead, pace)
                     self._store(f, sums, rows, column)
+
+    def _next_block(self, f: Function, batch: Value, column: Value) -> Value:
+        """Where the weights go on: at a later column, in the next batch, or in a later task."""
+        width = self.vectors * f.lanes
+        own = f.pointer("b") + f.pointer("b.batches")[batch]
+        own += (column + width - 1) // width * f.integer("b.panel")
+        is_last = (column >= f.integer("columns")) & (batch + 1 >= f.integer("batches"))
+        return f.pointer(NEXT_WEIGHTS).where(is_last, own)
 
     def _gather_words(self, f: Function, rows: Sequence[Value]) -> list[Value]:
         """Join each row's taps in this thread's scratch, in the form that the product takes."""
@@ -258,8 +266,9 @@ class Left:
         return cls(view, rows, offsets(tuple(shape), tuple(strides)), run, step)
 
 
-def scratch_bytes(depth: int, product: Product, threads: int) -> int:
-    return threads * _MAX_ROWS * _scratch_row(depth, product) if product.is_integer else 0
+def scratch_bytes(depth: int, product: Product) -> int:
+    """For each thread."""
+    return _MAX_ROWS * _scratch_row(depth, product) if product.is_integer else 0
 
 
 def _scratch_row(depth: int, product: Product) -> int:
@@ -298,6 +307,8 @@ def gemm_task(
         "b.step": right.step_bytes,
         "initial": right.initial,
         "initial.batch": right.initial.strides[0] if len(right.initial) > 1 else 0,
+        NEXT_WEIGHTS: right.data,
+        "batches": batches,
         "height": height,
         "columns": right.columns,
         "block": width * max(1, _BLOCK_BYTES // (words * width * _WORD)),

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from opulate.kernels.aligned import aligned_zeros
 from opulate.kernels.jit import compiler
 from opulate.kernels.jit.access import Arguments
+from opulate.kernels.jit.ir import POINTER, Function, Value
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.window import Dimension, Window
-from opulate.schema.dtypes import Shape
+from opulate.schema.dtypes import Array, Shape
+
+PART_BYTES = 128
+NEXT_WEIGHTS = "next_weights"
+"""An argument that starts as a task's own weights, and that linking points at the next task's."""
 
 _CYCLES_TO_SHARE = 4_000
 """Below this, meeting another thread costs more than it saves."""
@@ -28,9 +35,24 @@ def window_of(shape: Shape, steps: Shape) -> Window:
 
 
 class Part(NamedTuple):
+    """One call of a kernel."""
+
     code: int
     arguments: int
     bounds: Sequence[int]
+
+
+def part_records(parts: Sequence[Part]) -> Array:
+    """Each is a free word and then the part's fields, on cache lines of its own."""
+    records = aligned_zeros((len(parts), PART_BYTES // 8), np.int64)
+    for record, (code, arguments, bounds) in zip(records, parts, strict=True):
+        record[1 : 3 + len(bounds)] = code, arguments, *bounds
+    return records
+
+
+def emit_call(record: Value, thread: Value) -> None:
+    code, arguments = (record + 8).load(POINTER), (record + 16).load(POINTER)
+    record.f.statement(f"call void {code.name}({arguments}, {record + 24}, {thread})")
 
 
 class Task:
@@ -47,8 +69,7 @@ class Task:
         self.kernel, self.arguments, self.window, self.cycles = kernel, arguments, window, cycles
         self.split_order = split_order or range(len(window))
         self.code = compiler.load(kernel, list(arguments), current_target())
-        words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments.values()]
-        self.words = np.array(words, np.int64)
+        self.words = np.array(list(map(_word, arguments.values())), np.int64)
 
     def parts(self, threads: int) -> Iterator[Part]:
         address = self.words.ctypes.data
@@ -72,6 +93,35 @@ class Task:
         return [
             part for share in shares for part in share.split(dimension, each) if all(part.shape)
         ]
+
+
+def look_ahead(tasks: Iterable[Task]) -> None:
+    """Let each task bring in the first weights of the next, which then need not wait for memory."""
+    weighted = [task for task in tasks if NEXT_WEIGHTS in task.arguments]
+    for task, following in itertools.pairwise(weighted):
+        task.words[list(task.arguments).index(NEXT_WEIGHTS)] = _word(
+            following.arguments[NEXT_WEIGHTS]
+        )
+
+
+def _word(argument: int | Array) -> int:
+    return argument.ctypes.data if isinstance(argument, np.ndarray) else argument
+
+
+@dataclass(frozen=True)
+class ChainKernel:
+    def emit(self, f: Function) -> None:
+        with f.loop(*f.bounds(0)) as index:
+            emit_call(f.pointer("parts") + index * PART_BYTES, f.thread)
+
+
+class Chain(Task):
+    """Tasks that one thread runs in order, so that what they hand on stays in its cache."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self.tasks = list(tasks)  # they own what the records point to
+        records = part_records([part for task in self.tasks for part in task.parts(1)])
+        super().__init__(ChainKernel(), {"parts": records}, Window.over([len(records)]), cycles=0)
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,10 @@ from opulate.kernels.aligned import aligned_zeros
 from opulate.kernels.jit import compiler
 from opulate.kernels.jit.ir import BIT, I64, POINTER, Function, Type, Value, Variable
 from opulate.kernels.jit.target import Target, current_target
-from opulate.kernels.jit.task import Job, Part
+from opulate.kernels.jit.task import PART_BYTES, Job, emit_call, look_ahead, part_records
 
 # Records are words of 8 bytes, padded to whole cache lines so that threads do not share one.
 _PHASE_PARTS, _PHASE_COUNT, _PHASE_DONE, _PHASE_WORDS = 0, 1, 8, 16
-_PART_CLAIM, _PART_CODE, _PART_ARGUMENTS, _PART_BOUNDS, _PART_WORDS = 0, 1, 2, 3, 16
 
 _ARGUMENTS = ("finished", "phases", "phase_count", "threads", "latest", "yield")
 _TICKETS_PER_RUN = 1024
@@ -77,11 +76,10 @@ def _work(f: Function, phase: Value, count: Value, thread: Value, serial: Value)
     completed = Variable(f.index(0))
     with f.loop(0, count) as step:
         index = (first + step).where(first + step < end, (end - 1 - step + count) % count)
-        part = parts + index * (8 * _PART_WORDS)
-        seen = _observe(part + 8 * _PART_CLAIM)
-        with f.when(seen < serial), f.when(_exchange(part + 8 * _PART_CLAIM, seen, serial)):
-            code, arguments = ((part + 8 * w).load(POINTER) for w in (_PART_CODE, _PART_ARGUMENTS))
-            f.statement(f"call void {code.name}({arguments}, {part + 8 * _PART_BOUNDS}, {thread})")
+        part = parts + index * PART_BYTES
+        seen = _observe(part)  # the last run to claim it
+        with f.when(seen < serial), f.when(_exchange(part, seen, serial)):
+            emit_call(part, thread)
             completed.value += 1
     with f.when(completed.value > 0):
         f.emit(Type(I64), f"atomicrmw add {phase + 8 * _PHASE_DONE}, {completed.value} acq_rel")
@@ -119,6 +117,7 @@ class NativeProgram:
 
     def __init__(self, jobs: Sequence[Job], threads: int) -> None:
         self.jobs = jobs  # they own the code and the memory that the records point to
+        look_ahead(task for job in jobs for tasks in job.phases for task in tasks)
         phases = [
             [part for task in tasks for part in task.parts(threads)]
             for job in jobs
@@ -126,11 +125,11 @@ class NativeProgram:
         ]
         phases = [parts for parts in phases if parts]
         self.helpers = min(threads, max(map(len, phases), default=1)) - 1
-        self.parts = _part_records([part for parts in phases for part in parts])
+        self.parts = part_records([part for parts in phases for part in parts])
         self.phases = aligned_zeros((len(phases), _PHASE_WORDS), np.int64)
         counts = np.array([len(parts) for parts in phases], np.int64)
         self.phases[:, _PHASE_COUNT] = counts
-        starts = (counts.cumsum() - counts) * (8 * _PART_WORDS)
+        starts = (counts.cumsum() - counts) * PART_BYTES
         self.phases[:, _PHASE_PARTS] = self.parts.ctypes.data + starts
         self.header = aligned_zeros((8,), np.int64)
         self.header[1:6] = (
@@ -151,14 +150,6 @@ class NativeProgram:
             self.entry(self.address, None, serial * _TICKETS_PER_RUN)
         finally:
             self.header[0] = serial  # releases the workers even if Ctrl-C came before the call
-
-
-def _part_records(parts: Sequence[Part]) -> np.ndarray:
-    records = aligned_zeros((len(parts), _PART_WORDS), np.int64)
-    for record, part in zip(records, parts, strict=True):
-        words = (part.code, part.arguments, *part.bounds)
-        record[_PART_CODE : _PART_CODE + len(words)] = words
-    return records
 
 
 @cache

@@ -121,16 +121,17 @@ def depthwise(s):
 
 
 def expansion(s):
-    """A pointwise convolution whose large result only a depthwise one reads."""
+    """Pointwise, depthwise and pointwise, with large tensors in between."""
     depth, wide, size = s.between(3, 9), s.pick(96, 100), s.pick(3, 3, 5)
     x = s.input(s.between(1, 2), *s.between(50, 70, 2), depth)
     x = s.add(
         "Conv2DFusion", x, s.normal(wide, 1, 1, depth), s.normal(wide), activation_type=s.fused()
     )
-    return s.add(
-        "Conv2DFusion", x, s.normal(wide, size, size, 1), group=wide, stride=s.between(1, 2),
-        pad_list=s.between(0, 2, 4), activation_type=s.fused(),
+    x = s.add(
+        "Conv2DFusion", s.pick(s.ending, lambda x: x)(x), s.normal(wide, size, size, 1), group=wide,
+        stride=s.between(1, 2), pad_list=s.between(0, 6, 4), activation_type=s.fused(),
     )  # fmt: skip
+    return s.add("Conv2DFusion", x, s.normal(depth, 1, 1, wide) / wide**0.5)
 
 
 def transposed_convolution(s):
@@ -157,10 +158,40 @@ def matrix_product(s):
     return s.add("MatMulFusion", a, b, s.normal(columns), transpose_a=turn_a, transpose_b=turn_b)
 
 
+def attention(s):
+    batch, (rows, length), depth = (
+        s.between(1, 3, s.between(0, 2)),
+        s.between(150, 260, 2),
+        s.channels(),
+    )
+    is_turned = s.pick(False, True)
+    keys = s.input(*batch, *(depth, length)[:: -1 if is_turned else 1])
+    scores = s.add("MatMulFusion", s.input(*batch, rows, depth), keys, transpose_b=is_turned)
+    masked = s.add("AddFusion", s.add("DivFusion", scores, depth**0.5), s.input(length))
+    return s.add("MatMulFusion", s.add("Softmax", masked), s.input(*batch, length, s.channels()))
+
+
 def full_connection(s):
     x = s.image(s.between(1, 5))
     depth, columns = int(np.prod(x.shape[1:])), s.channels()
     return s.add("FullConnection", x, s.normal(columns, depth) / depth**0.5, s.normal(columns))
+
+
+def lstm(s):
+    steps, batch, width, hidden, ways = (
+        *s.between(1, 5, 2),
+        s.channels(),
+        s.channels(),
+        s.between(1, 2),
+    )
+    x, h0, c0 = s.input(steps, batch, width), *(s.input(ways, batch, hidden) for _ in "hc")
+    weights = [s.normal(ways, 4 * hidden, n) / 3 for n in (width, hidden, 2)]
+    weights[2] = weights[2].reshape(ways, -1)
+    flat = np.concatenate([w.ravel() for w in weights])
+    operands = s.pick((x, *weights, h0, c0), (x, h0, c0, flat))
+    y, *state = s.builder.add_multi("LSTM", *operands, outputs=3, bidirectional=ways == 2)
+    s.extra_outputs += state
+    return y
 
 
 def pooling(s):
@@ -271,7 +302,7 @@ def integer_pooling(s):
 
 
 FLOAT_KINDS = [
-    convolution, winograd, depthwise, expansion, transposed_convolution, matrix_product,
+    convolution, winograd, depthwise, expansion, transposed_convolution, matrix_product, attention, lstm,
     full_connection, pooling, resize, along_an_axis, element_wise, movement,
 ]  # fmt: skip
 INTEGER_KINDS = [integer_convolution, integer_product, integer_pooling]

@@ -11,10 +11,11 @@ import numpy as np
 
 from opulate.kernels.conv import Conv2DParameter
 from opulate.kernels.deconv import Conv2dTransposeParameter, as_filters
-from opulate.kernels.jit import gemm, winograd
+from opulate.kernels.jit import winograd
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
 from opulate.kernels.jit.fill import fill_border_tasks
 from opulate.kernels.jit.provider import compiled, require_addressable
+from opulate.kernels.jit.steps.bands import banded_step
 from opulate.kernels.jit.steps.filters import Filters, checked_border
 from opulate.kernels.jit.steps.weighted import Weighted
 from opulate.kernels.jit.task import Task
@@ -34,7 +35,7 @@ def prepare_conv(params: Conv2DParameter, site: Site) -> Step:
     suits_winograd = is_plain_3x3 and params.group == 1 and not node.product.is_integer
     if suits_winograd and (tile := winograd.best_tile(site.outputs[0].shape, node.x.shape[3])):
         return _winograd_step(node, sliding, tile)
-    return _direct_step(node, [Phase(sliding)], params.group)
+    return banded_step(site) or _direct_step(node, [Phase(sliding)], params.group)
 
 
 @compiled(Conv2dTransposeParameter)
@@ -49,11 +50,7 @@ def prepare_deconv(params: Conv2dTransposeParameter, site: Site) -> Step:
 def _direct_step(node: Weighted, parts: Sequence[Phase], group: int) -> Step:
     border = checked_border(node.x, *(part.sliding for part in parts))
 
-    def pack() -> list[Filters]:
-        whole = node.filters()
-        return [Filters.of(node, whole[(_ALL, *part.taps)], group) for part in parts]
-
-    packed = node.packed(repr([part.taps for part in parts]), pack)
+    packed = [Filters.of(node, group, part.taps) for part in parts]
 
     def task(binding: FormulaBinding, part: Phase, filters: Filters) -> Task:
         pads = part.sliding.pads
@@ -67,8 +64,7 @@ def _direct_step(node: Weighted, parts: Sequence[Phase], group: int) -> Step:
         yield fill_border_tasks(binding.inputs[0], border, node.padding)
         yield list(map(partial(task, binding), parts, packed))
 
-    depth = node.weight.size // node.site.outputs[0].shape[3]
-    scratch = gemm.scratch_bytes(depth, node.product, node.site.plan.threads)
+    scratch = node.scratch_bytes * node.site.plan.threads
     return formula_step(node.formula(), [node.x], phases, border=border, scratch_bytes=scratch)
 
 

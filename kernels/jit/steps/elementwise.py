@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
+from opulate.kernels.jit.binding import FormulaBinding, Phases, finish_of, formula_step
 from opulate.kernels.jit.formula import Formula
 from opulate.kernels.jit.lowering import LOWERINGS, append_site, with_readers
 from opulate.kernels.jit.mapping import map_task, merged_axes
@@ -18,5 +18,5 @@ def prepare_elementwise(params: OpParameter, site: Site) -> Step:
 
 
 def _phases(binding: FormulaBinding) -> Phases:
-    output, *operands = merged_axes([binding.outputs[0], *binding.operands])
-    yield [map_task(output.shape, *binding.finish_on(output, operands))]
+    output, *operands = merged_axes([binding.outputs[0], *binding.operands[binding.formula]])
+    yield [map_task(output.shape, *finish_of(binding.formula, output, operands))]

@@ -26,7 +26,15 @@ class Filters:
     group: int
 
     @classmethod
-    def of(cls, node: Weighted, filters: Array, group: int) -> Filters:
+    def of(
+        cls, node: Weighted, group: int, taps: tuple[slice, slice] = (slice(None),) * 2
+    ) -> Filters:
+        return node.packed(
+            repr(taps), lambda: cls._pack(node, node.filters()[:, taps[0], taps[1]], group)
+        )
+
+    @classmethod
+    def _pack(cls, node: Weighted, filters: Array, group: int) -> Filters:
         """`filters` is (out, height, width, in / group)."""
         count, _, width, depth = filters.shape
         is_depthwise = count == group > 1 and depth == 1

@@ -10,6 +10,7 @@ import numpy as np
 from opulate.kernels import integer
 from opulate.kernels.checks import FusedActivation
 from opulate.kernels.fused import activation_bounds
+from opulate.kernels.jit import gemm
 from opulate.kernels.jit.formula import Expression, Formula, require_numbers
 from opulate.kernels.jit.lowering import with_readers
 from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
@@ -71,6 +72,12 @@ class Weighted:
     def padding(self) -> int:
         """What stands for zero in x."""
         return int(self.x.quant.zero_point[0]) if self.x.quant else 0
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What each thread needs for a matrix product."""
+        depth = self.weight.size // self.site.outputs[0].shape[-1]
+        return gemm.scratch_bytes(depth, self.product)
 
     def filters(self) -> Array:
         """Reals, or whole numbers from which the zero point is gone."""

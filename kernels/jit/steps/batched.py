@@ -1,0 +1,161 @@
+"""Products of two computed operands, and the two of them around a softmax that make attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from opulate.kernels.aligned import ALIGNMENT
+from opulate.kernels.fused import activation_bounds
+from opulate.kernels.jit import gemm
+from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
+from opulate.kernels.jit.formula import Formula
+from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.mapping import copy_task
+from opulate.kernels.jit.products import FLOAT_PRODUCT
+from opulate.kernels.jit.provider import require_addressable
+from opulate.kernels.jit.rowwise import along_lanes, row_task
+from opulate.kernels.jit.task import Chain, Task
+from opulate.kernels.matmul import MatMulParameter
+from opulate.kernels.softmax import SoftmaxParameter
+from opulate.kernels.window import Window
+from opulate.registry import Decline, Site, Step
+from opulate.schema.dtypes import FLOAT32, Array
+
+_SCORE_BYTES = 1 << 17
+"""Of the scores that are worked on at once, and again of their softmax."""
+_MAX_SLICES = 512
+
+
+def turned(matrices: Array, is_turned: bool) -> Array:
+    return matrices.swapaxes(-1, -2) if is_turned else matrices
+
+
+def by_row(result: Array) -> Array:
+    return result[..., None, :]
+
+
+class _Product:
+    """A MatMul whose right operand is read where it is, or from a padded copy in scratch."""
+
+    def __init__(self, site: Site) -> None:
+        if type(site.params) is not MatMulParameter:
+            raise Decline("it is no matrix product")
+        self.params, (self.a, self.b, *bias) = site.params, site.inputs
+        if any(x.dtype != FLOAT32 or x.ndim < 2 or not x.size for x in (self.a, self.b)):
+            raise Decline(f"it multiplies a computed {self.a} by {self.b}")
+        formula = Formula(site)
+        total = formula.own + formula.real(bias[0], (bias[0].size,)) if bias else formula.own
+        formula.define(formula.output, total.clip(*activation_bounds(self.params.activation_type)))
+        self.formula = with_readers(formula)
+        *batch, depth, self.columns = self.params.oriented(self.a.shape, self.b.shape)[1]
+        self.padded = *batch, depth, gemm.padded_columns(self.columns, FLOAT_PRODUCT)
+        needs_copy = self.params.transpose_b or self.padded[-1] != self.columns
+        self.scratch_bytes = _whole_lines(4 * math.prod(self.padded)) * needs_copy
+        require_addressable(self.scratch_bytes)
+
+    def left(self, a: Array) -> Array:
+        return self._for_each_batch(turned(a, self.params.transpose_a))
+
+    def right(self, b: Array, scratch: Array) -> tuple[Array, list[Task]]:
+        """The operand, and the tasks that put it there."""
+        if not self.scratch_bytes:
+            return self._for_each_batch(b), []
+        # What the padding holds does not matter: its columns are never stored.
+        padded: Array = np.ndarray(self.padded, FLOAT32, scratch)
+        copy = copy_task(turned(b, self.params.transpose_b), padded[..., : self.columns])
+        return self._for_each_batch(padded), [copy]
+
+    def operands(self, left: Array, right: Array) -> tuple[gemm.Left, gemm.Right]:
+        return gemm.Left.of(left), gemm.in_place(right, self.columns, FLOAT_PRODUCT)
+
+    def _for_each_batch(self, matrices: Array) -> Array:
+        return np.broadcast_to(matrices, (*self.formula.shape[:-2], *matrices.shape[-2:]))
+
+
+def _whole_lines(size: int) -> int:
+    return math.ceil(size / ALIGNMENT) * ALIGNMENT
+
+
+def batched_step(site: Site) -> Step:
+    product = _Product(site)
+    with suppress(Decline):
+        return _Attention(product).step()
+
+    def phases(binding: FormulaBinding) -> Phases:
+        right, copies = product.right(binding.inputs[1], binding.scratch)
+        yield copies
+        operands = product.operands(product.left(binding.inputs[0]), right)
+        yield [gemm.gemm_task(*operands, *binding.finish(by_row))]
+
+    reads = [product.a, product.b]
+    return formula_step(product.formula, reads, phases, scratch_bytes=product.scratch_bytes)
+
+
+class _Attention:
+    """softmax(Q K) V, for a few rows of one head at a time, so that the scores stay in cache."""
+
+    def __init__(self, scores: _Product) -> None:
+        softmax, shape = scores.formula.sole_reader(), scores.formula.shape
+        if not softmax or type(softmax.params) is not SoftmaxParameter:
+            raise Decline("no softmax follows")
+        if softmax.params.along % len(shape) != len(shape) - 1 or softmax.is_quantized:
+            raise Decline("the softmax is not along the rows")
+        shares = Formula(softmax)
+        shares.define(shares.output, shares.own)
+        self.scores, self.shares = scores, with_readers(shares)
+        if not (reader := self.shares.sole_reader()):
+            raise Decline("the shares are needed whole")
+        self.mix = _Product(reader)
+        if self.mix.params.transpose_a or self.mix.formula.shape[:-1] != shape[:-1]:
+            raise Decline("the second product does not keep the rows")
+        self.threads, rows = softmax.plan.threads, max(1, _SCORE_BYTES // (4 * shape[-1]))
+        self.slices = Window.over(shape[:-1], [*[1] * (len(shape) - 2), rows])
+        if (
+            not self.threads <= self.slices.count <= _MAX_SLICES
+            or 4 * math.prod(shape) < _SCORE_BYTES
+        ):
+            raise Decline("there are too few or too many slices")
+        self.slice_bytes = _whole_lines(4 * min(rows, shape[-2]) * shape[-1])
+
+    def step(self) -> Step:
+        operand_bytes = self.scores.scratch_bytes + self.mix.scratch_bytes
+        return formula_step(
+            self.mix.formula,
+            [self.scores.a, self.scores.b, self.mix.b],
+            self._phases,
+            after=[self.scores.formula, self.shares],
+            scratch_bytes=operand_bytes + self.threads * 2 * self.slice_bytes,
+        )
+
+    def _phases(self, binding: FormulaBinding) -> Phases:
+        sizes = self.scores.scratch_bytes, self.mix.scratch_bytes
+        for_keys, for_values, for_slices = np.split(binding.scratch, np.cumsum(sizes))
+        queries = self.scores.left(binding.inputs[0])
+        keys, key_copies = self.scores.right(binding.inputs[1], for_keys)
+        values, value_copies = self.mix.right(binding.inputs[2], for_values)
+        yield key_copies + value_copies
+
+        def tasks(indices: list[tuple[slice, ...]], scratch: Array) -> Iterator[Task]:
+            for index in indices:
+                rows, head, result = queries[index], index[:-1], binding.outputs[0][index]
+                shape = *rows.shape[:-1], self.scores.columns
+                scores, shares = (np.ndarray(shape, FLOAT32, half) for half in scratch)
+                finish = binding.finish_part(self.scores.formula, index, scores, by_row)
+                yield gemm.gemm_task(*self.scores.operands(rows, keys[head]), *finish)
+                finish = binding.finish_part(self.shares, index, shares, _as_lines)
+                yield row_task("softmax", scores[..., None], *finish, 1.0)
+                finish = binding.finish_part(self.mix.formula, index, result, by_row)
+                yield gemm.gemm_task(*self.mix.operands(shares, values[head]), *finish)
+
+        indices = list(self.slices.tiles())
+        parts = Window.over([len(indices)]).split(0, self.threads)
+        scratches = for_slices.reshape(self.threads, 2, -1)
+        yield [Chain(tasks(indices[p.index[0]], s)) for p, s in zip(parts, scratches, strict=True)]
+
+
+def _as_lines(result: Array) -> Array:
+    return along_lanes(result[..., None])
