@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opulate.converter.onnx_import import (  # noqa: F401 (each registers its operators)
     activations,
+    bitwise,
     control,
     convolution,
     elementwise,
@@ -15,10 +16,14 @@ from opulate.converter.onnx_import import (  # noqa: F401 (each registers its op
     normalization,
     pooling,
     quantization,
+    random,
     recurrent,
     reductions,
     resize,
+    sampling,
+    sequences,
     shapes,
+    signals,
     slices,
 )
 from opulate.converter.onnx_import.table import OnnxNode, reg_onnx_import

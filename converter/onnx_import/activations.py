@@ -9,6 +9,7 @@ import numpy as np
 from opulate.converter.onnx_import import calc, move
 from opulate.converter.onnx_import.calc import activation, where
 from opulate.converter.onnx_import.table import OnnxNode, one_of, reg_onnx_import
+from opulate.converter.onnx_import.tape import producer
 from opulate.converter.onnx_import.values import Value, as_value, emit
 from opulate.schema.errors import ConversionError
 
@@ -144,6 +145,21 @@ def _along_axis(op: str, x: Value, axis: int) -> Value:
     positions = move.along(move.arange(move.dim(x, axis)), axis, x.rank)
     winners = calc.arg_extreme("ArgMaxFusion", x, axis, keep=True)
     return calc.cast(calc.equal(positions, winners), x.dtype)
+
+
+def as_log_softmax(x: Value, subtrahend: Value) -> Value | None:
+    """x - log(sum(exp(x))) as one node, which keeps the digits that a sum near 1 would lose."""
+    if x.data is not None or subtrahend.data is not None:
+        return None
+    log = producer(subtrahend.tensor, "Log")
+    total = log and producer(log.inputs[0], "ReduceFusion")
+    exp = total and producer(total.inputs[0], "ExpFusion")
+    if not (total and exp and exp.inputs[0] is x.tensor):
+        return None
+    attrs, axes = total.primitive.attrs, total.inputs[-1].data
+    if attrs["mode"] != "ReduceSum" or not attrs["keep_dims"] or axes is None or axes.size != 1:
+        return None
+    return _along_axis("LogSoftmax", x, axes.item())
 
 
 @reg_onnx_import("Dropout")

@@ -11,16 +11,19 @@ import numpy as np
 import numpy.typing as npt
 
 from opulate.converter.onnx_import import move
+from opulate.converter.onnx_import.extents import (
+    Dynamic,
+    broadcast,
+    replaced,
+)
 from opulate.converter.onnx_import.values import (
     INT32_MAX,
     INT64,
-    Dynamic,
     Operand,
     Value,
     alike,
     as_value,
     binary,
-    broadcast,
     const,
     emit,
     is_all,
@@ -70,6 +73,14 @@ def cast(x: Value, to: npt.DTypeLike) -> Value:
 
 def real(x: Value) -> Value:
     return x if x.dtype.kind == "f" else cast(x, FLOAT32)
+
+
+def rounded_to_float16(x: Value) -> Value:
+    """float32 that holds only what float16 can. Adding a larger number pushes out the last bits."""
+    size = absolute(x)
+    spread = x * (2**13 + 1)
+    rounded = where(size < 2**-14, (x + 0.75) - 0.75, spread - (spread - x))
+    return where(size < 65520, rounded, x * np.inf)
 
 
 def saturated(x: Value) -> Value:
@@ -203,7 +214,7 @@ def arg_extreme(op: str, x: Value, axis: int, keep: bool) -> Value:
     return emit(
         op,
         x,
-        shape=move.replaced(x.shape, axis, *[1] * keep),
+        shape=replaced(x.shape, axis, *[1] * keep),
         dtype=INT64,
         fold=lambda array: function(array, axis, keepdims=keep),
         axis=axis,

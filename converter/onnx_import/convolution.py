@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from opulate.converter.onnx_import import calc, move
-from opulate.converter.onnx_import.slices import split_into
+from opulate.converter.onnx_import.slices import split_into, trimmed
 from opulate.converter.onnx_import.table import OnnxNode, one_of, reg_onnx_import
 from opulate.converter.onnx_import.values import Value, const, emit
 from opulate.converter.onnx_import.windows import (
@@ -59,9 +59,7 @@ def convolve(
     strides: Sequence[int] | None = None,
 ) -> Value:
     x, w, kernel = _operands(x, w, kernel_shape)
-    if min(w.dims) < 0 <= x.dims[-1] and w.dims[0] < 0 and group == x.dims[-1]:
-        w = move.view(w, (w.dims[0], *kernel, 1))
-    elif min(w.dims) >= 0:
+    if min(w.dims) >= 0:
         _check_channels(x, w.extent(-1) * group, w, group)
     slides = slides_of(
         move.dims(x)[1:-1],
@@ -116,7 +114,7 @@ def _by_planes(
     slides: Sequence[Slide],
     taps: Callable[[Value, Slide], list[Value]],
 ) -> Value:
-    """A sequence is an image of one row. Depth joins the batch, once for each step of the kernel."""
+    """A sequence is an image of one row. Depth joins the batch, once per step of the kernel."""
     if len(slides) == 1:
         x, w = move.unsqueeze(x, [1]), move.unsqueeze(w, [1])
         return move.squeeze(plane(x, w, bias, [UNIT, *slides]), [1])
@@ -189,10 +187,9 @@ def _full_extent(slide: Slide) -> Value:
     return (slide.extent - 1) * slide.stride + slide.span
 
 
-def _trimmed(y: Value, axis: int, before: Value, after: Value) -> Value:
+def _cut_back(y: Value, axis: int, before: Value, after: Value) -> Value:
     y = move.pad_axis(y, axis, calc.maximum(0 - before, 0), calc.maximum(0 - after, 0), 0)
-    stop = move.dim(y, axis) - calc.maximum(after, 0)
-    return move.cut(y, axis, calc.maximum(before, 0), stop)
+    return trimmed(y, axis, 0 - before, 0 - after)
 
 
 def _transposed_plane(
@@ -210,7 +207,7 @@ def _transposed_plane(
     counts = [_full_extent(slide) for slide in slides]
     y = _primitive(op, x, w, None, slides, counts, channels, group, {"output_paddings": [0, 0]})
     for axis, slide in enumerate(slides, 1):
-        y = _trimmed(y, axis, slide.before, slide.after)
+        y = _cut_back(y, axis, slide.before, slide.after)
     return y + bias if bias else y
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opulate.converter.onnx_import import calc
+from opulate.converter.onnx_import.activations import as_log_softmax
 from opulate.converter.onnx_import.calc import absolute, exp, log1p, sqrt, where
 from opulate.converter.onnx_import.table import OnnxNode, one_of, reg_onnx_import
 from opulate.converter.onnx_import.values import Value, binary, const, emit
@@ -115,7 +116,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "LessOrEqual": operator.le,
     "Mul": operator.mul,
     "Or": operator.or_,
-    "Sub": operator.sub,
+    "Sub": lambda a, b: as_log_softmax(a, b) or a - b,
     "Xor": calc.not_equal,
 }
 

@@ -7,14 +7,9 @@ from typing import Any, TypeAlias
 
 from opulate.converter.control_flow import Block, If, While, tensor_list
 from opulate.converter.onnx_import import calc, move
-from opulate.converter.onnx_import.values import (
-    INT64,
-    TAPE,
-    Value,
-    const,
-    is_all,
-    stored_as,
-)
+from opulate.converter.onnx_import.errors import Malformed
+from opulate.converter.onnx_import.tape import TAPE
+from opulate.converter.onnx_import.values import INT64, Value, const, is_all, stored_as
 from opulate.graph import Node, Tensor
 from opulate.schema.dtypes import BOOL, INT32, type_id_of
 from opulate.schema.errors import ConversionError
@@ -33,7 +28,7 @@ def _either(a: Value, b: Value) -> Value:
     """A new value, of which is known what holds for both."""
     _tensors([a, b])
     if stored_as(a.dtype) != stored_as(b.dtype):
-        raise ConversionError(f"expected one type on both paths, found {a.dtype} and {b.dtype}")
+        raise Malformed(f"expected one type on both paths, found {a.dtype} and {b.dtype}")
     if a.shape is None or b.shape is None or a.rank != b.rank:
         return Value(a.dtype, None)
     return Value(a.dtype, [x if x == y else -1 for x, y in zip(a.shape, b.shape, strict=True)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opulate.converter.onnx_import import calc, move
+from opulate.converter.onnx_import.reductions import top_k
 from opulate.converter.onnx_import.table import OnnxNode, one_of, reg_onnx_import
 from opulate.converter.onnx_import.values import INT64, Value, const, emit, record
 from opulate.schema.dtypes import BOOL
@@ -46,7 +47,7 @@ def gather_nd(node: OnnxNode, x: Value, indices: Value, *, batch_dims: int = 0) 
 
 def scatter(x: Value, rows: Value, updates: Value, reduction: str = "none") -> Value:
     """Update `x` at `rows` of coordinates. Repeated ones all count, unless they overwrite."""
-    one_of("reduction", reduction, "none", "add", "mul", "max", "min")
+    one_of("reduction", reduction, "none", "add", "mul", "max", "min", "mean")
     depth = rows.extent(-1)
     if updates.size == 0:
         return x
@@ -57,6 +58,10 @@ def scatter(x: Value, rows: Value, updates: Value, reduction: str = "none") -> V
         move.reshape(rows, [-1, depth]),
         move.reshape(updates, [-1, *move.dims(x)[depth:]]),
     )
+    if reduction == "mean":
+        ones = [move.full(move.shape_of(value), 1, x.dtype) for value in (x, updates)]
+        sums, counts = scatter(x, rows, updates, "add"), scatter(ones[0], rows, ones[1], "add")
+        return sums / counts if x.dtype.kind == "f" else sums // counts
     if reduction in ("none", "add"):
         op = "ScatterNdUpdate" if reduction == "none" else "TensorScatterAdd"
         return emit(op, x, rows, updates, shape=x.shape)
@@ -163,3 +168,27 @@ def non_max_suppression(
     operands = [boxes, scores, *(move.reshape(value, [1]) for value in given)]
     record("NonMaxSuppression", operands, [selected], {"center_point_box": center_point_box})
     return selected
+
+
+@reg_onnx_import("Unique")
+def unique(node: OnnxNode, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+    if axis is not None and x.rank != 1:
+        raise ConversionError("only single elements can be told apart, not slices along an axis")
+    flat = move.reshape(x, [-1])
+    values, groups = Value(x.dtype, (-1,)), Value(INT64, flat.shape)
+    record("Unique", [flat], [values, groups], {})
+    count = move.dim(values, 0)
+
+    def totals(places: Value, terms: Value) -> Value:
+        return scatter(move.full([count], 0), move.unsqueeze(places, [1]), terms, "add")
+
+    positions = move.arange(move.dim(flat, 0))
+    counts = totals(groups, positions * 0 + 1)
+    # Groups are numbered as they first appear, and a stable sort keeps each one's first in front.
+    by_group = top_k(node, groups, move.dim(flat, 0), largest=0)[1]
+    firsts = move.gather(by_group, calc.cumsum(counts, 0, exclusive=True), 0)
+    if not sorted:
+        return [values, firsts, groups, counts]
+    values, order = top_k(node, values, count, largest=0)
+    groups = move.gather(totals(order, move.arange(count)), groups, 0)
+    return [values, move.gather(firsts, order, 0), groups, move.gather(counts, order, 0)]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opulate.converter.onnx_import.values import TAPE
+from opulate.converter.onnx_import.tape import TAPE, producer
 from opulate.graph import Node, QuantParam, Tensor
 from opulate.registry import Primitive, Quantization
 from opulate.schema.dtypes import INT8, INT32, UINT8, DType, type_id_of
@@ -38,7 +38,7 @@ def computed_in_int8(real: Tensor, entry: QuantParam) -> Tensor | None:
     """`real` quantised, by integer nodes alone; or None if there are none to do it."""
     if real.quant == (entry,):
         return _as_int8(real)
-    node = _producer(real)
+    node = producer(real)
     if node and node.op in _KEEP_SCALE:
         source = computed_in_int8(node.inputs[0], entry)
         return source and _twin(node, [source, *node.inputs[1:]], entry)
@@ -49,7 +49,7 @@ def computed_in_int8(real: Tensor, entry: QuantParam) -> Tensor | None:
 
 
 def _activated(real: Tensor, entry: QuantParam, activation: str) -> Tensor | None:
-    node = _producer(real)
+    node = producer(real)
     if node is None:
         return None
     if node.op in _KEEP_SCALE:
@@ -57,7 +57,7 @@ def _activated(real: Tensor, entry: QuantParam, activation: str) -> Tensor | Non
         return source and _twin(node, [source, *node.inputs[1:]], entry)
     inputs = node.inputs
     if node.op == "AddFusion" and inputs[1].is_constant:  # Gemm's bias
-        product = _producer(inputs[0])
+        product = producer(inputs[0])
         if product and product.op == "MatMulFusion" and inputs[1].shape == real.shape[-1:]:
             node, inputs = product, [*product.inputs, inputs[1]]
     operands: Sequence[Tensor | None] = [None]
@@ -102,7 +102,7 @@ def _weighted_operands(node: Node, inputs: Sequence[Tensor]) -> list[Tensor | No
 
 def _as_int8(real: Tensor) -> Tensor | None:
     """The integers that `real` was dequantised from."""
-    node = _producer(real)
+    node = producer(real)
     if node and node.op == "QuantDTypeCast":
         return convert_type(node.inputs[0], INT8, real.quant)
     if node and node.op in _KEEP_SCALE and (source := _as_int8(node.inputs[0])):
@@ -110,13 +110,6 @@ def _as_int8(real: Tensor) -> Tensor | None:
     if len(real.quant) == 1 and not real.is_constant:
         return convert_type(real, INT8, real.quant)
     return None
-
-
-def _producer(tensor: Tensor) -> Node | None:
-    if tensor.is_constant:
-        return None
-    step = next((step for step in reversed(TAPE.get().steps) if tensor in step.outputs), None)
-    return step if isinstance(step, Node) else None
 
 
 def _twin(node: Node, inputs: list[Tensor], entry: QuantParam, **changes: str) -> Tensor:

@@ -9,9 +9,11 @@ import numpy as np
 import onnx
 
 from opulate.converter import control_flow
-from opulate.converter.onnx_import import protos, quantization
-from opulate.converter.onnx_import.values import TAPE, Tape, Value
-from opulate.converter.onnx_import.walker import OLDEST_OPSET, Scope, Walker, opsets_of
+from opulate.converter.onnx_import import calc, protos, quantization
+from opulate.converter.onnx_import.scope import Scope, opsets_of
+from opulate.converter.onnx_import.tape import TAPE, Tape
+from opulate.converter.onnx_import.values import Value
+from opulate.converter.onnx_import.walker import OLDEST_OPSET, Walker
 from opulate.graph import Model, Tensor
 from opulate.registry.plugins import discover
 from opulate.schema.dtypes import FLOAT32, Shape
@@ -26,7 +28,9 @@ def import_model(
     opsets = opsets_of(source.opset_import)
     _check_opset(opsets)
     walker = Walker(source, protos.Reader(folder), allow_custom)
-    tape = Tape()
+    # Narrowing what the caller computed in float64 could change the result by any amount.
+    input_types = {entry.type.tensor_type.elem_type for entry in _true_inputs(source.graph)}
+    tape = Tape(keeps_float64=onnx.TensorProto.DOUBLE in input_types)
     with tape.recording() as steps, np.errstate(all="ignore"):
         inputs = tape.inputs = _inputs(source.graph, input_shapes, walker)
         results = walker.graph(source.graph, Scope(opsets), *inputs)
@@ -61,11 +65,15 @@ def _check_opset(opsets: Mapping[str, int]) -> None:
         )
 
 
-def _inputs(graph: onnx.GraphProto, shapes: Mapping[str, Shape], walker: Walker) -> list[Value]:
+def _true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     """Old files list their weights among the inputs, and those stay weights."""
     weights = {tensor.name for tensor in graph.initializer}
     weights.update(tensor.values.name for tensor in graph.sparse_initializer)
-    declared = [entry for entry in graph.input if entry.name not in weights]
+    return [entry for entry in graph.input if entry.name not in weights]
+
+
+def _inputs(graph: onnx.GraphProto, shapes: Mapping[str, Shape], walker: Walker) -> list[Value]:
+    declared = _true_inputs(graph)
     names = [entry.name for entry in declared]
     if unknown := shapes.keys() - set(names):
         listed = ", ".join(map(repr, names))
@@ -108,6 +116,9 @@ def _outputs(
         try:
             if not isinstance(value, Value):
                 raise ConversionError("it is not a tensor")
+            if entry.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:
+                TAPE.get().label = entry.name
+                value = calc.rounded_to_float16(value)
             tensor = value.coded or value.tensor
         except ConversionError as error:
             walker.failures[f"output {printable(entry.name)!r}"] = str(error)

@@ -8,19 +8,23 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opulate.converter.onnx_import.extents import (
+    Dynamic,
+    broadcast,
+    quotient,
+    replaced,
+    size_of,
+)
 from opulate.converter.onnx_import.values import (
     INT32_MAX,
     INT64,
-    Dynamic,
     Operand,
     Value,
     alike,
     as_value,
-    broadcast,
     const,
     emit,
     outline_of,
-    size_of,
 )
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import ConversionError
@@ -38,10 +42,6 @@ def axis_of(x: Value, axis: int, extra: int = 0) -> int:
     if not -rank <= axis < rank:
         raise ConversionError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
-
-
-def replaced(shape: Shape | None, axis: int, *extents: int) -> Shape | None:
-    return None if shape is None else (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
 def view(x: Value, shape: Sequence[int] | None) -> Value:
@@ -149,24 +149,10 @@ def _reshaped(x: Value, known: list[Any]) -> Shape:
         raise ConversionError(f"expected a shape with at most one -1, found {known}")
     if -1 in known and x.shape is not None:
         free = known.index(-1)
-        shape[free] = _quotient(x.shape, shape[:free] + shape[free + 1 :])
+        shape[free] = quotient(x.shape, shape[:free] + shape[free + 1 :])
     if None not in (x.size, size_of(shape)) and x.size != size_of(shape):
         raise ConversionError(f"the shape {list(x.dims)} cannot become {known}")
     return tuple(shape)
-
-
-def _quotient(whole: Sequence[int], part: Sequence[int]) -> int:
-    """The extent that makes up the size of `whole`, as dynamic extents cancel."""
-    left = [e for e in whole if e < 0]
-    for extent in part:
-        if extent < 0 and extent not in left:
-            return Dynamic()
-        if extent < 0:
-            left.remove(extent)
-    above, below = (math.prod(e for e in shape if e >= 0) for shape in (whole, part))
-    if not left and below:
-        return above // below
-    return left[0] if len(left) == 1 and above == below else Dynamic()
 
 
 def transpose(x: Value, perm: Sequence[int]) -> Value:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from opulate.converter.onnx_import import calc, move
 from opulate.converter.onnx_import.indexing import scatter
 from opulate.converter.onnx_import.table import OnnxNode, reg_onnx_import
-from opulate.converter.onnx_import.values import INT64, Value, const, emit
+from opulate.converter.onnx_import.values import INT64, Value, const, emit, is_all
 from opulate.converter.onnx_import.windows import (
     UNIT,
     Slide,
@@ -16,6 +16,7 @@ from opulate.converter.onnx_import.windows import (
     pad_attributes,
     slides_of,
 )
+from opulate.schema.errors import ConversionError
 
 
 @reg_onnx_import("MaxPool", "AveragePool", "LpPool")
@@ -50,6 +51,14 @@ def pool(
         y = _primitive("MaxPoolFusion", x, slides) or _maxima(x, slides)
         return [y, _winners(x, slides, storage_order)] if node.wants(1) else [y]
     if count_include_pad:  # the stated padding counts, but not what ceil_mode adds
+        overhangs = any(
+            not is_all(a.after - b.after, 0) for a, b in zip(slides, stated, strict=True)
+        )
+        if overhangs and any(slide.dilation > 1 for slide in slides):
+            raise ConversionError(
+                "ONNX's reference and onnxruntime disagree on whether count_include_pad counts "
+                "what ceil_mode adds to a dilated window"
+            )
         x = move.pad(x, [(0, 0), (0, 0), *((s.before, s.after) for s in stated)])
         slides = [
             s.padded() if s is slide else replace(s.padded(), after=slide.after - s.after)

@@ -13,7 +13,8 @@ from opulate.converter.onnx_import.convolution import convolve
 from opulate.converter.onnx_import.matrices import gemm
 from opulate.converter.onnx_import.pooling import global_pool, pool
 from opulate.converter.onnx_import.table import OnnxNode, one_of, reg_onnx_import
-from opulate.converter.onnx_import.values import TAPE, Value, const, record
+from opulate.converter.onnx_import.tape import TAPE
+from opulate.converter.onnx_import.values import Value, const, record
 from opulate.graph import QuantParam, Tensor
 from opulate.schema.dtypes import FLOAT32, INT8, INT32, UINT8, DType, type_id_of
 from opulate.schema.errors import ConversionError

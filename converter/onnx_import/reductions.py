@@ -8,8 +8,9 @@ from typing import TypeAlias
 import numpy as np
 
 from opulate.converter.onnx_import import calc, move
+from opulate.converter.onnx_import.errors import Undetermined
 from opulate.converter.onnx_import.table import OnnxNode, reg_onnx_import
-from opulate.converter.onnx_import.values import INT64, Undetermined, Value, const, record
+from opulate.converter.onnx_import.values import INT64, Value, const, record
 from opulate.schema.dtypes import BOOL, INT32
 from opulate.schema.errors import ConversionError
 

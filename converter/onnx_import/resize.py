@@ -260,7 +260,7 @@ def _along_axis(x: Value, axis: _Axis, method: _Method) -> Value:
         weights = calc.where((taps < 0) | (taps >= calc.real(axis.extent)), 0, weights)
     if method.antialias or method.excludes_outside:
         weights = weights / calc.reduce("Sum", weights, [1], keep=True)
-    terms = read(taps) * move.along(weights, axis.index, x.rank + 1)
+    terms = read(taps) * move.along(calc.cast(weights, x.dtype), axis.index, x.rank + 1)
     return calc.reduce("Sum", terms, [axis.index + 1])
 
 

@@ -6,11 +6,13 @@ import itertools
 from collections.abc import Sequence
 
 from opulate.converter.onnx_import import calc, move
+from opulate.converter.onnx_import.extents import (
+    replaced,
+)
 from opulate.converter.onnx_import.table import OnnxNode, one_of, reg_onnx_import
 from opulate.converter.onnx_import.values import (
     INT32_MAX,
     INT64,
-    Operand,
     Value,
     const,
     emit,
@@ -102,7 +104,7 @@ def split_into(x: Value, axis: int, sizes: Sequence[Value]) -> list[Value]:
     if known is None or known.min() <= 0 or len(sizes) == 1 or not is_plain:
         ends = itertools.pairwise(itertools.accumulate(sizes, initial=const(0)))
         return [move.cut(x, axis, start, stop) for start, stop in ends]
-    parts = [Value(x.dtype, move.replaced(x.shape, axis, size)) for size in known]
+    parts = [Value(x.dtype, replaced(x.shape, axis, size)) for size in known]
     record("Split", [x], parts, {"axis": axis, "output_num": len(parts), "size_splits": known})
     return parts
 
@@ -131,21 +133,29 @@ def pad(
         pairs = calc.reduce("Sum", spread, [1])
     flat = scalars(pairs)
     x = move.with_rank(x, len(flat) // 2)
-    grown = []
-    for axis, (before, after) in enumerate(zip(flat[: x.rank], flat[x.rank :], strict=True)):
-        if not (is_all(before >= 0, True) and is_all(after >= 0, True)):
-            stop = move.dim(x, axis) + calc.minimum(after, 0)
-            x = move.cut(x, axis, calc.maximum(0 - before, 0), stop)
-        grown.append((calc.maximum(before, 0), calc.maximum(after, 0)))
-    return _padded(x, grown, mode, fill if fill and fill.size != 0 else value)
+    widths_of = list(zip(flat[: x.rank], flat[x.rank :], strict=True))
+    grown = [(calc.maximum(before, 0), calc.maximum(after, 0)) for before, after in widths_of]
+
+    def cropped(y: Value) -> Value:
+        for axis, (before, after) in enumerate(widths_of):
+            y = trimmed(y, axis, before, after)
+        return y
+
+    if mode == "constant":  # a crop may reach into the other side's padding
+        return cropped(move.pad(x, grown, fill if fill and fill.size != 0 else value))
+    return _continued(cropped(x), grown, mode)
 
 
-def _padded(x: Value, widths: Sequence[tuple[Value, Value]], mode: str, fill: Operand) -> Value:
-    if mode == "constant":
-        return move.pad(x, widths, fill)
+def trimmed(x: Value, axis: int, before: Value, after: Value) -> Value:
+    """Without what the negative ones of two pads take away."""
+    stop = None if is_all(after >= 0, True) else move.dim(x, axis) + calc.minimum(after, 0)
+    return move.cut(x, axis, calc.maximum(0 - before, 0), stop)
+
+
+def _continued(x: Value, widths: Sequence[tuple[Value, Value]], mode: str) -> Value:
     # The primitive reflects only once, so it needs an extent greater than the widths.
     is_short = [
-        w.data is not None and not 0 <= extent <= max(w.data, 1) - (w.data == 0)
+        w.data is not None and not 0 < extent <= w.data
         for extent, pair in zip(x.dims, widths, strict=True)
         for w in pair
     ]

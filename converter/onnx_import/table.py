@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from opulate.converter.onnx_import.values import Operand, Value, as_value, record
-from opulate.graph import Node
+from opulate.graph import Tensor
+from opulate.graph.builder import make_node
+from opulate.graph.model import WRITTEN_VERSION
 from opulate.graph.survey import Survey
 from opulate.graph.trace import Tracer
 from opulate.registry.table import Table
@@ -33,8 +35,6 @@ class OnnxNode:
     """The version at which the model imports the operator's domain."""
     outputs: Sequence[str]
     """Their names. One that the model does not want has an empty name."""
-    declared: Callable[[], Sequence[Value | None]]
-    """Stand-ins for the outputs, where the model states or implies their types."""
 
     def wants(self, position: int) -> bool:
         return position < len(self.outputs) and bool(self.outputs[position])
@@ -53,9 +53,6 @@ class OnnxNode:
 
 def _inferred(op: str, inputs: list[Value], count: int, attrs: dict[str, Any]) -> list[Value]:
     """Outputs by the operator's shape rule, tried at two sizes to tell which extents vary."""
-    from opulate.graph.builder import make_node
-    from opulate.graph.model import WRITTEN_VERSION
-    from opulate.graph.tensor import Tensor
 
     def outputs_at(extent: int) -> list[Any]:
         tensors = [
@@ -64,7 +61,7 @@ def _inferred(op: str, inputs: list[Value], count: int, attrs: dict[str, Any]) -
             else Tensor("", tuple(extent if e < 0 else e for e in value.dims), value.tensor.dtype)
             for value in inputs
         ]
-        node: Node = make_node(op, tensors, [Tensor() for _ in range(count)], attrs, op)
+        node = make_node(op, tensors, [Tensor() for _ in range(count)], attrs, op)
         survey = Survey(Tracer(WRITTEN_VERSION))
         survey.visit(node, [tensor for tensor in tensors if not tensor.is_constant])
         if node in survey.faults and all(value.size is not None for value in inputs):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from opulate.converter.control_flow import Step
+from opulate.converter.onnx_import.errors import Malformed, Undetermined
+from opulate.converter.onnx_import.extents import (
+    as_extent,
+    broadcast,
+    size_of,
+)
+from opulate.converter.onnx_import.tape import TAPE
 from opulate.graph import QuantParam, Tensor
 from opulate.graph.builder import make_node
 from opulate.schema.dtypes import BOOL, FLOAT32, INT32, Array, DType, Shape
@@ -29,31 +30,13 @@ _MOST_FOLDED = 1 << 18
 _MOST_OUTLINED = 32
 
 
-class Undetermined(ConversionError):
-    """A rank, an extent or a value is needed now, but known only at run time."""
-
-
-class Dynamic(int):
-    """An extent that only a run will tell. It reads as -1, but equals nothing except itself."""
-
-    def __new__(cls) -> Dynamic:
-        return super().__new__(cls, -1)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __ne__(self, other: object) -> bool:
-        return self is not other
-
-    def __hash__(self) -> int:
-        return id(self)
-
-
 def stored_as(dtype: DType) -> DType:
     """The type that stands for `dtype` in the converted model."""
     if dtype.kind not in "biuf" or not issubclass(dtype.type, np.number | np.bool_):
         name = "string" if dtype.kind in "OSU" else dtype.name
         raise ConversionError(f"a .ms model cannot compute with the type {name}")
+    if dtype == FLOAT64 and TAPE.get().keeps_float64:
+        return dtype
     return FLOAT32 if dtype.kind == "f" else INT32 if dtype == INT64 else dtype
 
 
@@ -76,7 +59,7 @@ class Value:
     ) -> None:
         self.dtype: DType = np.dtype(dtype)
         """As in the source, so perhaps int64; but float32 stands for float16."""
-        self.shape: Shape | None = None if shape is None else tuple(map(_extent, shape))
+        self.shape: Shape | None = None if shape is None else tuple(map(as_extent, shape))
         """Negative where dynamic, and None if even the rank is."""
         self.data = data
         """The elements of a constant."""
@@ -164,6 +147,9 @@ class Value:
     def __rtruediv__(self, other: Operand) -> Value:
         return as_value(other, self.dtype) / self
 
+    def __floordiv__(self, other: Operand) -> Value:
+        return binary("FloorDiv", np.floor_divide, self, other)
+
     def __mod__(self, other: Operand) -> Value:
         return binary("FloorMod", np.mod, self, other)
 
@@ -214,63 +200,13 @@ def alike(a: Operand, b: Operand) -> tuple[Value, Value]:
     first = as_value(a, dtype)
     second = as_value(b, first.dtype)
     if stored_as(first.dtype) != stored_as(second.dtype):
-        raise ConversionError(f"expected one type, found {first.dtype} and {second.dtype}")
+        raise Malformed(f"expected one type, found {first.dtype} and {second.dtype}")
     return first, second
 
 
 def is_all(value: Value, number: float) -> bool:
     """Whether `value` is certain to hold nothing but `number`."""
     return value.data is not None and bool((value.data == number).all())
-
-
-def size_of(shape: Sequence[int] | None) -> int | None:
-    if shape is not None and 0 in shape:
-        return 0
-    return None if shape is None or min(shape, default=0) < 0 else math.prod(shape)
-
-
-def broadcast(*shapes: Shape | None) -> Shape | None:
-    known = [shape[::-1] for shape in shapes if shape is not None]
-    result = []
-    for column in itertools.zip_longest(*known, fillvalue=1):
-        static = {extent for extent in column if extent >= 0} - {1}
-        if len(static) > 1:
-            listed = " and ".join(str(list(shape[::-1])) for shape in known)
-            raise ConversionError(f"the shapes {listed} do not broadcast")
-        candidates = static or set(column) - {1} or {1}
-        result.append(candidates.pop() if len(candidates) == 1 else -1)
-    return tuple(result[::-1]) if len(known) == len(shapes) else None
-
-
-@dataclass
-class Tape:
-    """Where nodes go, and what they are called."""
-
-    steps: list[Step] = field(default_factory=list)
-    label: str = ""
-    """The name of the ONNX node that is being lowered."""
-    uses: dict[str, int] = field(default_factory=dict)
-    inputs: list[Value] = field(default_factory=list)
-    """The model's."""
-
-    def fresh_name(self, label: str = "") -> str:
-        label = label or self.label
-        count = self.uses[label] = self.uses.get(label, -1) + 1
-        return f"{label}#{count}" if count else label
-
-    @contextmanager
-    def recording(self) -> Iterator[list[Step]]:
-        """Gather the block's nodes in a list of their own."""
-        outer, self.steps = self.steps, []
-        token = TAPE.set(self)
-        try:
-            yield self.steps
-        finally:
-            self.steps = outer
-            TAPE.reset(token)
-
-
-TAPE: ContextVar[Tape] = ContextVar("tape")
 
 
 def emit(
@@ -337,10 +273,6 @@ def _arithmetic(op: str, fold: Callable[..., Any], neutral: int, a: Value, b: Op
 
 def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
-
-
-def _extent(extent: int) -> int:
-    return extent if isinstance(extent, Dynamic) else Dynamic() if extent < 0 else int(extent)
 
 
 def _outline(fold: Callable[..., Any], inputs: Sequence[Value], dtype: DType) -> Array | None:

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
 
 from opulate.converter.onnx_import import protos
-from opulate.converter.onnx_import.table import IMPORTERS, OnnxNode, domain_key
-from opulate.converter.onnx_import.values import TAPE, Undetermined, Value, record
+from opulate.converter.onnx_import.errors import Malformed, TooLarge, Undetermined
+from opulate.converter.onnx_import.scope import (
+    Scope,
+    in_order,
+    look_up,
+    opsets_of,
+    resolve,
+    schema_of,
+    standard_body,
+)
+from opulate.converter.onnx_import.table import IMPORTERS, Importer, OnnxNode, domain_key
+from opulate.converter.onnx_import.tape import TAPE
+from opulate.converter.onnx_import.values import Value, record
 from opulate.graph import Node
 from opulate.registry.table import BUILT_IN
 from opulate.schema.dtypes import FLOAT32
-from opulate.schema.errors import ConversionError, LimitError, OpulateError, printable
+from opulate.schema.errors import ConversionError, OpulateError, printable
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
@@ -24,32 +35,6 @@ NEWEST_OPSET = 29
 
 _MOST_NODES = 1_000_000  # functions that call each other can multiply without bound
 _MOST_DEPTH = 48
-
-
-class TooLarge(LimitError):
-    """Ends the whole conversion, not just one node's."""
-
-
-class NoImporter(ConversionError):
-    """A refusal that holds whatever the node's inputs are."""
-
-
-@dataclass(frozen=True)
-class Scope:
-    """What the names in a graph or in a function's body mean."""
-
-    opsets: Mapping[str, int]
-    values: ChainMap[str, Any] = field(default_factory=ChainMap)
-    types: ChainMap[str, onnx.TypeProto] = field(default_factory=ChainMap)
-    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
-    path: str = ""
-    depth: int = 0
-    is_standard: bool = False
-    """Whether this is ONNX's own definition of an operator, whose nodes the user never wrote."""
-
-
-def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_key(entry.domain): entry.version for entry in imports}
 
 
 class Walker:
@@ -82,7 +67,7 @@ class Walker:
             raise ConversionError(f"its graph takes {len(names)} inputs, but gets {len(inputs)}")
         scope.values.update(zip(names, inputs, strict=True))
         self._run(graph.node, scope)
-        return [_look_up(entry.name, scope) for entry in graph.output]
+        return [look_up(entry.name, scope) for entry in graph.output]
 
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
         self.visited += len(nodes)
@@ -93,7 +78,7 @@ class Walker:
             )
         tape = TAPE.get()
         outer_label = tape.label
-        for position, node in _in_order(nodes):
+        for position, node in in_order(nodes):
             name = scope.path + (node.name or f"{node.op_type}_{position}")
             tape.label = outer_label if scope.is_standard else name
             self._visit(node, name, scope)
@@ -104,7 +89,7 @@ class Walker:
         first_step, failure_count = len(steps), len(self.failures)
         inputs: list[Any] = []
         try:
-            inputs = [_look_up(key, scope) if key else None for key in node.input]
+            inputs = [look_up(key, scope) if key else None for key in node.input]
             while inputs and inputs[-1] is None:
                 inputs.pop()
             results = self._lower(node, name, inputs, scope)
@@ -117,7 +102,7 @@ class Walker:
                 error.locate(f"{node.op_type}, in the function that defines it")
                 raise
             is_doubtful = any(v in self.stand_ins for v in inputs if isinstance(v, Value))
-            if not (is_doubtful and _may_follow(error)):
+            if not (is_doubtful and isinstance(error, Undetermined | Malformed)):
                 self.failures.setdefault(f"node {name!r} ({printable(node.op_type)})", str(error))
             declared = self._declared(node, inputs, scope)
             results = [value or Value(FLOAT32, None) for value in declared]
@@ -139,7 +124,7 @@ class Walker:
 
     def _lower(self, node: onnx.NodeProto, name: str, inputs: list[Any], scope: Scope) -> list[Any]:
         domain = domain_key(node.domain)
-        schema = _schema_of(node, scope)
+        schema = schema_of(node, scope)
         entry = IMPORTERS.get((domain, node.op_type))
         function = self.functions.get((domain, node.op_type, node.overload))
         is_too_new = domain == "" and schema is not None and schema.since_version > NEWEST_OPSET
@@ -147,24 +132,25 @@ class Walker:
             return self._import(entry.value, entry.owner, node, name, inputs, scope)
         if function:
             return self._call(function, node, inputs, replace(scope, path=f"{name}/"))
-        if schema and (body := _standard_body(schema, _resolved(node, scope), inputs, scope)):
+        if schema and (body := standard_body(schema, resolve(node, scope), inputs, scope)):
             return self._call(body, node, inputs, replace(scope, is_standard=True), schema)
         if self.allow_custom and not scope.is_standard:
             return self._custom(node, inputs, scope)
         version = f"version {schema.since_version} of " if schema and is_too_new else ""
         operator = printable(f"{domain}.{node.op_type}".lstrip("."))
-        raise NoImporter(f"there is no importer for {version}{operator}")
+        raise ConversionError(f"there is no importer for {version}{operator}")
 
     def _import(
-        self, importer: Any, owner: str, node: onnx.NodeProto, name: str, inputs: Any, scope: Scope
+        self,
+        importer: Importer,
+        owner: str,
+        node: onnx.NodeProto,
+        name: str,
+        inputs: Any,
+        scope: Scope,
     ) -> list[Any]:
-        context = OnnxNode(
-            node.op_type,
-            name,
-            scope.opsets.get(domain_key(node.domain), 1),
-            list(node.output),
-            lambda: self._declared(node, inputs, scope),
-        )
+        opset = scope.opsets.get(domain_key(node.domain), 1)
+        context = OnnxNode(node.op_type, name, opset, list(node.output))
         steps = TAPE.get().steps
         first_step = len(steps)
         try:
@@ -180,16 +166,20 @@ class Walker:
                 raise ConversionError(f"expected values from plugin {owner!r}, found {result!r}")
             custom = [s.op for s in steps[first_step:] if isinstance(s, Node) and "Custom:" in s.op]
             if custom and not self.allow_custom:
-                raise NoImporter(f"plugin {owner!r} writes it as {custom[0]}, {_ASK}")
-            results = [_refined(*pair) for pair in zip(results, context.declared(), strict=False)]
+                raise ConversionError(
+                    f"plugin {owner!r} writes it as {custom[0]}, "
+                    "which needs allow_custom=True (--allow-custom)"
+                )
+            results = list(map(_refined, results, self._declared(node, inputs, scope)))
         return results
 
     def _attributes(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:
+        label = TAPE.get().label
         return {
-            a.name: functools.partial(self.graph, a.g, _inside(scope, node, a))
+            a.name: functools.partial(self.graph, a.g, replace(scope, path=f"{label}/{a.name}/"))
             if a.type == onnx.AttributeProto.GRAPH
             else self.reader.attribute(a)
-            for a in _resolved(node, scope).attribute
+            for a in resolve(node, scope).attribute
         }
 
     def _call(
@@ -204,7 +194,7 @@ class Walker:
         if schema:
             defaults = {key: a.default_value for key, a in schema.attributes.items()}
             attributes |= {key: default for key, default in defaults.items() if default.type}
-        attributes |= {a.name: a for a in _resolved(node, outer).attribute}
+        attributes |= {a.name: a for a in resolve(node, outer).attribute}
         if len(inputs) > len(function.input):
             raise ConversionError(f"expected {len(function.input)} inputs, found {len(inputs)}")
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
@@ -218,7 +208,7 @@ class Walker:
         )
         self._run(function.node, scope)
         wanted = zip(function.output, node.output, strict=False)
-        return [_look_up(inner, scope) if outer_name else None for inner, outer_name in wanted]
+        return [look_up(inner, scope) if outer_name else None for inner, outer_name in wanted]
 
     def _custom(self, node: onnx.NodeProto, inputs: list[Any], scope: Scope) -> list[Value]:
         if not all(isinstance(value, Value) for value in inputs):
@@ -227,7 +217,7 @@ class Walker:
             key: value.constant(key).tobytes() if isinstance(value, Value) else value
             for key, value in self._attributes(node, scope).items()
         }
-        for attribute in _resolved(node, scope).attribute:
+        for attribute in resolve(node, scope).attribute:
             if attribute.type == onnx.AttributeProto.INT:  # even one that names a type
                 attrs[attribute.name] = attribute.i
         unknown = inputs[0].dtype if inputs else FLOAT32
@@ -236,7 +226,7 @@ class Walker:
         return results
 
     def _declared(self, node: onnx.NodeProto, inputs: Any, scope: Scope) -> list[Value | None]:
-        schema = _schema_of(node, scope)
+        schema = schema_of(node, scope)
         inferred = protos.infer_outputs(schema, node, inputs) if schema else {}
 
         def stand_in(name: str) -> Value | None:
@@ -252,120 +242,8 @@ class Walker:
         return [stand_in(name) for name in node.output]
 
 
-_ASK = "which needs allow_custom=True (--allow-custom)"
-
-
-class Malformed(ConversionError):
-    """An importer met operands that its operator's definition rules out."""
-
-
-def _may_follow(error: OpulateError) -> bool:
-    """Whether a wrong guess about an input could be all that caused `error`."""
-    return isinstance(error, Undetermined | Malformed) or "expected one type" in str(error)
-
-
 def _refined(value: Value, declared: Value | None) -> Value:
     if value.shape is not None or declared is None:
         return value
     value.tensor.dtype, value.tensor.shape = declared.tensor.dtype, declared.tensor.shape
     return Value(declared.dtype, declared.shape, tensor=value.tensor)
-
-
-def _inside(scope: Scope, node: onnx.NodeProto, attribute: onnx.AttributeProto) -> Scope:
-    return scope if scope.is_standard else replace(scope, path=_graph_path(scope, attribute))
-
-
-def _graph_path(scope: Scope, attribute: onnx.AttributeProto) -> str:
-    return f"{TAPE.get().label}/{attribute.name}/"
-
-
-def _look_up(name: str, scope: Scope) -> Any:
-    if name not in scope.values:
-        raise ConversionError(f"nothing computes {name!r}")
-    return scope.values[name]
-
-
-def _schema_of(node: onnx.NodeProto, scope: Scope) -> onnx.defs.OpSchema | None:
-    domain = domain_key(node.domain)
-    try:
-        return onnx.defs.get_schema(node.op_type, scope.opsets[domain], domain)
-    except (KeyError, TypeError, onnx.defs.SchemaError):
-        return None
-
-
-def _resolved(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
-    """`node` with the enclosing function's attributes in place of references to them."""
-    if not any(attribute.ref_attr_name for attribute in node.attribute):
-        return node
-    resolved = onnx.NodeProto()
-    resolved.CopyFrom(node)
-    del resolved.attribute[:]
-    for attribute in node.attribute:
-        source = (
-            scope.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-        )
-        if source is not None:
-            resolved.attribute.append(source)
-            resolved.attribute[-1].name = attribute.name
-    return resolved
-
-
-def _standard_body(
-    schema: Any, node: onnx.NodeProto, inputs: list[Any], scope: Scope
-) -> onnx.FunctionProto | None:
-    """ONNX's own definition of an operator in terms of others, if it has one."""
-    is_contextual = schema.has_context_dependent_function
-    versions = (
-        schema.context_dependent_function_opset_versions
-        if is_contextual
-        else schema.function_opset_versions
-    )
-    if not versions:
-        return None
-    opset = scope.opsets[domain_key(node.domain)]
-    version = max((v for v in versions if v <= opset), default=min(versions))
-    if unknown := {attribute.name for attribute in node.attribute} - schema.attributes.keys():
-        raise ConversionError(f"the attribute {min(unknown)!r} is not supported")
-    try:
-        if is_contextual:
-            padded = inputs + [None] * (len(node.input) - len(inputs))
-            types = [protos.type_of_value(value).SerializeToString() for value in padded]
-            body = schema.get_context_dependent_function_with_opset_version(
-                version, node.SerializeToString(), types
-            )
-        else:
-            body = schema.get_function_with_opset_version(version)
-    except Exception as error:  # any of several C++ exceptions
-        raise Malformed(f"ONNX cannot expand it: {error}") from error
-    if not body:
-        raise Undetermined("ONNX cannot expand it for these attributes and input types")
-    return onnx.FunctionProto.FromString(body)
-
-
-def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[tuple[int, onnx.NodeProto]]:
-    """Each node after those it reads from. Files should be sorted already, but not all are."""
-    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    order: dict[int, None] = {}
-    entered: set[int] = set()
-    stack = list(range(len(nodes)))[::-1]
-    while stack:
-        index = stack[-1]
-        if index in entered:
-            order[stack.pop()] = None
-        else:
-            entered.add(index)
-            needs = [makers[name] for name in _names_read(nodes[index]) if name in makers]
-            stack += [need for need in needs if need not in entered]
-    return [(index, nodes[index]) for index in order]
-
-
-def _names_read(node: onnx.NodeProto) -> list[str]:
-    names = list(node.input)
-    for attribute in node.attribute:
-        if attribute.type == onnx.AttributeProto.GRAPH:
-            graph = attribute.g
-            own = {name for inner in graph.node for name in inner.output}
-            own.update(entry.name for entry in (*graph.input, *graph.initializer))
-            inside = [name for inner in graph.node for name in _names_read(inner)]
-            names += [n for n in (*inside, *(o.name for o in graph.output)) if n not in own]
-    return names
