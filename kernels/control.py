@@ -18,7 +18,7 @@ from opulate.registry import (
     reg_shape,
 )
 from opulate.schema.dtypes import OBJECT, Array
-from opulate.schema.errors import KernelError, ModelError
+from opulate.schema.errors import KernelError, ModelError, UnsupportedError
 
 _CLOSURE = TensorSpec((), OBJECT)
 _MOST_SUMMARIZED = 100
@@ -65,6 +65,12 @@ def partial_shape(params: PartialParameter, *arguments: TensorSpec) -> TensorSpe
 @reg_kernel(PartialParameter)
 @reg_kernel(PartialParameter, quantized=True)
 def partial(params: PartialParameter, *arguments: Any) -> Closure:
+    # Else a loop could wrap each turn's closure in the next, and hold on to all their arguments.
+    for argument in arguments:
+        if isinstance(argument, Closure) and any(
+            isinstance(a, Closure) for a in argument.arguments
+        ):
+            raise UnsupportedError("closures may be arguments, but not those that hold closures")
     return Closure(params.sub_graph_index, arguments)
 
 

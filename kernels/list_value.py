@@ -34,7 +34,7 @@ class TensorList:
     element_dtype: DType | None = None
     can_grow: bool = True
     _items: _Trie = field(default_factory=dict, repr=False)
-    _bytes: int = field(default=0, repr=False)
+    nbytes: int = 0
 
     @classmethod
     def of(cls, value: object) -> TensorList:
@@ -62,7 +62,7 @@ class TensorList:
             raise ModelError(f"index {index} is out of range for a list of {self.length}")
         if self._items and item.dtype != self.element_dtype:
             raise ModelError(f"a list of {self.element_dtype} cannot take an item of {item.dtype}")
-        size = self._bytes + _cost(item) - _cost(self._find(index))
+        size = self.nbytes + _cost(item) - _cost(self._find(index))
         current_limits().check("max_memory_bytes", size, "the size in bytes of the tensor list")
         root = node = dict(self._items)
         *path, last = _path(index)
@@ -71,7 +71,7 @@ class TensorList:
             node = node[key]
         node[last] = item
         length = max(self.length, index + 1)
-        return replace(self, length=length, element_dtype=item.dtype, _items=root, _bytes=size)
+        return replace(self, length=length, element_dtype=item.dtype, _items=root, nbytes=size)
 
     @classmethod
     def of_rows(cls, x: Array) -> TensorList:
@@ -85,7 +85,7 @@ class TensorList:
             for key in path:
                 node = node.setdefault(key, {})
             node[last] = x[index, ...]
-        return cls(len(x), x.shape[1:], x.dtype, _items=root, _bytes=size)
+        return cls(len(x), x.shape[1:], x.dtype, _items=root, nbytes=size)
 
     def items(self) -> Iterator[tuple[int, Array]]:
         """The slots that are set, in no particular order."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opulate.graph import Model, Tensor
+from opulate.graph import Model, Node, Subgraph, Tensor
 from opulate.registry import Closure, Invoke
 from opulate.runtime.schedule import Scheduler
 from opulate.runtime.select import read_only
@@ -23,8 +23,13 @@ from opulate.schema.limits import current_limits
 @dataclass
 class _Frame:
     stages: Stages
+    bytes_below: int
+    """What the frames that wait for this one hold."""
     values: dict[Tensor, Any] = field(default_factory=dict)
     stage: Stage | None = None
+
+    def bytes_held(self) -> int:
+        return self.bytes_below + sum([getattr(v, "nbytes", 0) for v in self.values.values()])
 
     def receive(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
         """Take in the subgraph's inputs or an unplanned node's outputs, and move on a stage."""
@@ -32,6 +37,32 @@ class _Frame:
             self.values = {tensor: self.values[tensor] for tensor in self.stage.live}
         self.values.update(zip(tensors, values, strict=False))
         self.stage = self.stages.after(self.stage, tensors, values)
+
+
+class _Budget:
+    """Holds a run of many stages to the limits. A single stage is checked as it is planned."""
+
+    def __init__(self) -> None:
+        self.limits = current_limits()
+        self.calls = self.planned_bytes = 0
+        self.plans: dict[Node | Stages, int] = {}
+
+    def admit(self, frame: _Frame, stage: Stage) -> None:
+        """Count the buffers of each stage met so far, and the values that are still needed."""
+        if stage.program:
+            place, size = stage.last_node or frame.stages, stage.program.memory.size
+            self.planned_bytes += size - self.plans.get(place, 0)
+            self.plans[place] = size
+        if (in_use := self.planned_bytes + frame.bytes_held()) > self.limits.max_memory_bytes:
+            self.limits.check("max_memory_bytes", in_use, "the size in bytes of what the run holds")
+
+    def count_call(self, node: Node, depth: int) -> None:
+        self.calls += 1
+        limits = self.limits
+        if self.calls > limits.max_calls or depth > limits.max_call_depth:
+            with located(str(node)):
+                limits.check("max_calls", self.calls, "an endless loop? The number of calls")
+                limits.check("max_call_depth", depth, "the depth of subgraph calls")
 
 
 class Executor:
@@ -47,10 +78,11 @@ class Executor:
         fuse: bool,
     ) -> None:
         self.wanted, self.tracer = wanted, scheduler.tracer
+        is_wanted = set(wanted)
         self.graphs = [
             Stages(
                 graph,
-                [*wanted, *graph.outputs] if index else wanted,
+                [*_held_by(graph) & is_wanted, *graph.outputs] if index else wanted,
                 scheduler,
                 lock,
                 fuse=fuse,
@@ -65,22 +97,23 @@ class Executor:
 
     def run(self, inputs: Sequence[Any], watcher: Watcher | None = None) -> list[Any]:
         found: dict[Tensor, Any] = {}
-        frame, waiting, calls = self._enter(Closure(0, tuple(inputs))), [], 0
+        frame, waiting, budget = self._enter(Closure(0, tuple(inputs))), [], _Budget()
         entry_call: Sequence[Tensor] = ()
         while True:
-            invoke = self._advance(frame, watcher)
+            invoke = self._advance(frame, budget, watcher)
             for tensor in self.wanted:
                 if tensor in frame.values:
                     found[tensor] = frame.values[tensor]
             stage = frame.stage
             if invoke and stage and stage.last_node:
-                calls += 1
+                below = frame.bytes_below
                 if not invoke.is_tail_call or stage.end < len(frame.stages.graph.nodes):
                     waiting.append(frame)
+                    below = frame.bytes_held()
                 elif frame.stages.is_entry:
                     entry_call = stage.last_node.outputs
-                self._check_progress(stage, calls, len(waiting))
-                frame = self._enter(invoke.closure)
+                budget.count_call(stage.last_node, len(waiting))
+                frame = self._enter(invoke.closure, below)
                 continue
             returned = [] if frame.stages.is_entry else frame.stages.graph.outputs
             results = [self._value(tensor, frame.values) for tensor in returned]
@@ -96,20 +129,13 @@ class Executor:
                 )
             frame.receive(call.outputs, results)
 
-    def _check_progress(self, stage: Stage, calls: int, depth: int) -> None:
-        limits = current_limits()
-        if calls > limits.max_calls or depth > limits.max_call_depth:
-            with located(str(stage.last_node)):
-                limits.check("max_calls", calls, "an endless loop? The number of subgraph calls")
-                limits.check("max_call_depth", depth, "the depth of subgraph calls")
-
     def _value(self, tensor: Tensor, values: dict[Tensor, Any]) -> Any:
         return values[tensor] if tensor in values else self.tracer.constant_output(tensor).value
 
-    def _enter(self, closure: Closure) -> _Frame:
+    def _enter(self, closure: Closure, bytes_below: int = 0) -> _Frame:
         if not 0 <= closure.subgraph < len(self.graphs):
             raise ModelError(f"subgraph index {closure.subgraph} is out of range")
-        frame = _Frame(self.graphs[closure.subgraph])
+        frame = _Frame(self.graphs[closure.subgraph], bytes_below)
         graph = frame.stages.graph
         if len(closure.arguments) != len(graph.inputs):
             raise ModelError(
@@ -119,11 +145,13 @@ class Executor:
         frame.receive(graph.inputs, closure.arguments)
         return frame
 
-    def _advance(self, frame: _Frame, watcher: Watcher | None) -> Invoke | None:
+    def _advance(self, frame: _Frame, budget: _Budget, watcher: Watcher | None) -> Invoke | None:
         """Run the frame until it ends, or calls a subgraph."""
         while True:
             stage, values = frame.stage, frame.values
             assert stage
+            if stage.last_node or budget.plans or budget.calls:
+                budget.admit(frame, stage)
             values.update(stage.constants)
             if watcher:
                 watcher.begin(stage)
@@ -144,6 +172,10 @@ class Executor:
             if isinstance(result, Invoke):
                 return result
             frame.receive(node.outputs, [_protected(value) for value in result])
+
+
+def _held_by(graph: Subgraph) -> set[Tensor]:
+    return {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
 
 
 def _protected(value: Any) -> Any:

@@ -84,6 +84,32 @@ def test_recursion_is_bounded():
         run(model, 1)
 
 
+def test_the_memory_limit_covers_calls_that_wait():
+    x, inner = Tensor("x", (1000,)), Tensor()
+    main, again = Function("main", x), Function("again", inner)
+    returned = again.add("Call", again.bind(1, again.add("Neg", inner)), is_tail_call=False)
+    again.add("AddFusion", returned, inner)
+    model = model_of([main.add("Call", main.bind(1, x))], main, again)
+    with pytest.raises(LimitError, match="what the run holds"):
+        run(model, np.zeros(1000), max_memory_bytes=100_000)
+
+
+def test_the_memory_limit_covers_all_stages_together():
+    f = Function("main", x := Tensor("x", (1000,)))
+    for _ in range(20):
+        x = f.add("TensorListStack", f.add("TensorListFromTensor", f.add("Reshape", x, [1, -1])))
+        x = f.add("Neg", x)
+    assert run(model_of([x], f), np.ones(1000)).sum() == 1000
+    with pytest.raises(LimitError, match="what the run holds"):
+        run(model_of([x], f), np.ones(1000), max_memory_bytes=50_000)
+
+
+def test_a_loop_cannot_chain_closures():
+    model = counting_loop(lambda f: 0, lambda f, i, x: f.bind(3, x), lambda f, x: f.add("Neg", 1))
+    with pytest.raises(opulate.UnsupportedError, match="hold closures"):
+        run(model, 5)
+
+
 def test_only_a_closure_can_be_called():
     with pytest.raises(ModelError, match="expected the result of a PartialFusion"):
         check_operator("Call", [1.0])
@@ -131,7 +157,7 @@ def test_a_loop_fills_a_list(turns):
 
 
 def test_a_list_counts_against_the_memory_limit():
-    with pytest.raises(LimitError, match="tensor list"):
+    with pytest.raises(LimitError, match="max_memory_bytes"):
         run(collecting_loop(), 1000, max_memory_bytes=100_000)
 
 
