@@ -85,7 +85,8 @@ class _Instance:
     """One arena, and the program's steps bound to it."""
 
     def __init__(self, program: Program) -> None:
-        self.program = program
+        # No reference to the program: a cycle would keep the arena after its plan is dropped.
+        self.choices, self.threads = program.choices, program.threads.count
         self.arena = arena = Arena(program.memory)
         self.inputs = [arena.view(spec) for spec in program.inputs]
         self.outputs = [arena.view(spec) for spec in program.outputs]
@@ -106,7 +107,7 @@ class _Instance:
             if provider and provider.link:
                 yield (
                     run[0],
-                    provider.link([self.bound[c] for c in run], self.program.threads.count),
+                    provider.link([self.bound[c] for c in run], self.threads),
                 )
             else:
                 yield from ((choice, self.bound[choice]) for choice in run)
@@ -124,7 +125,7 @@ class _Instance:
     def _run_watched(self, watcher: StepWatcher) -> None:
         if not self.separate:
             self.separate = dict(pair for choice in self.bound for pair in self._link([choice]))
-        for choice in self.program.choices:
+        for choice in self.choices:
             call = self.separate.get(choice, lambda: None)
             outputs = [self.arena.view(spec) for spec in choice.outputs]
             watcher(choice, lambda: _call(choice, call), outputs)  # noqa: B023 (called at once)

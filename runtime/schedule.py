@@ -49,6 +49,7 @@ class Scheduler:
         try:
             return Program(self._choose(sites, readers), inputs, outputs, self.threads, samples)
         finally:
+            readers.clear()  # a cycle through the sites, which would delay freeing the plan
             # Constants that follow from one set of shapes must not outlive their plan.
             for key in [k for k, v in self.packed.items() if not self.tracer.is_lasting(v[0])]:
                 del self.packed[key]

@@ -25,6 +25,8 @@ class Kernel(Protocol):
 
     def emit(self, f: Function) -> None: ...
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True)
 class Code:

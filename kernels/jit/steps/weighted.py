@@ -130,5 +130,5 @@ def _in_fixed_point(
     if least < zero_point[0]:
         high = high.apply("less_one_if_negative", -np.sign(right))
     if (abs(zero_point) << right).max() < 2**29:
-        return (high + (half + (zero_point << right))).apply("shift_right", right)
-    return (high + half).apply("shift_right", right) + zero_point
+        return high.apply("add", half + (zero_point << right)).apply("shift_right", right)
+    return high.apply("add", half).apply("shift_right", right).apply("add", zero_point)
