@@ -46,15 +46,14 @@ class ResizeParameter(OpParameter):
 
     def coordinates(self, old: int, new: int) -> Array:
         """Where each output lies in the input. float32, like the device, which decides ties."""
-        steps = np.arange(new, dtype=FLOAT32)
+        steps: Array = np.arange(new, dtype=FLOAT32)
         if self.coordinate_transform_mode == "ALIGN_CORNERS":
-            if min(old, new) == 1:
+            old, new = old - 1, new - 1
+            if not (old and new):
                 return np.zeros_like(steps)
-            return steps / (np.float32(new - 1) / np.float32(old - 1))
-        scale = np.float32(new) / np.float32(old)
-        if self.coordinate_transform_mode == "HALF_PIXEL":
-            return np.maximum((steps + 0.5) / scale - 0.5, 0)
-        return steps / scale
+        half = 0.5 if self.coordinate_transform_mode == "HALF_PIXEL" else 0
+        at: Array = np.maximum((steps + half) / (np.float32(new) / np.float32(old)) - half, 0)
+        return at
 
     def taps(self, old: int, new: int) -> Taps:
         """How an axis of extent `old` becomes one of `new`."""
@@ -109,7 +108,7 @@ def _cubic_taps(at: Array, extent: int, a: float) -> Taps:
 
 
 def _resample(x: Array, axis: int, taps: Taps) -> Array:
-    y = x.take(taps.indices[0], axis)
+    y: Array = x.take(taps.indices[0], axis)
     if len(taps.indices) > 1:
         weights = taps.weights.reshape(*taps.weights.shape, *[1] * (x.ndim - 1 - axis))
         y *= weights[0]

@@ -109,7 +109,7 @@ def affine_shape(
 @reg_kernel(AffineParameter)
 def affine(params: AffineParameter, x: Array, weight: Array, bias: Array | None = None) -> Array:
     shape, first = params.spliced_shape(x.shape), min(params.context)
-    frames = np.arange(shape[1])[:, None] + [offset - first for offset in params.context]
+    frames = np.add.outer(np.arange(shape[1]), [offset - first for offset in params.context])
     spliced = x.take(frames, axis=1).reshape(shape)
     y = params.product.left(spliced) @ params.product.right(weight)
     y = finish(y, bias, "NO_ACTIVATION")

@@ -17,11 +17,11 @@ from opulate.kernels.deconv import Conv2dTransposeParameter, as_filters
 from opulate.kernels.fused import activation_bounds
 from opulate.kernels.integer import Factor, Rescale, packed_factor
 from opulate.kernels.sliding import Sliding
-from opulate.kernels.tiled.filters import DepthwisePass, Finish, MatrixPass, Pass
+from opulate.kernels.tiled.filters import DepthwisePass, Finish, MatrixPass
 from opulate.kernels.tiled.tiles import carve, in_order
 from opulate.registry import Border, Buffers, Decline, Site, Step, reg_prepare
 from opulate.registry.site import Call
-from opulate.schema.dtypes import Array
+from opulate.schema.dtypes import Array, Shape
 
 _ALL = slice(None)
 _MULTIPLIER_FOR_BLAS = 8
@@ -38,13 +38,13 @@ class Phase(NamedTuple):
 @reg_prepare(Conv2DParameter)
 def prepare_conv2d(params: Conv2DParameter, site: Site) -> Step:
     sliding = params.sliding(site.inputs[0].shape, site.inputs[1].shape)
-    return _step(params, site, [Phase(sliding)], np.asarray)
+    return _Convolution(params, site, [Phase(sliding)], np.asarray).step()
 
 
 @reg_prepare(Conv2dTransposeParameter)
 def prepare_conv2d_transpose(params: Conv2dTransposeParameter, site: Site) -> Step:
     forward = params.sliding(site.inputs[0].shape, site.inputs[1].shape)
-    return _step(params, site, phases_of(forward), partial(as_filters, params.group))
+    return _Convolution(params, site, phases_of(forward), partial(as_filters, params.group)).step()
 
 
 def phases_of(forward: Sliding) -> list[Phase]:
@@ -52,17 +52,35 @@ def phases_of(forward: Sliding) -> list[Phase]:
 
     Outputs that are a stride apart meet the same taps, so they are a small convolution's.
     """
-    phases = []
-    for rows, columns in itertools.product(_lines(forward, 0), _lines(forward, 1)):
-        counts, kernel, dilation, pads, taps, place = zip(rows, columns, strict=True)
-        border = Border(top=pads[0], left=pads[1])
-        sliding = Sliding(forward.output_size, counts, kernel, (1, 1), dilation, border)
-        phases.append(Phase(sliding, taps, place))
-    return phases
+    return [
+        Phase(
+            Sliding(
+                input_size=forward.output_size,
+                output_size=(rows.outputs, columns.outputs),
+                kernel=(rows.kernel, columns.kernel),
+                stride=(1, 1),
+                dilation=(rows.dilation, columns.dilation),
+                pads=Border(top=rows.pad, left=columns.pad),
+            ),
+            taps=(rows.taps, columns.taps),
+            place=(rows.place, columns.place),
+        )
+        for rows, columns in itertools.product(_lines(forward, 0), _lines(forward, 1))
+    ]
 
 
-def _lines(forward: Sliding, axis: int) -> Iterator[tuple[int, int, int, int, slice, slice]]:
-    """Along one axis, each phase's outputs, kernel, dilation, pad, taps and place."""
+class _Line(NamedTuple):
+    """A phase along one axis."""
+
+    outputs: int
+    kernel: int
+    dilation: int
+    pad: int
+    taps: slice
+    place: slice
+
+
+def _lines(forward: Sliding, axis: int) -> Iterator[_Line]:
     size, kernel = forward.input_size[axis], forward.kernel[axis]
     stride, dilation = forward.stride[axis], forward.dilation[axis]
     cut, common = (forward.pads.top, forward.pads.left)[axis], math.gcd(stride, dilation)
@@ -72,61 +90,76 @@ def _lines(forward: Sliding, axis: int) -> Iterator[tuple[int, int, int, int, sl
             raise Decline("no tap reaches some of the outputs")
         pad = (met[-1] * dilation - first - cut) // stride
         taps, place = slice(met[-1], None, -stride // common), slice(first, None, stride)
-        yield len(range(size)[place]), len(met), dilation // common, pad, taps, place
+        yield _Line(len(range(size)[place]), len(met), dilation // common, pad, taps, place)
 
 
-def _step(
-    params: FilterParameter, site: Site, phases: Sequence[Phase], arrange: Callable[[Array], Array]
-) -> Step:
-    (x, weight, *bias), y = site.inputs, site.outputs[0]
-    if any(spec.value is None for spec in (weight, *bias)) or not y.size:
-        raise Decline("there is nothing to pack")
-    if site.is_quantized and not x.quant:
-        raise Decline("only its weight is quantised")
-    key = "filters", site.op, params.group
-    factor = packed_factor(site, 1, key, FILTER_AXES, arrange) if x.quant else None
+class _Convolution:
+    """The step of a node whose weight is in a convolution's layout after `arrange`."""
 
-    def pack(rows: slice, columns: slice) -> Array:
-        filters = factor.steps if factor else arrange(weight.value).astype(x.dtype, copy=False)
-        return np.ascontiguousarray(filters[:, rows, columns])
+    def __init__(
+        self,
+        params: FilterParameter,
+        site: Site,
+        phases: Sequence[Phase],
+        arrange: Callable[[Array], Array],
+    ) -> None:
+        x, y = site.inputs[0], site.outputs[0]
+        if any(spec.value is None for spec in site.inputs[1:]) or not y.size:
+            raise Decline("there is nothing to pack")
+        if site.is_quantized and not x.quant:
+            raise Decline("only its weight is quantised")
+        self.site, self.x, self.phases, self.arrange = site, x, phases, arrange
+        self.key = "filters", site.op, params.group
+        self.factor = packed_factor(site, 1, self.key, FILTER_AXES, arrange) if x.quant else None
+        self.finish = _finish(params.activation_type, site, self.factor)
+        self.border = reduce(Border.union, (phase.sliding.border for phase in phases))
 
-    copies = y.shape[3] // params.group
-    is_depthwise = params.group == x.shape[3] and copies < _MULTIPLIER_FOR_BLAS
-    kind, copies = (DepthwisePass, copies) if is_depthwise else (MatrixPass, 1)
-    passes: list[Pass] = []
-    for sliding, taps, _ in phases:
-        variant = key, repr(taps), x.dtype, x.quant, weight.quant
-        filters = site.packed(weight.value, variant, partial(pack, *taps))
-        passes.append(kind(sliding, filters, x.shape[0], params.group))
+        multiplier = y.shape[3] // params.group
+        is_depthwise = params.group == x.shape[3] and multiplier < _MULTIPLIER_FOR_BLAS
+        kind, self.copies = (DepthwisePass, multiplier) if is_depthwise else (MatrixPass, 1)
+        self.passes = [kind(p.sliding, self._filters(p), x.shape[0], params.group) for p in phases]
+        self.dtype = self.passes[0].filters.dtype
 
-    border = reduce(Border.union, (phase.sliding.border for phase in phases))
-    zero, dtype = int(x.quant.zero_point[0]) if x.quant else 0, passes[0].filters.dtype
-    height, width = border.top + x.shape[1] + border.bottom, border.left + x.shape[2] + border.right
-    # Quantised pixels are widened first, and each channel is repeated for each of its filters.
-    staged_shape = (
-        (x.shape[0], height, width, x.shape[3], copies) if x.quant or copies > 1 else (0,)
-    )
-    finish = _finish(params.activation_type, site, factor)
+    def _filters(self, phase: Phase) -> Array:
+        x, weight, (rows, columns) = self.x, self.site.inputs[1], phase.taps
 
-    def calls(buffers: Buffers) -> Iterator[Call]:
-        source = buffers.inputs[0]
+        def pack() -> Array:
+            if self.factor:
+                return np.ascontiguousarray(self.factor.steps[:, rows, columns])
+            return np.ascontiguousarray(self.arrange(weight.value)[:, rows, columns], x.dtype)
+
+        key = self.key, repr(phase.taps), x.dtype, x.quant, weight.quant
+        return self.site.packed(weight.value, key, pack)
+
+    @property
+    def _staged_shape(self) -> Shape:
+        """Of a copy that widens quantised pixels, and repeats a channel for each of its filters."""
+        if not self.x.quant and self.copies == 1:
+            return (0,)
+        (batch, height, width, channels), (top, right, bottom, left) = self.x.shape, self.border
+        return batch, top + height + bottom, left + width + right, channels, self.copies
+
+    def step(self) -> Step:
+        staged_bytes = math.prod(self._staged_shape) * self.dtype.itemsize
+        return Step(
+            lambda buffers: in_order(self._calls(buffers)),
+            inputs=[self.x],
+            borders={0: self.border},
+            scratch_bytes=staged_bytes + max(sweep.scratch_bytes for sweep in self.passes),
+        )
+
+    def _calls(self, buffers: Buffers) -> Iterator[Call]:
+        source, out, border = buffers.inputs[0], buffers.outputs[0], self.border
+        zero = int(self.x.quant.zero_point[0]) if self.x.quant else 0
         if any(border):
             yield partial(fill_inner_border, source, border, zero, axes=IMAGE_AXES)
-        staged, scratch = carve(buffers.scratch, staged_shape, dtype)
+        staged, scratch = carve(buffers.scratch, self._staged_shape, self.dtype)
         if staged.size:
-            yield partial(np.subtract, source[..., None], dtype.type(zero), staged)
+            yield partial(np.subtract, source[..., None], self.dtype.type(zero), staged)
             source = staged.reshape(*source.shape[:3], -1)
-        for sweep, (sliding, _, (rows, columns)) in zip(passes, phases, strict=True):
+        for sweep, (sliding, _, (rows, columns)) in zip(self.passes, self.phases, strict=True):
             reached = source[:, border.top - sliding.pads.top :, border.left - sliding.pads.left :]
-            yield from sweep.calls(reached, buffers.outputs[0][:, rows, columns], scratch, finish)
-
-    scratch_bytes = math.prod(staged_shape) * dtype.itemsize + max(p.scratch_bytes for p in passes)
-    return Step(
-        lambda buffers: in_order(calls(buffers)),
-        inputs=[x],
-        borders={0: border},
-        scratch_bytes=scratch_bytes,
-    )
+            yield from sweep.calls(reached, out[:, rows, columns], scratch, self.finish)
 
 
 def _finish(activation: FusedActivation, site: Site, filters: Factor | None) -> Finish:
@@ -142,7 +175,7 @@ def _finish(activation: FusedActivation, site: Site, filters: Factor | None) -> 
     @cache
     def bias_row(columns: int) -> Array:
         """numpy adds a whole row twice as fast as it adds pixel by pixel."""
-        return np.tile(bias.ravel().astype(x.dtype), (columns, 1))
+        return np.tile(np.asarray(bias, x.dtype).ravel(), (columns, 1))
 
     def finish(sums: Array, place: Array) -> Iterator[Call]:
         if bias is not None:

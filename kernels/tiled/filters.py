@@ -72,7 +72,7 @@ class MatrixPass(Pass):
     """Gathers each pixel's patch into a row, and multiplies the rows by the filters."""
 
     def _elements_per_pixel(self) -> int:
-        return len(self.filters) + self.group * self.filters[0].size
+        return len(self.filters) + self.group * math.prod(self.filters.shape[1:])
 
     def _least_pixels(self) -> int:
         return _ROWS_THAT_REPAY_BLAS
