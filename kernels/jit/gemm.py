@@ -20,12 +20,11 @@ from opulate.kernels.jit.ir import I8, Function, Operand, Value, Variable
 from opulate.kernels.jit.products import Product
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import NEXT_WEIGHTS, Task, window_of
+from opulate.kernels.jit.tiles import MAX_ROWS, panel_vectors, tile_rows
 from opulate.schema.dtypes import Array
 
 _WORD = 4
 """Bytes of each operand that one product consumes: a float, or two or four integers."""
-_MAX_ROWS = 8
-"""Each row takes an address register."""
 _BLOCK_BYTES = 96 << 10
 """Of weights. Two blocks, one in use and one on its way, must fit the second-level cache."""
 
@@ -152,35 +151,6 @@ class GemmKernel:
             store(self.tail)
 
 
-def _most_rows(vectors: int, product: Product) -> int:
-    spare = current_target().registers - vectors - product.working_registers
-    return min(_MAX_ROWS, spare // vectors)
-
-
-def _tile_cost(rows: int, vectors: int) -> float:
-    """Time per product, where 1 is the peak: too few sums wait on each other, and loads add up."""
-    sums = rows * vectors
-    return max(1, 10 / sums) + 0.1 * (rows + vectors) / sums
-
-
-def _padding(count: int, step: int) -> float:
-    return math.ceil(count / step) * step / count
-
-
-def panel_vectors(columns: int, product: Product) -> int:
-    """It follows from the columns alone, so that packed weights serve every input shape."""
-    lanes = current_target().lanes
-    return min(
-        range(1, 5),
-        key=lambda v: (_padding(columns, v * lanes) * _tile_cost(_most_rows(v, product), v), -v),
-    )
-
-
-def _tile_rows(height: int, vectors: int, product: Product) -> int:
-    candidates = range(1, _most_rows(vectors, product) + 1)
-    return min(candidates, key=lambda rows: _padding(height, rows) * _tile_cost(rows, vectors))
-
-
 @dataclass(frozen=True)
 class Right:
     """The right operand, as panels of `vectors` vectors by the whole depth."""
@@ -198,7 +168,7 @@ class Right:
 
 
 def padded_columns(columns: int, product: Product) -> int:
-    width = panel_vectors(columns, product) * current_target().lanes
+    width = panel_vectors(columns, product, current_target()) * current_target().lanes
     return math.ceil(columns / width) * width
 
 
@@ -213,7 +183,7 @@ def pack(
     `initial` is (batches, columns). `transform` makes the batches, a few columns at a time.
     """
     (batches, columns), depth = initial.shape, weights.shape[1]
-    vectors = panel_vectors(columns, product)
+    vectors = panel_vectors(columns, product, current_target())
     width, group = vectors * current_target().lanes, _WORD // product.operand_bytes
     panels, words = math.ceil(columns / width), math.ceil(depth / group)
     packed = aligned_zeros((batches, panels, words, width, group), product.weight_dtype)
@@ -232,7 +202,7 @@ def pack(
 
 def in_place(matrices: Array, columns: int, product: Product) -> Right:
     """A right operand read where it is: (batches..., depth, whole panels of adjacent columns)."""
-    vectors = panel_vectors(columns, product)
+    vectors = panel_vectors(columns, product, current_target())
     starts = offsets(matrices.shape[:-2], matrices.strides[:-2])
     initial = aligned_zeros((1, matrices.shape[-1]), np.float32)
     panel_bytes = vectors * current_target().lanes * _WORD
@@ -268,7 +238,7 @@ class Left:
 
 def scratch_bytes(depth: int, product: Product) -> int:
     """For each thread."""
-    return _MAX_ROWS * _scratch_row(depth, product) if product.is_integer else 0
+    return MAX_ROWS * _scratch_row(depth, product) if product.is_integer else 0
 
 
 def _scratch_row(depth: int, product: Product) -> int:
@@ -291,7 +261,7 @@ def gemm_task(
     product, lanes = right.product, current_target().lanes
     batches, depth = len(right.batches), len(left.taps) * left.run
     height, width = len(left.rows) // batches, right.vectors * lanes
-    rows = _tile_rows(height, right.vectors, product)
+    rows = tile_rows(height, right.vectors, product, current_target())
     words = math.ceil(depth * product.operand_bytes / _WORD)
     unroll = _unroll(words if product.is_integer else left.run, left, product)
     arguments = arguments | {

@@ -236,7 +236,11 @@ def _fused_batch_norm(
 
 
 @_lowers(quantize.QuantDTypeCastParameter)
-def _quant_cast(params: quantize.QuantDTypeCastParameter, f: Formula, x: TensorSpec) -> Expression:
+def _quant_cast(
+    params: quantize.QuantDTypeCastParameter, f: Formula, x: TensorSpec, *entries: TensorSpec
+) -> Expression:
+    if entries:
+        raise Decline("its scales are inputs")
     if x.is_quantized and params.dst_t in (32, 37) and (x.dtype == "int8") != (params.dst_t == 32):
         raise Decline("it only changes the sign bit")
     return f.real(x)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from opulate.kernels.jit.ir import FLOAT, I8, I16, I32, Value
-from opulate.kernels.jit.target import current_target
+from opulate.kernels.jit.target import Target, current_target
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,8 @@ class Product:
     def sum_type(self) -> str:
         return I32 if self.is_integer else FLOAT
 
-    @property
-    def working_registers(self) -> int:
+    def working_registers(self, target: Target) -> int:
         """One for the left operand, and one more if product and sum are two instructions."""
-        target = current_target()
         if self.weight_dtype == "int16":
             return 1 if target.dot == "vnni" else 2
         return 1 if self.is_integer or target.has_fma else 2
