@@ -25,6 +25,7 @@ from opulate.schema.limits import current_limits
 
 _MASKED_OUT = -10000.0
 _RELATIVE_COUNTS = (8, 12)
+_NO_BIASES = (None,) * 4
 
 
 @reg_populate("Attention")
@@ -69,7 +70,8 @@ def _sorted_out(params: AttentionParameter, operands: Sequence[Array]) -> _Opera
         positions, w_q, w_k, w_v, w_positions, u, v, w_out, *given = operands
         require(u.ndim == 2 and u.size, f"u must be [heads, head size], found {list(u.shape)}")
         relative = positions, w_positions, u, v
-        return _Operands(*u.shape, [w_q, w_k, w_v, w_out], given or [None] * 4, relative=relative)
+        weights, (heads, size) = [w_q, w_k, w_v, w_out], u.shape
+        return _Operands(heads, size, weights, given or _NO_BIASES, relative=relative)
     heads, size = params.head_num, params.head_size
     require(heads and size, f"head_num and head_size must be positive, found {heads} and {size}")
     rest = list(operands[2 + params.cross :])
@@ -87,7 +89,7 @@ def _sorted_out(params: AttentionParameter, operands: Sequence[Array]) -> _Opera
     if has_biases:
         biases = [*_parts("bias_qkv", rest[0], 3, heads * size), rest[1]]
         return _Operands(heads, size, weights, biases, mask=mask)
-    return _Operands(heads, size, weights, [None] * 4, rest[0], mask)
+    return _Operands(heads, size, weights, _NO_BIASES, rest[0], mask)
 
 
 @reg_shape(AttentionParameter)

@@ -54,7 +54,7 @@ def suppress(
     rest = rest[np.argsort(-scores[rest], kind="stable")]
     low, high = corners[rest, :2].T, corners[rest, 2:].T
     boxes = np.vstack([low, high, (high[0] - low[0]) * (high[1] - low[1])])
-    chosen = []
+    chosen: list[int] = []
     while len(rest) and len(chosen) < limit:
         chosen.append(rest[0])
         best, boxes, rest = boxes[:, :1], boxes[:, 1:], rest[1:]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -21,6 +21,8 @@ from opulate.registry import (
 )
 from opulate.schema.dtypes import Array, DType, Shape
 from opulate.schema.limits import current_limits
+
+T = TypeVar("T")
 
 Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 
@@ -47,7 +49,7 @@ class GRUParameter(OpParameter):
         return _flops(site, site.inputs[1:3])
 
 
-class _Gates(NamedTuple):
+class Gates(NamedTuple):
     """One direction's weights, transposed, with the gates that take a sigmoid first.
 
     Those are halved: sigmoid(x) = (tanh(x / 2) + 1) / 2, so one tanh serves all gates.
@@ -59,7 +61,7 @@ class _Gates(NamedTuple):
     projection: Array | None = None
 
     @classmethod
-    def packed(cls, w: Array, r: Array, bias: Array, sigmoids: int, dtype: DType) -> _Gates:
+    def packed(cls, w: Array, r: Array, bias: Array, sigmoids: int, dtype: DType) -> Gates:
         halves = np.where(np.arange(len(w)) < sigmoids, 0.5, 1).astype(dtype)
         return cls(*(np.multiply(a.T, halves, dtype=dtype, order="C") for a in (w, r, bias)))
 
@@ -154,9 +156,9 @@ def _unflattened(
     return w, r, biases[:, : 2 * params.has_bias].sum(axis=1), projection
 
 
-def _pack_lstm(
+def pack_lstm(
     params: LSTMParameter, shapes: Sequence[Shape], dtype: DType, weights: Sequence[Array]
-) -> list[_Gates]:
+) -> list[Gates]:
     """`shapes` are those of x, h0 and c0."""
     directions = 1 + params.bidirectional
     width, out, hidden = (shape[-1] for shape in shapes)
@@ -171,14 +173,14 @@ def _pack_lstm(
         array.reshape(directions, 4, hidden, *tail)[:, order].reshape(directions, 4 * hidden, *tail)
         for array, tail in ((w, [width]), (r, [out]), (bias, []))
     )
-    gates = [_Gates.packed(w[d], r[d], bias[d], 3 * hidden, dtype) for d in range(directions)]
+    gates = [Gates.packed(w[d], r[d], bias[d], 3 * hidden, dtype) for d in range(directions)]
     if projection.size:
         matrices = projection.reshape(directions, out, hidden).astype(dtype)
         return [g._replace(projection=p.T) for g, p in zip(gates, matrices, strict=True)]
     return gates
 
 
-def _lstm_operands(inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+def lstm_operands(inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     """x, h0 and c0; and the weights."""
     if len(inputs) == 4:
         return inputs[:3], inputs[3:]
@@ -187,33 +189,37 @@ def _lstm_operands(inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]
 
 @reg_kernel(LSTMParameter)
 def lstm(params: LSTMParameter, x: Array, *operands: Array) -> list[Array]:
-    values, weights = _lstm_operands([x, *operands])
-    gates = _pack_lstm(params, [value.shape for value in values], x.dtype, weights)
+    values, weights = lstm_operands([x, *operands])
+    gates = pack_lstm(params, [value.shape for value in values], x.dtype, weights)
     return _run_lstm(params, gates, x, *operands)
 
 
 @reg_prepare(LSTMParameter)
 def prepare_lstm(params: LSTMParameter, site: Site) -> Callable[..., list[Array]]:
-    specs, weights = _lstm_operands(site.inputs)
+    specs, weights = lstm_operands(site.inputs)
     shapes = [spec.shape for spec in specs]
-    gates = _packed_once(site, weights, lambda w: _pack_lstm(params, shapes, specs[0].dtype, w))
+    gates = packed_once(site, weights, lambda w: pack_lstm(params, shapes, specs[0].dtype, w))
     return lambda *inputs: _run_lstm(params, gates, *inputs)
 
 
-def _packed_once(
-    site: Site, weights: Sequence[TensorSpec], pack: Callable[[list[Array]], list[_Gates]]
-) -> list[_Gates]:
+def packed_once(
+    site: Site,
+    weights: Sequence[TensorSpec],
+    pack: Callable[[list[Array]], T],
+    layout: Hashable = (),
+) -> T:
+    """`pack` of the weights' values, shared by all plans that ask for the same `layout`."""
     if site.is_quantized or any(weight.value is None for weight in weights):
         raise Decline("its weights are not float constants")
     values = [weight.value for weight in weights]
     # The other weights are kept with the result, so that their ids stay theirs.
     sizes = tuple((spec.shape[-1], spec.dtype) for spec in site.inputs)
-    key = site.params, sizes, *map(id, values)
+    key = layout, site.params, sizes, *map(id, values)
     return site.packed(values[0], key, lambda: (pack(values), values))[0]
 
 
-def _run_lstm(params: LSTMParameter, gates: Sequence[_Gates], *inputs: Array) -> list[Array]:
-    (x, h0, c0), _ = _lstm_operands(inputs)
+def _run_lstm(params: LSTMParameter, gates: Sequence[Gates], *inputs: Array) -> list[Array]:
+    (x, h0, c0), _ = lstm_operands(inputs)
     steps, batch, _ = x.shape
     h, c = (s.reshape(len(gates), batch, s.shape[-1]).astype(x.dtype) for s in (h0, c0))
     y = np.empty((steps, *h.shape), x.dtype)
@@ -227,7 +233,7 @@ def _run_lstm(params: LSTMParameter, gates: Sequence[_Gates], *inputs: Array) ->
 
 
 def _lstm_steps(
-    params: LSTMParameter, weights: _Gates, drive: Array, h: Array, c: Array, y: Array
+    params: LSTMParameter, weights: Gates, drive: Array, h: Array, c: Array, y: Array
 ) -> None:
     """Fill `y`, and leave the last state in `h` and `c`."""
     if not drive.size:
@@ -276,12 +282,12 @@ def gru_shape(
     return [x.like((steps, directions, batch, hidden)), x.like((directions, batch, hidden))]
 
 
-def _pack_gru(params: GRUParameter, dtype: DType, weights: Sequence[Array]) -> list[_Gates]:
+def _pack_gru(params: GRUParameter, dtype: DType, weights: Sequence[Array]) -> list[Gates]:
     w, r, bias = weights
     directions, hidden = 1 + params.bidirectional, r.shape[-1]
     w, r = (a.reshape(directions, 3 * hidden, a.size // (directions * 3 * hidden)) for a in (w, r))
     bias = bias.reshape(directions, 2, 3 * hidden).sum(1)
-    return [_Gates.packed(w[d], r[d], bias[d], 2 * hidden, dtype) for d in range(directions)]
+    return [Gates.packed(w[d], r[d], bias[d], 2 * hidden, dtype) for d in range(directions)]
 
 
 @reg_kernel(GRUParameter)
@@ -300,12 +306,12 @@ def gru(
 @reg_prepare(GRUParameter)
 def prepare_gru(params: GRUParameter, site: Site) -> Callable[..., list[Array]]:
     dtype = site.inputs[0].dtype
-    gates = _packed_once(site, site.inputs[1:4], lambda w: _pack_gru(params, dtype, w))
+    gates = packed_once(site, site.inputs[1:4], lambda w: _pack_gru(params, dtype, w))
     return lambda x, w, r, bias, *state: _run_gru(gates, x, *state)
 
 
 def _run_gru(
-    gates: Sequence[_Gates], x: Array, h0: Array, lengths: Array | None = None
+    gates: Sequence[Gates], x: Array, h0: Array, lengths: Array | None = None
 ) -> list[Array]:
     steps, batch, _ = x.shape
     hidden = len(gates[0].of_state)

@@ -111,10 +111,10 @@ def get_item_shape(
 def get_item(
     params: ListGetItemParameter, items: Any, index: Array, element_shape: Array | None = None
 ) -> Array:
-    items = TensorList.of(items)
-    item = items.get(_index(index))
+    found = TensorList.of(items)
+    item = found.get(_index(index))
     if item is None:
-        return items.blank(_shape(element_shape), element_type(params.element_dtype))
+        return found.blank(_shape(element_shape), element_type(params.element_dtype))
     return item
 
 

@@ -16,9 +16,7 @@ from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import compiled, require_addressable
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
-from opulate.kernels.recurrent import LSTMParameter
-from opulate.kernels.recurrent import _lstm_operands as lstm_operands
-from opulate.kernels.recurrent import _pack_lstm as pack_lstm
+from opulate.kernels.recurrent import LSTMParameter, lstm_operands, pack_lstm
 from opulate.registry import Decline, Site, Step
 from opulate.schema.dtypes import FLOAT32, Array
 
