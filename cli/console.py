@@ -63,20 +63,17 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     lines += [[plain(cell) for cell in row] for row in rows]
     widths = [max(line[column].cell_len for line in lines) for column in range(len(headers))]
     right = [header.startswith(">") for header in headers]
-    lifted = _column_to_lift(widths, out.width)
-    if lifted is not None:
-        widths[lifted] = 0
-    indent = sum(widths[:-1]) + _GAP * (len(widths) - 1)
+    lifted = _columns_to_lift(widths, out.width)
+    below = [0] * bool(lifted) + widths[lifted:]  # an empty column indents the rest
+    indent = sum(below[:-1]) + _GAP * (len(below) - 1)
 
     # rich's own tables take a millisecond a row.
     segments = []
     for *cells, last in lines:
-        laid_out = []
-        if lifted is not None:
-            laid_out.append([(0, cells[lifted])])
-            cells[lifted] = plain("")
         first, *more = _wrapped(last, out.width - indent)
-        laid_out.append(_spaced([*cells, first], widths, right))
+        rest = [plain("")] * bool(lifted) + [*cells[lifted:], first]
+        laid_out = [_spaced(cells[:lifted], widths, right)] * bool(lifted)
+        laid_out.append(_spaced(rest, below, right[-len(below) :]))
         laid_out += [[(indent, part)] for part in more]
         for line in laid_out:
             for gap, cell in line:
@@ -88,16 +85,16 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     out.print(Segments(segments), crop=False)
 
 
-def _column_to_lift(widths: Sequence[int], available: int) -> int | None:
+def _columns_to_lift(widths: Sequence[int], available: int) -> int:
+    """How many columns go on a line of their own: up to the names, which come first or second."""
     *leading, last = widths
     needed = sum(leading) + _GAP * len(leading) + min(last, _LEAST_WRAPPED)
-    if needed > available and max(leading, default=0) > _LEAST_WRAPPED:
-        return leading.index(max(leading))
-    return None
+    names = max(leading[:2], default=0)
+    return leading.index(names) + 1 if needed > available and names > _LEAST_WRAPPED else 0
 
 
 def _wrapped(text: Text, width: int) -> list[Text]:
-    if text.cell_len <= width or width < _LEAST_WRAPPED:
+    if text.cell_len <= width or width < _LEAST_WRAPPED // 2:
         return [text]
     parts = textwrap.wrap(text.plain, width, break_long_words=False, break_on_hyphens=False)
     return [plain(part, str(text.style)) for part in parts] or [text]
@@ -108,7 +105,7 @@ def _spaced(
 ) -> list[tuple[int, Text]]:
     """Each cell that is not empty, with the number of spaces before it."""
     spaced, gap = [], 0
-    for cell, width, is_right in zip(cells, widths, right, strict=True):
+    for cell, width, is_right in zip(cells, widths, right, strict=False):
         spare = width - cell.cell_len
         if cell:
             spaced.append((gap + spare * is_right, cell))

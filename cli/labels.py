@@ -19,7 +19,9 @@ _NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|\s+)(\S.*)")
 
 def read_labels(path: Path) -> list[str]:
     """One label a line, numbered or not; or JSON, as a list or by number."""
-    lines = [line for _, line in read_lines(path)]
+    lines = [" ".join(line.split()) for _, line in read_lines(path)]
+    if not lines:
+        raise FormatError(f"{printable(str(path))}: it holds no labels")
     if path.suffix.lower() == ".json":
         return _from_json("\n".join(lines), path)
     numbered = {int(m[1]): m[2] for m in map(_NUMBERED.fullmatch, lines) if m}

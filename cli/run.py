@@ -151,8 +151,8 @@ class _Runner:
 
 def _print_run(job: Job, report: Report) -> None:
     is_random = job.session.inputs and not job.sources
-    given = f", with random inputs (seed {job.seed})" if is_random else ""
-    say(f"{job}: {report['milliseconds']:.1f} ms{given}")
+    given = f" on random inputs (seed {job.seed})" if is_random else ""
+    say(f"{job}: {report['milliseconds']:.1f} ms for a first run{given}")
     rows = [
         [role, name, *_cells(summary)]
         for role in ("input", "output")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable, Iterable
 
 _pending: dict[str, None] = {}
@@ -21,3 +22,7 @@ def import_deferred(until: Callable[[], object] = lambda: False) -> None:
             return
         importlib.import_module(module)
         _pending.pop(module, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=import_deferred)  # once in the parent, not again in every worker

@@ -16,7 +16,7 @@ from opulate.registry.plugins import discover
 from opulate.registry.register import NUMPY, PROVIDERS
 from opulate.runtime.session import Session
 from opulate.runtime.watch import presented
-from opulate.schema.dtypes import Array
+from opulate.schema.dtypes import Array, computed_as
 
 constant = Tensor.constant
 
@@ -92,7 +92,10 @@ def _run(model: Model, feeds: Sequence[Array], backend: str) -> list[Array]:
 
 def _run_bare(model: Model, feeds: Sequence[Array]) -> list[Any]:
     """The kernel's own results, with no prepare step in its place."""
-    specs = {t: declared_spec(t).with_value(v) for t, v in zip(model.inputs, feeds, strict=True)}
+    specs = {
+        tensor: declared_spec(tensor).with_value(value.astype(computed_as(value.dtype)))
+        for tensor, value in zip(model.inputs, feeds, strict=True)
+    }
     site = Tracer(model.version).site(model.nodes[0], specs)
     with np.errstate(all="ignore"):
         results = Evaluator(site)([spec.value for spec in site.inputs])

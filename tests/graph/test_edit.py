@@ -3,6 +3,7 @@ import pytest
 
 import opulate
 from support.command import EDGES
+from support.device import needs_device, run_on_device
 
 X = np.array([[-2, 0, 3]], np.float32)
 
@@ -151,6 +152,20 @@ def test_a_cut_knows_tensors_with_no_name(model):
         tensor.name = ""
     key = next(k for k, t in model.tensors_by_name().items() if t is model.nodes[0].outputs[0])
     assert run(model.extract(outputs=[key])) == {key: [-4, 0, 6]}
+
+
+@needs_device
+def test_the_official_runtime_agrees_on_an_edited_part():
+    model = opulate.load(EDGES)
+    model.insert_after("image", "DivFusion", 2)
+    model.set_input_shapes({"image": (1, 8, 12, 1)})
+    model.node("sum").update(stride=2)  # which leaves the output's shape stale
+    random = np.random.default_rng(0)
+    for part in model, model.extract(inputs=["merge"]):
+        x = 255 * random.random(part.inputs[0].shape, np.float32)
+        (found,) = opulate.Session(part, "numpy").run([x]).values()
+        assert found.shape == (1, 4, 6, 1)
+        np.testing.assert_allclose(run_on_device(part, [x])[0], found, rtol=1e-5, atol=1e-6)
 
 
 def test_repr_tells_the_interface_and_the_size(model):

@@ -8,6 +8,7 @@ import pytest
 import opulate
 from opulate.kernels.batch_space import BatchToSpaceParameter, populate_batch_to_space
 from opulate.registry import Provider, reg_provider
+from opulate.registry.register import KERNELS, SHAPE_RULES
 from opulate.registry.table import BUILT_IN, Table
 from opulate.testing import check_operator
 from support.command import EDGES, invoke, python
@@ -271,6 +272,22 @@ def test_a_model_file_never_causes_an_import(name, tmp_path):
     assert invoke("pack", "m.json", "-o", "m.ms").code == 0
     assert "no plugin registers" in invoke("run", "m.ms").error
     assert not Path("imported").exists()
+
+
+def test_check_operator_widens_float16_as_a_session_does():
+    assert check_operator("Neg", X.astype(np.float16), expected=-X).dtype == np.float32
+
+
+def test_a_clash_with_a_built_in_shows_before_its_family_is_needed():
+    script = "import opulate; opulate.reg_populate('Unique')(lambda primitive: None)"
+    assert "__main__ registers a populator for Unique, but opulate" in python("-c", script).err
+
+
+def test_each_plain_kernel_and_shape_rule_arrives_with_its_class():
+    """Loading a model imports only the families whose populators it needs."""
+    plain = {key[0]: entry for key, entry in KERNELS.entries.items() if key[1:] == ("numpy", False)}
+    for cls, entry in [*plain.items(), *SHAPE_RULES.entries.items()]:
+        assert entry.owner != BUILT_IN or entry.module == cls.__module__, cls
 
 
 def test_check_operator_passes_a_sound_operator_and_catches_each_fault():
