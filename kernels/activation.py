@@ -65,7 +65,7 @@ def activation(params: ActivationParameter, x: Array, *, out: Array | None = Non
 _ACTIVATIONS: dict[ActivationType, Callable[[ActivationParameter, Array, Array], object]] = {
     "NO_ACTIVATION": lambda p, x, y: np.copyto(y, x),
     "LINEAR": lambda p, x, y: np.copyto(y, x),
-    "RELU": lambda p, x, y: np.maximum(x, 0, out=y),
+    "RELU": lambda p, x, y: _clamp(x, 0, np.inf, y),
     "RELU6": lambda p, x, y: _clamp(x, 0, 6, y),
     "RELU1": lambda p, x, y: _clamp(x, -1, 1, y),
     "HARD_TANH": lambda p, x, y: _clamp(x, p.min_val, p.max_val, y),
@@ -102,8 +102,14 @@ def _hard_sigmoid(x: Array, y: Array) -> Array:
 
 
 def _leak(x: Array, slope: Array | float, y: Array) -> Array:
-    np.multiply(np.minimum(x, 0, out=y), slope, out=y)
-    y += np.maximum(x, 0)
+    # Arithmetic is several times as fast as a choice by mask, but 0 times infinity would spoil it.
+    if np.all((slope > 0) & (slope <= 1)):
+        np.maximum(np.multiply(x, slope, out=y), x, out=y)
+    elif np.isfinite(slope).all():
+        np.multiply(np.minimum(x, 0, out=y), slope, out=y)
+        y += np.maximum(x, 0)
+    else:
+        np.copyto(y, np.where(x > 0, x, x * slope))
     return y
 
 

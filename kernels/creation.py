@@ -20,6 +20,7 @@ from opulate.kernels.elementwise import broadcast_shape, common_type
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import FLOAT32, INT32, Array, DType, computed_as, dtype_of
 from opulate.schema.errors import ModelError
+from opulate.schema.limits import current_limits
 
 
 class _CreationParameter(OpParameter):
@@ -125,7 +126,14 @@ def _range_lengths(starts: Array, limits: Array, deltas: Array) -> Array:
         # As Python's own integers, which cannot overflow.
         lengths = -((starts.astype(object) - limits.astype(object)) // deltas.astype(object))
     require((lengths < 2**31).all(), "start, limit and delta give no range of a possible size")
-    return np.asarray(np.maximum(lengths, 0), np.int64)
+    counts = np.asarray(np.maximum(lengths, 0), np.int64)
+    _check_counting_to(int(counts.sum()))
+    return counts
+
+
+def _check_counting_to(count: int) -> None:
+    """Counting is done in 64 bits, however narrow the result, and even if no node reads it."""
+    current_limits().check_tensor([count], 8)
 
 
 def _range_values(starts: Array, deltas: Array, steps: Array, dtype: DType) -> Array:
@@ -253,6 +261,7 @@ def one_hot_shape(
         require_one(off, "off")
     axis = checked_axis(params.axis, indices.ndim + 1)
     shape = *indices.shape[:axis], integer(depth, "depth"), *indices.shape[axis:]
+    _check_counting_to(shape[axis])
     return TensorSpec(shape, common_type((on, off or on)))
 
 

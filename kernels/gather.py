@@ -95,7 +95,7 @@ def check_element_indices(x: TensorSpec, indices: TensorSpec, axis: int) -> None
 def element_coordinates(shape: Shape, indices: Array, axis: int) -> tuple[Array, ...]:
     """The index of each element's own position, but with its value in place of `axis`."""
     require_indices(indices, shape[axis])
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices
     return tuple(grid)
 

@@ -16,18 +16,34 @@ from opulate.kernels.checks import (
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import INT32, Array
 
+_LONG_ROW = 1000
+
 
 def _ranked(x: Array, axis: int, count: int, *, largest: bool) -> Array:
     """The indices of the `count` best elements along `axis`, the best first."""
     if count == 1:
-        return (x.argmax if largest else x.argmin)(axis, keepdims=True)
+        return np.asarray((x.argmax if largest else x.argmin)(axis, keepdims=True))
     rows = np.moveaxis(x, axis, -1)
     if largest:
         # Negating would overflow the least integer; sorting backwards keeps ties in order too.
         order = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
     else:
         order = np.argsort(rows, kind="stable")
-    return np.moveaxis(order[..., :count], -1, axis)
+    best: Array = np.moveaxis(order[..., :count], -1, axis)
+    return best
+
+
+def _largest(x: Array, axis: int, count: int) -> Array:
+    """As `_ranked`, but of a long row it sorts only the candidates."""
+    rows = np.moveaxis(x, axis, -1)
+    if count < 2 or rows.shape[-1] < _LONG_ROW or x.size == 0:
+        return _ranked(x, axis, count, largest=True)
+    best = np.empty((*rows.shape[:-1], count), np.intp)
+    for position in np.ndindex(rows.shape[:-1]):
+        row = rows[position]
+        candidates = np.flatnonzero(~(row < np.partition(row, -count)[-count]))  # NaN stays in
+        best[position] = candidates[_ranked(row[candidates], 0, count, largest=True)]
+    return np.moveaxis(best, -1, axis)
 
 
 def _check_count(x: TensorSpec, axis: int, count: int, name: str) -> int:
@@ -105,7 +121,7 @@ def top_k_shape(params: TopKParameter, x: TensorSpec, k: TensorSpec) -> list[Ten
 
 @reg_kernel(TopKParameter)
 def top_k(params: TopKParameter, x: Array, k: Array) -> list[Array]:
-    indices = _ranked(x, params.axis, k.item(), largest=True)
+    indices = _largest(x, params.axis, k.item())
     if not params.sorted:
         indices = np.sort(indices, params.axis)
     return [np.take_along_axis(x, indices, params.axis), indices.astype(INT32)]

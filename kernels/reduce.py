@@ -9,7 +9,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from opulate.kernels.binary import divide
-from opulate.kernels.checks import checked_axis, integer, integers, require, require_kind
+from opulate.kernels.checks import (
+    checked_axis,
+    integer,
+    integers,
+    require,
+    require_kind,
+    with_extent,
+)
 from opulate.kernels.elementwise import buffer_for
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import FLOAT32, Array
@@ -24,16 +31,22 @@ _LONGEST_FLOAT32_SUM = 4096
 
 
 def sum_over(x: Array, axes: Sequence[int]) -> Array:
-    """The sum in the type of x, with `axes`, which are sorted and not negative, kept as 1."""
-    count = math.prod(x.shape[axis] for axis in axes)
-    is_last = tuple(axes) == tuple(range(x.ndim - len(axes), x.ndim))
-    if x.dtype == FLOAT32 and is_last and 0 < count <= _LONGEST_FLOAT32_SUM:
-        # numpy pays for every row that it reduces; BLAS does not.
-        rows = x.reshape(-1, count) @ np.ones(count, FLOAT32)
-        return rows.reshape(x.shape[: x.ndim - len(axes)] + (1,) * len(axes))
-    is_long = x.dtype == FLOAT32 and count > _LONGEST_FLOAT32_SUM
-    total = x.sum(tuple(axes), np.float64 if is_long else x.dtype, keepdims=True)
-    return np.asarray(total, x.dtype)
+    """The sum in the type of x, with `axes`, which are not negative, kept as 1."""
+    if x.dtype != FLOAT32 or x.size == 0:
+        return np.asarray(x.sum(tuple(axes), x.dtype, keepdims=True))
+    for axis in axes:
+        x = _sum_floats(x, axis)
+    return x
+
+
+def _sum_floats(x: Array, axis: int) -> Array:
+    """As a product with ones: numpy pays for every short row that it adds, and BLAS does not."""
+    count, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    if count > _LONGEST_FLOAT32_SUM:
+        return np.asarray(x.sum(axis, np.float64, keepdims=True), FLOAT32)
+    ones = np.ones(count, FLOAT32)
+    total: Array = x.reshape(-1, count) @ ones if inner == 1 else ones @ x.reshape(-1, count, inner)
+    return total.reshape(with_extent(x.shape, axis, 1))
 
 
 @reg_populate("ReduceFusion")

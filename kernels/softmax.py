@@ -13,6 +13,9 @@ from opulate.kernels.reduce import sum_over
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array
 
+_SHORT_ROW = 32
+"""numpy pays so much for each row that it reduces, that shorter ones are worth transposing."""
+
 
 class _SoftmaxFamily(OpParameter):
     @property
@@ -63,11 +66,17 @@ def softmax(params: SoftmaxParameter, x: Array, *, out: Array | None = None) -> 
 @reg_kernel(LogSoftmaxParameter)
 def log_softmax(params: LogSoftmaxParameter, x: Array, *, out: Array | None = None) -> Array:
     y = _below_maximum(x, params.along, out)
-    y -= np.log(sum_over(np.exp(y), [params.along % x.ndim]))
+    # One maximum's share of the sum, which is 1, is left to log1p, so that tiny terms still count.
+    is_top, axes = (y == 0).astype(y.dtype), [params.along % x.ndim]
+    y -= np.log1p(sum_over(np.exp(y) - is_top, axes) + (sum_over(is_top, axes) - 1))
     return y
 
 
 def _below_maximum(x: Array, axis: int, out: Array | None) -> Array:
     y = buffer_for(out, x)
-    np.subtract(x, x.max(axis, keepdims=True, initial=-np.inf), out=y)
+    if axis % x.ndim == x.ndim - 1 and x.shape[-1] < _SHORT_ROW:
+        top = np.moveaxis(x, -1, 0).copy().max(0, initial=-np.inf)[..., None]
+    else:
+        top = x.max(axis, keepdims=True, initial=-np.inf)
+    np.subtract(x, top, out=y)
     return y

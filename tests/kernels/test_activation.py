@@ -86,6 +86,14 @@ def test_gelu_in_tanh_form():
     check_operator("Activation", f32(x), activation_type="GELU", approximate=True, expected=y)
 
 
+def test_gelu_is_as_accurate_as_its_type():
+    x = np.linspace(-10, 10, 70_001, dtype=np.float32).astype(np.float64)
+    exact = np.array([DEFINITIONS["GELU"](value) for value in x.tolist()])
+    gelu = {"activation_type": "GELU", "backends": ["numpy"]}
+    check_operator("Activation", f32(x), **gelu, expected=f32(exact), rtol=4e-7, atol=2e-7)
+    check_operator("Activation", x, **gelu, expected=exact, rtol=1e-14, atol=1e-15)
+
+
 def test_elu_and_leaky_relu_as_primitives():
     x = floats(2, 9)
     check_operator("Elu", x, alpha=0.7, expected=onnx_result("Elu", x, alpha=0.7))
@@ -105,6 +113,12 @@ def test_a_list_of_slopes_runs_along_the_last_axis_however_it_is_shaped():
     x, slope = floats(1, 3, 3, 3), floats(3)
     expected = np.where(x > 0, x, x * slope)
     check_operator("PReLUFusion", x, constant(slope.reshape(3, 1, 1)), expected=expected)
+
+
+@pytest.mark.parametrize("slope", [0, 0.25, -2, INF, NAN])
+def test_no_slope_touches_what_is_positive(slope):
+    x = f32([-4, 3, INF])
+    check_operator("PReLUFusion", x, f32([slope]), expected=f32([-4 * slope, 3, INF]))
 
 
 def test_clip_takes_bounds_from_inputs():
@@ -131,4 +145,5 @@ def test_refusals():
     assert_refused("float, found int32", "Activation", i32([1]), activation_type="SIGMOID")
     assert_refused(r"slope has shape \[4\]", "PReLUFusion", x, floats(4))
     assert_refused("min must be one number", "Clip", x, floats(3))
+    assert_refused("NaN", "Clip", i32([1]), min=NAN)
     assert_refused("even extent", "GLU", x)

@@ -119,7 +119,8 @@ def test_refusals():
     [
         ("Fill", [f32(0), i32([INT32_MAX] * 3)]),
         ("Range", [i32(0), i32(INT32_MAX), i32(1)]),
-        ("OneHot", [i32([0]), i32(INT32_MAX), f32([0, 1])]),
+        ("RaggedRange", [i32(0), i32(INT32_MAX), i32(1)]),  # whose values are not even an output
+        ("OneHot", [i32([0]), i32(INT32_MAX), [False, True]]),
         ("TileFusion", [floats(2), i32([INT32_MAX])]),
         ("UniformReal", [i32([INT32_MAX])]),
     ],

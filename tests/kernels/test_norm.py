@@ -103,6 +103,12 @@ def test_softmax_along_any_axis(op, axis):
     check_operator(op, x, axis=attr, expected=onnx_result(op, x, axis=axis))
 
 
+def test_log_softmax_of_a_near_certainty():
+    expected = f32([0, -18, -18]) - np.log1p(2 * np.exp(f32(-18)))
+    x = f32([0, -18, -18])
+    check_operator("LogSoftmax", x, expected=expected, atol=0, backends=["numpy"])
+
+
 def test_softmax_of_masked_scores():
     x = f32([[0, -INF, 0], [-INF, -INF, -INF]])
     check_operator("Softmax", x, axis=[1], expected=f32([[0.5, 0, 0.5], [np.nan] * 3]))

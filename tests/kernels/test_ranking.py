@@ -15,6 +15,19 @@ def test_top_k_agrees_with_onnxruntime(axis, k):
     check_operator("TopKFusion", TIED, i32(k), axis=axis, outputs=2, expected=expected)
 
 
+@pytest.mark.parametrize("k", [2, 300, 1500])
+def test_top_k_of_long_rows(k):
+    x = floats(1500, 2).round(1)
+    expected = run_onnx_node("TopK", x, i64([k]), axis=0, outputs=2)
+    check_operator("TopKFusion", x, fixed(k), outputs=2, expected=expected)
+
+
+@pytest.mark.parametrize("length", [3, 2000])
+def test_nan_ranks_highest(length):
+    x = f32([1, NAN, 2] + [0] * (length - 3))
+    check_operator("TopKFusion", x, fixed(2), outputs=2, expected=[f32([NAN, 2]), [1, 2]])
+
+
 @pytest.mark.parametrize("k", [1, 3])
 @pytest.mark.parametrize("op", ["ArgMaxFusion", "ArgMinFusion"])
 def test_arg_extremes_agree_with_onnxruntime(op, k):

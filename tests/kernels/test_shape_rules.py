@@ -43,6 +43,10 @@ def random_attribute(rng, field, annotation, length):
         return rng.choice(typing.get_args(annotation) or list(field.enum.numbers))
     if field.name == "data_type":
         return rng.choice([30, 34, 37, 43])
+    if field.name in ("number_split", "output_num"):
+        return length
+    if field.name.startswith("extend_"):
+        return rng.choices([0, 0, 0, 1], k=length)
     choices = {"bool": [False, True], "float32": [0, 0.5, 1, 2, -1], "string": [None]}
     values = choices.get(field.type, [0, 0, 0, 1, 1, 2, 3, -1, -2])
     if field.is_vector:
