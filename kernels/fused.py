@@ -20,7 +20,9 @@ def activation_bounds(activation: FusedActivation) -> tuple[float, float]:
 
 def apply_activation(activation: FusedActivation, y: Array) -> Array:
     """Clamp `y` in place, and return it."""
-    if activation == "RELU":
+    if activation == "RELU" and y.dtype.kind == "f":
+        y.clip(y.dtype.type(0), y.dtype.type(math.inf), out=y)  # twice as fast as `maximum`
+    elif activation == "RELU":
         np.maximum(y, y.dtype.type(0), out=y)
     elif activation == "RELU6":
         y.clip(y.dtype.type(0), y.dtype.type(6), out=y)

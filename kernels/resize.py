@@ -207,13 +207,10 @@ def crop_and_resize(
 
 def _box_taps(method: str, ends: Array, old: int, new: int) -> tuple[Taps, Array]:
     """Taps from corner to corner of a box, and which of them lie in the image."""
-    (first, last), reach = ends, np.float32(old - 1)
-    if new == 1:
-        at = np.array([(first + last) * reach / 2], FLOAT32)
-    else:
-        at = first * reach + np.arange(new, dtype=FLOAT32) * (
-            (last - first) * reach / np.float32(new - 1)
-        )
+    (first, last), reach = ends.astype(np.float64), old - 1
+    # linspace ends exactly on `last`, so that rounding cannot push an edge out of the image.
+    at = np.linspace(first, last, new) if new > 1 else np.array([(first + last) / 2])
+    at = (at * reach).astype(FLOAT32)
     is_inside = (at >= 0) & (at <= reach)
     at = np.where(is_inside, at, np.float32(0))
     taps = _linear_taps(at, old) if method == "LINEAR" else _nearest_taps(at, old, rounds=True)

@@ -17,11 +17,12 @@ from opulate.kernels.deconv import Conv2dTransposeParameter, as_filters
 from opulate.kernels.fused import activation_bounds
 from opulate.kernels.integer import Factor, Rescale, packed_factor
 from opulate.kernels.sliding import Sliding
-from opulate.kernels.tiled.filters import DepthwisePass, Finish, MatrixPass
+from opulate.kernels.tiled.filters import DepthwisePass, Finish, MatrixPass, Pass
 from opulate.kernels.tiled.tiles import carve, in_order
+from opulate.kernels.tiled.winograd import WinogradPass, winograd_pays
 from opulate.registry import Border, Buffers, Decline, Site, Step, reg_prepare
 from opulate.registry.site import Call
-from opulate.schema.dtypes import Array, Shape
+from opulate.schema.dtypes import FLOAT32, Array, Shape
 
 _ALL = slice(None)
 _MULTIPLIER_FOR_BLAS = 8
@@ -112,24 +113,29 @@ class _Convolution:
         self.key = "filters", site.op, params.group
         self.factor = packed_factor(site, 1, self.key, FILTER_AXES, arrange) if x.quant else None
         self.finish = _finish(params.activation_type, site, self.factor)
-        self.border = reduce(Border.union, (phase.sliding.border for phase in phases))
 
         multiplier = y.shape[3] // params.group
-        is_depthwise = params.group == x.shape[3] and multiplier < _MULTIPLIER_FOR_BLAS
-        kind, self.copies = (DepthwisePass, multiplier) if is_depthwise else (MatrixPass, 1)
-        self.passes = [kind(p.sliding, self._filters(p), x.shape[0], params.group) for p in phases]
+        self.is_depthwise = params.group == x.shape[3] and multiplier < _MULTIPLIER_FOR_BLAS
+        self.copies = multiplier if self.is_depthwise else 1
+        self.passes = [self._pass(phase, params.group) for phase in phases]
+        self.border = reduce(Border.union, (sweep.border for sweep in self.passes))
         self.dtype = self.passes[0].filters.dtype
 
-    def _filters(self, phase: Phase) -> Array:
+    def _pass(self, phase: Phase, group: int) -> Pass:
         x, weight, (rows, columns) = self.x, self.site.inputs[1], phase.taps
+        kind: type[Pass] = DepthwisePass if self.is_depthwise else MatrixPass
+        channels = x.shape[3], self.site.outputs[0].shape[3]
+        if x.dtype == FLOAT32 and group == 1 and winograd_pays(phase.sliding, *channels):
+            kind = WinogradPass
 
         def pack() -> Array:
             if self.factor:
-                return np.ascontiguousarray(self.factor.steps[:, rows, columns])
-            return np.ascontiguousarray(self.arrange(weight.value)[:, rows, columns], x.dtype)
+                return kind.packed(self.factor.steps[:, rows, columns])
+            filters = self.arrange(weight.value).astype(x.dtype, copy=False)
+            return kind.packed(filters[:, rows, columns])
 
-        key = self.key, repr(phase.taps), x.dtype, x.quant, weight.quant
-        return self.site.packed(weight.value, key, pack)
+        key = self.key, kind, repr(phase.taps), x.dtype, x.quant, weight.quant
+        return kind(phase.sliding, self.site.packed(weight.value, key, pack), x.shape[0], group)
 
     @property
     def _staged_shape(self) -> Shape:

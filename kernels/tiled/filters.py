@@ -1,4 +1,4 @@
-"""The two ways to slide packed filters over a bordered image."""
+"""Ways to slide packed filters over a bordered image."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from opulate.kernels.sliding import Sliding
 from opulate.kernels.tiled.tiles import carve, tile_shape, tiling
 from opulate.kernels.window import Window
+from opulate.registry import Border
 from opulate.registry.site import Call
 from opulate.schema.dtypes import Array, Shape
 
@@ -28,12 +29,21 @@ _MOST_TAPS_TO_REPEAT = 49
 
 @dataclass(frozen=True)
 class Pass:
-    """One sweep of `filters`, which are contiguous and [out, height, width, in / group]."""
+    """One sweep of `filters`, which come from `packed`."""
 
     sliding: Sliding
     filters: Array
     batch: int
     group: int
+
+    @staticmethod
+    def packed(filters: Array) -> Array:
+        """`filters`, [out, height, width, in / group], as this kind of pass reads them."""
+        return np.ascontiguousarray(filters)
+
+    @property
+    def border(self) -> Border:
+        return self.sliding.border
 
     @cached_property
     def window(self) -> Window:

@@ -132,3 +132,23 @@ def test_refusals_name_the_cause(weight, attrs, message):
 def test_a_bias_must_fit():
     with refused("bias must have one value for each of 2"):
         check_operator("Conv2DFusion", normal(1, 5, 5, 4), normal(2, 1, 1, 4), normal(3), **UNIT)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "pads"),
+    [
+        ((1, 14, 14, 32), 33, (1, 1, 1, 1)),
+        ((3, 19, 21, 35), 32, (0, 2, 0, 0)),
+        ((1, 7, 300, 32), 32, (0, 0, 3, 1)),
+        ((2, 41, 39, 32), 32, (1, 1, 1, 1)),
+    ],
+)
+def test_winograd_keeps_float32_accuracy(shape, filters, pads):
+    x, weight, bias = normal(*shape), normal(filters, 3, 3, shape[3]) / 17, normal(filters)
+    padded = np.pad(x.astype(float), ((0, 0), pads[:2], pads[2:], (0, 0)))
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    expected = (np.tensordot(patches, weight, ((4, 5, 3), (1, 2, 3))) + bias).clip(0)
+    attrs = UNIT | {"pad_list": pads, "activation_type": "RELU"}
+    check_operator(
+        "Conv2DFusion", x, constant(weight), constant(bias), expected=expected, atol=2e-5, **attrs
+    )

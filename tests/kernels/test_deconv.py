@@ -64,3 +64,15 @@ def test_refusals_name_the_cause(weight, attrs, message):
     attrs = {"stride": (1, 1), "dilation": (1, 1), "group": 1} | attrs
     with refused(message):
         check_operator(OP, normal(1, 3, 3, 4), constant(normal(*weight)), **attrs)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "pad"), [(3, 1, 0), (3, 1, 3), (6, 2, 1), (5, 2, 2)])
+def test_phases_that_are_large_3x3_convolutions(kernel, stride, pad):
+    x, weight = normal(1, 18, 17, 32), normal(32, kernel, kernel, 32) / 17
+    size = [(extent - 1) * stride + kernel for extent in (18, 17)]
+    expected = np.zeros((1, *size, 32))
+    for i, j in np.ndindex(kernel, kernel):
+        expected[:, i::stride, j::stride][:, :18, :17] += x @ weight[:, i, j].astype(float)
+    expected = expected[:, pad : size[0] - pad, pad : size[1] - pad]
+    attrs = {"stride": (stride, stride), "dilation": (1, 1), "group": 1, "pad_list": (pad,) * 4}
+    check_operator(OP, x, constant(weight), expected=expected, atol=2e-5, **attrs)

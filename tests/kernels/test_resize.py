@@ -144,3 +144,12 @@ def test_crop_and_resize_refusals(images, size, message):
         check_operator(
             "CropAndResize", normal(2, 4, 4, 1), normal(1, 4), constant(images), constant(size)
         )
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [((27, 34), (29, 22)), ((38, 8), (29, 27)), ((16, 8), (9, 27))]
+)
+def test_a_box_that_ends_on_the_edge_stays_inside(old, new):
+    boxes = np.float32([[0, 0, 1, 1], [0.3, 0.1, 1, 1], [1, 1, 0, 0]])
+    operands = np.ones((1, *old, 1), np.float32), boxes, constant([0, 0, 0]), constant(new)
+    check_operator("CropAndResize", *operands, expected=np.ones((3, *new, 1)))
