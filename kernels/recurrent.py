@@ -32,7 +32,6 @@ class LSTMParameter(OpParameter):
     """Six inputs as in ONNX, with a projection as a seventh; or four, with the weights flat."""
 
     bidirectional: bool = False
-    has_bias: bool = False
     num_layers: NonNegative = 0
     zoneout_cell: Share = 0
     zoneout_hidden: Share = 0
@@ -153,7 +152,7 @@ def _unflattened(
     if biases.shape[1] == 2:  # from a GPU, which keeps each direction's w and r together
         both = flat[: w.size + r.size].reshape(directions, rows * (width + out))
         w, r = np.split(both, [rows * width], axis=1)
-    return w, r, biases[:, : 2 * params.has_bias].sum(axis=1), projection
+    return w, r, biases.sum(axis=1), projection
 
 
 def pack_lstm(

@@ -13,8 +13,12 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["opulate"], enable_loader_override=False):
+    import opulate.converter.pipeline
     import opulate.converter.tflite_import
-    import opulate.kernels.jit
+    from opulate.registry.deferred import import_deferred
+
+    import_deferred()
+    opulate.Session(opulate.load(Path(__file__).parents[2] / "examples/edges.ms"))  # imports jit
 
 from fuzz.mutate import damage_fields
 from fuzz.targets import TARGETS, TIGHT

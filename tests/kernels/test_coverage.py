@@ -8,6 +8,7 @@ from opulate.registry.dispatch import find_kernel, inherited
 from opulate.registry.populate import parameter_class
 from opulate.registry.primitive import SCHEMA_VERSION, primitive_types
 from opulate.registry.register import POPULATORS, SHAPE_RULES
+from support import operator_table
 
 BUILT_IN = [op for op in primitive_types() if op != "Custom"]
 NEVER_RUN = {
@@ -40,3 +41,10 @@ def test_any_other_loads_and_says_why_it_does_not_run(op):
         opulate.Session(model, "numpy")
     assert op in str(raised.value)
     assert reason in str(raised.value)
+
+
+def test_the_table_in_the_manual_is_up_to_date():
+    pytest.importorskip("llvmlite")
+    page = operator_table.PAGE.read_text(encoding="utf-8")
+    assert "| Conv2DFusion |" in page
+    assert page == operator_table.page_up_to_date(), operator_table.__doc__
