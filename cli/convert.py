@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -21,6 +21,8 @@ from opulate.cli.images import ImageOptions
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import FileError, printable
 from opulate.schema.files import file_kind, read_source
+
+T = TypeVar("T")
 
 _FILE = click.Path(path_type=Path)
 _LITE_TYPES = {"FLOAT": "float32", "FLOAT32": "float32", "INT8": "int8", "UINT8": "uint8"}
@@ -122,7 +124,7 @@ def command(
         )
 
 
-def _either(own: Any, lite: Any, own_name: str, lite_name: str) -> Any:
+def _either(own: T | None, lite: T | None, own_name: str, lite_name: str) -> T | None:
     if own is not None and lite is not None and own != lite:
         raise click.UsageError(f"{own_name} contradicts {lite_name}; give one of them")
     return lite if own is None else own

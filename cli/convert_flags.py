@@ -71,7 +71,12 @@ def lite_flags(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--fp16", **choice("on", "off", is_flag=False, flag_value="on")),
         click.option("--configFile", "config_file", type=file, help="Quantisation keys."),
     ]
-    hidden = {"hidden": True, "expose_value": False, "is_flag": False, "flag_value": ""}
+    hidden: dict[str, Any] = {
+        "hidden": True,
+        "expose_value": False,
+        "is_flag": False,
+        "flag_value": "",
+    }
     options += [click.option(f"--{n}", callback=_refuse, **hidden) for n in _UNSUPPORTED.split()]
     for option in reversed(options):
         command = option(command)

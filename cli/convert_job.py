@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from opulate.converter import PortabilityWarning, boundary, convert, quantize
 from opulate.converter.quantize import ports
 from opulate.converter.source_runtimes import input_names
 from opulate.converter.target import find_faults
-from opulate.converter.verify import Boundary, trial_inputs, verify
+from opulate.converter.verify import Boundary, accepted_inputs, verify
 from opulate.graph import Model, load
 from opulate.runtime.feeds import bind_inputs
 from opulate.schema.dtypes import Array, Shape
@@ -26,6 +26,10 @@ from opulate.schema.files import write_atomically
 
 _MOST_LOSS_SAMPLES = 16
 _NOTABLE_LOSS = 0.1
+_WEIGHT_NOTE = (
+    "the Model class of mindspore-lite 2.0.0 for Python cannot load integer weights under "
+    "float nodes, whoever wrote them; it loads the results of float16 and int8"
+)
 
 
 @dataclass(kw_only=True)
@@ -72,6 +76,8 @@ class Job:
             with self.report.step("checking against the official runtime's limits"):
                 faults = find_faults(model)
             self.report.faults(faults)
+            if any(n.quant_type == "QUANT_WEIGHT" and n.op != "Gather" for n in model.nodes):
+                self.report.note(_WEIGHT_NOTE)
             model.save(self.output)
         self.report.written(self.source, self.output, model)
         return model
@@ -135,41 +141,23 @@ class Job:
         smaller = recipe.apply(model, samples)
         if smaller.to_bytes() == model.to_bytes():
             warnings.warn("no weight is large enough to gain from quantising", stacklevel=2)
-        trials: Iterable[Sequence[Sequence[Array]]]
         if samples and not self.input_files:
-            trials, basis = [samples[:_MOST_LOSS_SAMPLES]], "calibration samples"
+            samples, basis = samples[:_MOST_LOSS_SAMPLES], "calibration samples"
         else:
-            candidates = (
-                [self._feeds] if self._feeds is not None else trial_inputs(model, self.seed)
-            )
             basis = "the given inputs" if self.input_files else "random inputs"
-            trials = ([feeds] for feeds in candidates)
-        loss = self._loss(model, smaller, trials)
-        if loss is None:
-            return smaller
+            try:
+                samples = [list(self._feeds or accepted_inputs(model, self.seed))]
+            except OpulateError as error:
+                self.report.unverified(f"the error of quantising is unknown: {error}")
+                return smaller
+        with self.report.step("measuring the error"):
+            loss = quantize.measure_loss(model, smaller, samples)
         self.report.loss(recipe.kind, loss, basis)
         if self.verifies and self.tolerance is not None and loss.error > self.tolerance:
             raise self._refusal(f"quantising costs {loss.error:.3g}, over the tolerance")
         if loss.error > _NOTABLE_LOSS:
             warnings.warn(f"quantising changes an output by {loss.error:.0%}", stacklevel=2)
         return smaller
-
-    def _loss(
-        self, model: Model, smaller: Model, trials: Iterable[Sequence[Sequence[Array]]]
-    ) -> quantize.Loss | None:
-        """The loss on the first set of samples that the model accepts."""
-        errors = []
-        with self.report.step("measuring the error"):
-            try:
-                for samples in trials:
-                    try:
-                        return quantize.measure_loss(model, smaller, samples)
-                    except OpulateError as error:
-                        errors.append(error)
-            except OpulateError as error:
-                errors.append(error)
-        self.report.unverified(f"the quantised model: {errors[0]}")
-        return None
 
     def _export(self, model: Model) -> None:
         from opulate.converter.onnx_export import to_onnx

@@ -141,6 +141,8 @@ def _calibration(data: Data, has_nhwc_bytes: bool) -> Calibration:
     )
     height, width = data.resize_height, data.resize_width
     resized = (height, width) if height and width else None
+    if (data.center_crop_height or data.center_crop_width) and not resized:
+        raise InputError("center_crop_height and _width need resize_height and resize_width")
     places = [_place(text) for text in data.calibrate_path]
     return Calibration(places, image, data.calibrate_size, resized, has_nhwc_bytes)
 

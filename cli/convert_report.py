@@ -66,6 +66,9 @@ class Report:
             self._document["opulate_only"].append(str(fault))
             warnings.warn(f"only opulate can run this: {fault}", PortabilityWarning, stacklevel=2)
 
+    def note(self, text: str) -> None:
+        say(f"note: {text}", stderr=True)
+
     def written(self, source: Path, output: Path, model: Model) -> None:
         size = output.stat().st_size
         if self._as_json:

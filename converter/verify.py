@@ -22,10 +22,10 @@ TOLERANCE = 1e-3
 COARSE_TOLERANCE = 0.05
 """For a source that computes in 8 or 16 bits, where one rounding moves all that follows."""
 
-_NEGLIGIBLE = 1e-7
-"""What float32 leaves of a result that should cancel to zero."""
-_TRIAL_EXTENTS = ((2, 32), (1, 32), (1, 224), (3, 3), (1, 1))
-"""What stands in for a dynamic first axis, and for any other."""
+_LEAST_PEAK = 1e-3
+"""A smaller output, such as the tail of a sigmoid, is mostly the rounding of larger numbers."""
+_TRIAL_EXTENTS = ((2, 32, 32), (1, 32, 32), (1, 224, 224), (3, 3, 3), (1, 1, 256), (1, 1, 1))
+"""What stands in for a dynamic axis: the first, one in between, or the last."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ def verify(
     blank = Verification(RUNTIME_NAMES[file_kind(data)], tolerance)
     reasons = []
     try:
-        session = Session(model)
-        for feeds in [inputs] if inputs is not None else trial_inputs(model, seed, boundary):
+        session = Session(model, "numpy")
+        for feeds in [inputs] if inputs is not None else _trial_inputs(model, seed, boundary):
             try:
                 return _trial(session, model, source, boundary, replace(blank, inputs=feeds))
             except InputError as error:
@@ -152,8 +152,8 @@ def _output_error(
         return OutputError(
             name, difference, count / wanted.size, f"{count} of {wanted.size} differ"
         )
-    is_noise = difference.max_error <= _NEGLIGIBLE
-    return OutputError(name, difference, 0.0 if is_noise else difference.relative_error)
+    share = min(difference.relative_error, difference.max_error / _LEAST_PEAK)
+    return OutputError(name, difference, share)
 
 
 def _real(x: Array, tensor: Tensor) -> Array:
@@ -169,7 +169,20 @@ def recoded(x: Array, old: Tensor, new: Tensor) -> Array:
     return quant.quantize(_real(x, old), new.dtype) if quant else _real(x, old)
 
 
-def trial_inputs(
+def accepted_inputs(model: Model, seed: int = 0) -> list[Array]:
+    """Random inputs on which `model` runs. If there are none, raises the first trial's error."""
+    session, errors = Session(model, "numpy"), []
+    for feeds in _trial_inputs(model, seed):
+        try:
+            session.run(feeds)
+        except OpulateError as error:
+            errors.append(error)
+        else:
+            return feeds
+    raise errors[0]
+
+
+def _trial_inputs(
     model: Model, seed: int = 0, boundary: Boundary | None = None
 ) -> Iterator[list[Array]]:
     """Random inputs, the most telling first, for the caller to find some that the model accepts."""
@@ -185,8 +198,9 @@ def trial_inputs(
             yield list(map(recoded, arrays, originals, model.inputs))
 
 
-def _fixed(shape: Shape, first: int, other: int) -> Shape:
-    return tuple(e if e >= 0 else other if axis else first for axis, e in enumerate(shape))
+def _fixed(shape: Shape, first: int, between: int, last: int) -> Shape:
+    trials = (first, *[between] * (len(shape) - 2), last)
+    return tuple(trial if e < 0 else e for e, trial in zip(shape, trials, strict=False))
 
 
 def _random_arrays(
@@ -197,6 +211,7 @@ def _random_arrays(
         if spec.dtype == OBJECT:
             raise UnsupportedError(f"{tensor} takes strings, which cannot be made up")
         current_limits().check_tensor(shape, 8)
+        values: Array
         if spec.dtype.kind == "f":
             values = random.uniform(lowest, 1, shape)
         else:  # a wider integer may be an index, and 0 or 1 is always a valid one

@@ -36,7 +36,7 @@ def measure_loss(original: Model, smaller: Model, samples: Iterable[Feeds]) -> L
     if counts[0] != counts[1]:
         raise InputError(f"the models' numbers of inputs and outputs differ: {counts}")
     file = smaller.to_bytes()
-    before, after = Session(original), Session(load(file))
+    before, after = Session(original, "numpy"), Session(load(file), "numpy")
     by_sample = []
     for sample in samples:
         arrays = bind_inputs(before.inputs, sample)

@@ -46,6 +46,9 @@ def conv_2d(op: TfliteOperator, x: Tensor, weight: Tensor, bias: Tensor | None =
 @reg_tflite_import("DEPTHWISE_CONV_2D")
 def depthwise(op: TfliteOperator, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     options = op.options("DepthwiseConv2DOptions")
+    is_int8 = x.quant and not op._shifts[1]
+    is_offset = is_int8 and any(entry.zero_point for entry in weight.quant)
+    require(not is_offset, "its int8 weight has a zero point, which LiteRT would ignore")
     # LiteRT goes by the shapes, and some files leave depth_multiplier at zero.
     if options["depth_multiplier"] < 1 or (len(x.shape) == 4 and x.shape[3] > 0):
         group = op.extent(x, 3)

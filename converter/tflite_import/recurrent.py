@@ -107,7 +107,7 @@ def _cell(
     norm_tensors: Sequence[Tensor | None],
     options: Record,
 ) -> _Cell:
-    values = [t and op.constant(t, "each weight") for t in (*tensors, *norm_tensors)]
+    values = [op.constant(t, "each weight") if t else None for t in (*tensors, *norm_tensors)]
     peepholes = [values[8], values[9], None, values[10]]
     norms = values[_LSTM_WEIGHTS:] or [None] * 4
     gates = {}

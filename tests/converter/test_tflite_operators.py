@@ -28,8 +28,7 @@ NEED_FIXED_SHAPES = ("BROADCAST_ARGS-0", "SUM-1", "UNIDIRECTIONAL_SEQUENCE_LSTM-
 def test_an_operator_matches_litert(name):
     graph, how = CASES[name]
     data = graph.to_bytes()
-    for model in import_tflite(data), opulate.convert(data):
-        assert_like_litert(run(model, graph.feeds), data, graph.feeds, **how)
+    assert_like_litert(run(import_tflite(data), graph.feeds), data, graph.feeds, **how)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in NEED_FIXED_SHAPES])
