@@ -4,6 +4,7 @@ import pytest
 
 import opulate
 from opulate import Model, Node, Tensor, UnsupportedError
+from opulate.registry.deferred import import_deferred
 from opulate.registry.dispatch import find_kernel, inherited
 from opulate.registry.populate import parameter_class
 from opulate.registry.primitive import SCHEMA_VERSION, primitive_types
@@ -26,6 +27,7 @@ def test_the_counts():
     "op", sorted({*BUILT_IN, "Custom:Dilate", "Custom:FillInnerBorder"} - NEVER_RUN)
 )
 def test_an_inference_operator_has_a_shape_rule_and_a_kernel(op):
+    import_deferred()
     cls = parameter_class(POPULATORS.get((op, SCHEMA_VERSION)).value)
     assert inherited(cls, SHAPE_RULES.get)
     assert find_kernel(cls)

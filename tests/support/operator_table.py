@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import opulate
+from opulate.registry.deferred import import_deferred
 from opulate.registry.dispatch import find_kernel, inherited
 from opulate.registry.populate import parameter_class
 from opulate.registry.primitive import SCHEMA_VERSION, primitive_types
@@ -21,6 +22,7 @@ def page_up_to_date():
 
 
 def _tables():
+    import_deferred()
     x = opulate.Tensor("x", (1,))
     opulate.Session(opulate.Model([x], [x]), "jit")  # its steps register on first use
     ops = {*primitive_types(), "Custom:Dilate", "Custom:FillInnerBorder"} - {"Custom"}
