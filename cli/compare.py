@@ -58,7 +58,7 @@ def command(
     page: Path | None,
     as_json: bool,
     **options: Any,
-) -> int:
+) -> None:
     """Find the node at which two models, or two backends, part.
 
     A is the reference and B the .ms model tested; an ONNX or TFLite file is the reference in
@@ -81,7 +81,8 @@ def command(
         print_json(_document(comparison))
     else:
         _print(comparison)
-    return 0 if comparison.passed else 1
+    if not comparison.passed:
+        raise click.exceptions.Exit(1)
 
 
 def _is_source(path: Path) -> bool:

@@ -160,9 +160,16 @@ def softmax_(
 def reduce_(
     params: ReduceParameter, graph: OnnxGraph, x: Value, axes: Value | None = None
 ) -> Value:
+    mode, op = params.mode, _REDUCTIONS.get(params.mode, params.mode)
+    is_plain = x.dtype.kind == "f" and x.ndim and mode != "ReduceAll" and not params.reduce_to_end
+    if axes and axes.data is None and axes.size > 0 and is_plain:
+        given = graph.cast(graph.reshape(axes, [-1]), INT64)
+        y = graph.op(op, x, given, keepdims=int(params.keep_dims))
+        y.dims = (-1,) * (x.ndim if params.keep_dims else x.ndim - axes.size)
+        return y
     if axes and axes.size:
         axes.integers("the axes")
-    reduced, mode = params.reduced_axes(x.ndim, axes and axes.spec), params.mode
+    reduced = params.reduced_axes(x.ndim, axes and axes.spec)
     terms = widened(graph.cast(x, BOOL) if mode == "ReduceAll" else x)
     if x.dtype.kind != "f" and mode == "ReduceMean":
         total = reduce("ReduceSum", graph.cast(x, INT64), reduced, keep=params.keep_dims)
@@ -170,7 +177,7 @@ def reduce_(
     else:
         if x.dtype.kind != "f" and mode == "ReduceL2":
             terms = graph.cast(x, np.float64)
-        y = reduce(_REDUCTIONS.get(mode, mode), terms, reduced, keep=params.keep_dims)
+        y = reduce(op, terms, reduced, keep=params.keep_dims)
     if params.factor != 1:
         y = (y if y.dtype.kind == "f" else graph.cast(y, np.float64)) * params.factor
     return graph.cast(y, x.dtype)

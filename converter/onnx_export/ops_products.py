@@ -20,7 +20,7 @@ from opulate.kernels.activation import ActivationParameter
 from opulate.kernels.matmul import FullConnectionParameter, MatMulParameter
 from opulate.kernels.recurrent import GRUParameter, LSTMParameter
 from opulate.kernels.splice import AffineParameter, SpliceParameter
-from opulate.schema.dtypes import INT32
+from opulate.schema.dtypes import INT32, Array
 from opulate.schema.errors import ConversionError
 
 
@@ -32,15 +32,17 @@ def matmul(
         flags = {"transA": int(params.transpose_a), "transB": int(params.transpose_b)}
         y = graph.op("Gemm", a, b, graph.cast(bias, a.dtype), **flags)
     else:
-        left, right = _oriented(a, params.transpose_a), _oriented(b, params.transpose_b)
-        y = graph.op("MatMul", widened(left), widened(right))
-        y = graph.cast(y + graph.scalar(bias, y.dtype) if bias and b.ndim == 1 else y, a.dtype)
-        y = y if b.ndim == 1 else biased(y, bias)
+        # Vectors become matrices: onnxruntime multiplies a transposed operand by one wrongly.
+        left = graph.op("Unsqueeze", a, [0]) if a.ndim == 1 else _oriented(a, params.transpose_a)
+        right = graph.op("Unsqueeze", b, [1]) if b.ndim == 1 else _oriented(b, params.transpose_b)
+        y = biased(graph.cast(graph.op("MatMul", widened(left), widened(right)), a.dtype), bias)
+        if added := [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]:
+            y = graph.op("Squeeze", y, added)
     return activated(y, params.activation_type)
 
 
 def _oriented(x: Value, is_transposed: bool) -> Value:
-    if not is_transposed or x.ndim < 2:
+    if not is_transposed:
         return x
     return x.graph.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
@@ -108,18 +110,24 @@ def _unflattened(weights: Value, directions: int, width: int, hidden: int) -> li
     """w, r and the biases in ONNX's order of gates, from input, forget, cell, output."""
     graph, rows = weights.graph, directions * 4 * hidden
     weights.require_static("the weights")
-    places = np.split(np.arange(weights.size), [rows * width, rows * (width + hidden)])
-    flat = graph.reshape(weights, [-1])
+    places = np.arange(weights.size, dtype=INT32)
+    w, r, biases = np.split(places, [rows * width, rows * (width + hidden)])
+    count = biases.size // rows
+    if count == 2:  # from a GPU, which keeps each direction's w and r together
+        w, r = np.split(
+            places[: -biases.size].reshape(directions, -1), [4 * hidden * width], axis=1
+        )
+    flat, gates = graph.reshape(weights, [-1]), [0, 3, 1, 2]
 
-    def take(indices: np.typing.NDArray[np.int64]) -> Value:
+    def take(indices: Array) -> Value:
         if flat.data is not None:
             return graph.constant(flat.data[indices])
-        return graph.op("Gather", flat, indices.astype(INT32))
+        return graph.op("Gather", flat, indices)
 
-    w, r = (take(p.reshape(directions, 4, -1)[:, [0, 3, 1, 2]]) for p in places[:2])
-    halves = [take(p) for p in places[2].reshape(-1, directions, 4, hidden)[:, :, [0, 3, 1, 2]]]
-    halves += [graph.constant(np.zeros((directions, 4, hidden), weights.dtype))] * 2
-    return [w, r, graph.op("Concat", *halves[:2], axis=1)]
+    given = take(biases.reshape(directions, count, 4, hidden)[:, :, gates])
+    zeros = np.zeros((directions, 2 - count, 4, hidden), weights.dtype)
+    bias = graph.op("Concat", given, zeros, axis=1)
+    return [*(take(part.reshape(directions, 4, -1)[:, gates]) for part in (w, r)), bias]
 
 
 @reg_onnx_export(GRUParameter)

@@ -14,6 +14,7 @@ from opulate.converter.onnx_export.table import reg_onnx_export
 from opulate.converter.onnx_export.value import INT64, Extent, Value
 from opulate.kernels.resize import CropAndResizeParameter, ResizeParameter
 from opulate.schema.dtypes import FLOAT32
+from opulate.schema.errors import ConversionError
 
 Taps: TypeAlias = list[tuple[Value, Value | None]]
 """Indices along an axis, each with its weight unless it is the only one."""
@@ -22,7 +23,7 @@ Taps: TypeAlias = list[tuple[Value, Value | None]]
 @reg_onnx_export(ResizeParameter)
 def resize(params: ResizeParameter, graph: OnnxGraph, x: Value, size: Value | None = None) -> Value:
     old, new = graph.extents(x)[1:3], _output_size(params, x, size)
-    factors = _whole_factors(old, new, size)
+    factors = _whole_factors(old, new, None if params.preserve_aspect_ratio else size)
     mode = params.coordinate_transform_mode
     # Runtimes break ties between nearest pixels freely, and differ on cubic's edges.
     repeats_pixels = mode == "ASYMMETRIC" and factors is not None and x.dtype == FLOAT32
@@ -39,15 +40,21 @@ def resize(params: ResizeParameter, graph: OnnxGraph, x: Value, size: Value | No
 
 def _output_size(params: ResizeParameter, x: Value, size: Value | None) -> list[Extent]:
     graph = x.graph
-    if size is None or (size.data is not None and min(x.shape[1:3]) > 0):
+    if min(x.shape[1:3]) > 0 and (size is None or size.data is not None):
         return list(params.output_size(x.spec, size and size.spec))
-    size.require_static("the size input")
+    if params.preserve_aspect_ratio:
+        raise ConversionError("preserve_aspect_ratio needs a fixed height, width and size")
+    if size is None:
+        return [params.new_height, params.new_width]
+    if size.require_static("the size input") in ((), (1,)):
+        (zoom,) = graph.items(size, "the zoom")
+        return [(graph.extent(x, axis) - 1) * zoom + 1 for axis in (1, 2)]
     places = (1, 2) if size.size == 4 else (0, 1)
     if size.dtype.kind != "f":
         return [graph.items(size, "the size input")[place] for place in places]
     scales = [graph.op("Gather", graph.reshape(size, [-1]), np.int64(place)) for place in places]
     return [
-        graph.cast(graph.scalar(graph.extent(x, axis), size.dtype) * scale, INT64)
+        graph.cast(graph.scalar(graph.extent(x, axis), size.dtype) * scale + 0.5, INT64)
         for axis, scale in zip((1, 2), scales, strict=True)
     ]
 

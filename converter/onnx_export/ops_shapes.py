@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-import numpy as np
-
 from opulate.converter.onnx_export.graph import OnnxGraph, inverse, shared_order
 from opulate.converter.onnx_export.idioms import END, alike, filled, product, select, sliced
 from opulate.converter.onnx_export.table import reg_onnx_export
@@ -167,7 +165,7 @@ def split_with_overlap(
 def tile(params: join.TileParameter, graph: OnnxGraph, x: Value, multiples: Value) -> Value:
     counts = graph.items(multiples, "multiples")
     x = _unsqueezed(x, range(len(counts) - x.ndim))
-    axes = distinct_axes(params.dims or range(-len(counts), 0), x.ndim, "dims")
+    axes = distinct_axes(params.dims or range(len(counts)), x.ndim, "dims")
     by_axis = dict(zip(axes, counts, strict=True))
     return graph.op("Tile", x, [by_axis.get(axis, 1) for axis in range(x.ndim)]) if x.ndim else x
 
@@ -200,21 +198,32 @@ def strided_slice(
     if len(operands) == 4:
         axes = distinct_axes(operands[2].integers("the axes"), x.ndim, "axes")
         return sliced(x, dict(zip(axes, spans, strict=True)))
-    # The masks give the index its form. With each entry's position as its bounds, that form
-    # shows which entry goes to which axis.
-    marks = graph.constant(np.arange(len(spans))).spec
-    form = params.index((END,) * x.ndim, marks, marks, graph.constant(marks.value + 1).spec)[:-1]
-    along: dict[int, slice] = {}
-    for axis, entry in enumerate(entry for entry in form if entry is not None):
-        if isinstance(entry, int):
-            at = begins[entry]
-            along[axis] = slice(at, select(at < 0, select(at < -1, at + 1, END), at + 1))
-        elif isinstance(entry, slice) and entry.step:
-            span = spans[entry.step - 1]
-            start = None if entry.start is None else span.start
-            along[axis] = slice(start, None if entry.stop is None else span.stop, span.step)
-    shrunk = [i for i, e in enumerate(e for e in form if e is not None) if isinstance(e, int)]
-    added = [i for i, e in enumerate(e for e in form if not isinstance(e, int)) if e is None]
+    return _masked(params, x, spans)
+
+
+def _masked(params: slicing.StridedSliceParameter, x: Value, spans: Sequence[slice]) -> Value:
+    """TensorFlow's masks, in the order of precedence that the kernel gives them."""
+    kinds = {
+        "gap": params.ellipsis_mask,
+        "new": params.new_axis_mask,
+        "one": params.shrink_axis_mask,
+    }
+    roles = [next((k for k, mask in kinds.items() if mask >> i & 1), "") for i in range(len(spans))]
+    along, shrunk, added, axis = {}, [], [], 0
+    for position, (role, span) in enumerate(zip(roles, spans, strict=True)):
+        start = None if params.begin_mask >> position & 1 else span.start
+        stop = None if params.end_mask >> position & 1 else span.stop
+        if role == "gap":
+            axis += x.ndim - roles.count("") - roles.count("one")
+        elif role == "new":
+            added.append(axis - len(shrunk) + len(added))
+        elif role == "one":
+            at = select(span.step < 0, -1, 0) if start is None else start
+            along[axis] = slice(at, select(at < -1, at + 1, select(at < 0, END, at + 1)))
+            shrunk.append(axis)
+        else:
+            along[axis] = slice(start, stop, span.step)
+        axis += role in ("", "one")
     return _unsqueezed(_squeezed(sliced(x, along), shrunk), added)
 
 

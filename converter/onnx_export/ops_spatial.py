@@ -95,7 +95,8 @@ def conv2d_transpose(
     bias: Value | None = None,
 ) -> Value:
     _, height, width, _ = weight.require_static("the weight")
-    before, after = list(params.pad_list[::2]), list(params.pad_list[1::2])
+    given = params.pad_list if params.pad_mode == "PAD" else (0, 0, 0, 0)
+    before, after = list(given[::2]), list(given[1::2])
     for axis, span in enumerate(span_of((height, width), params.dilation)):
         if params.pad_mode == "SAME":
             before[axis] = max(span - params.stride[axis], 0) // 2
@@ -146,12 +147,13 @@ def _pool_sides(params: pool.PoolParameter, x: Value) -> Sides:
     if params.pad_mode == "SAME":
         return _same_sides(x, params.kernel_size, params.strides)
     sides: Sides = []
-    for axis, (size, step) in enumerate(zip(x.shape[1:3], params.strides, strict=True)):
+    for axis, (kernel, step) in enumerate(zip(params.kernel_size, params.strides, strict=True)):
+        size = x.graph.extent(x, axis + 1)
         before, after = params.pad[2 * axis : 2 * axis + 2]
         if params.round_mode == "CEIL":
-            room = before + size + after - params.kernel_size[axis]
-            after += -room % step if size >= 0 else step - 1
-        sides.append((before, after))
+            after += (kernel - before - size - after) % step if isinstance(size, int) else step - 1
+        may_overhang = before + 1 + after < kernel  # a window larger than the image still counts
+        sides.append((before, most(after, kernel - before - size) if may_overhang else after))
     return sides
 
 

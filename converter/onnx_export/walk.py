@@ -23,7 +23,11 @@ class Walk:
     """Where shapes are fixed, the runtime's own rules check each node and fold the constants."""
 
     def __init__(self, model: Model) -> None:
+        for tensor in model.inputs:
+            if tensor.dtype == OBJECT:
+                raise ConversionError(f"input {tensor.name!r}: strings are not exported to ONNX")
         self.model, self.graph, self.tracer = model, OnnxGraph(), Tracer(model.version)
+        self._has_calls = any(n.params.called_subgraphs() for n in model.subgraphs[0].nodes)
         self.specs = {tensor: declared_spec(tensor) for tensor in model.inputs}
         self.values = {t: Value(self.graph, s.dtype, s.shape) for t, s in self.specs.items()}
         self.refusals: list[str] = []
@@ -31,7 +35,7 @@ class Walk:
 
     def run(self) -> list[Value]:
         """The model's outputs, unless there are `refusals`."""
-        for node in _needed(self.model):
+        for node in self.model.nodes if self._has_calls else _needed(self.model):
             try:
                 self._export(node)
             except OpulateError as error:
@@ -47,7 +51,7 @@ class Walk:
 
     def _export(self, node: Node) -> None:
         computed = [tensor for tensor in node.inputs if tensor.stored is None]
-        if not all(tensor in self.values for tensor in computed):
+        if self._has_calls or not all(tensor in self.values for tensor in computed):
             find_exporter(node.params)  # past a refusal, this is all that can be told
             return
         site, is_known = self.tracer.site(node, self.specs), False
@@ -109,11 +113,9 @@ class Walk:
 
 
 def _needed(model: Model) -> list[Node]:
-    if len(model.subgraphs) > 1:
-        return list(model.nodes)
     wanted: set[Tensor] = set(model.outputs)
     nodes = []
-    for node in reversed(model.nodes):
+    for node in reversed(model.subgraphs[0].nodes):
         if not wanted.isdisjoint(node.outputs):
             nodes.append(node)
             wanted.update(node.inputs)
