@@ -28,11 +28,17 @@ def loop(
     def turn(
         index: Value, flag: Value, state: list[Value]
     ) -> tuple[Value, list[Value], list[Value]]:
+        # Some exporters declare these two as vectors of one element.
+        index, flag = (
+            move.unsqueeze(v, range(r))
+            for v, r in zip((index, flag), body.input_ranks, strict=False)
+        )
         go_on, *results = body(index, flag, *state)
         return go_on, results[: len(state)], results[len(state) :]
 
     # With no condition given, ONNX says to ignore the body's; but runtimes heed it.
-    finals, stacks = flow.loop(count, condition or const(True), initial, turn)
+    run = flow.loop if all(isinstance(value, Value) for value in initial) else flow.unroll
+    finals, stacks = run(count, condition or const(True), initial, turn)
     return finals + stacks
 
 

@@ -183,7 +183,7 @@ def choose(node: OnnxNode, condition: Value, a: Value, b: Value) -> Value:
 
 def _check_rounding(to: DType, saturate: int, round_mode: str) -> None:
     one_of("round_mode", round_mode, "up", "down", "nearest")
-    if to.name.startswith(("float8", "float4", "float6")):
+    if to.name.startswith(("float8_", "float4_", "float6_")):
         raise ConversionError(f"a .ms model cannot compute with the type {to.name}")
 
 

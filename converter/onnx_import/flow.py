@@ -17,6 +17,8 @@ from opulate.schema.errors import ConversionError
 Turn: TypeAlias = Callable[[Value, Value, list[Value]], tuple[Value, list[Value], list[Value]]]
 """(index, condition, state) to (condition, state, the items to stack)."""
 
+_MOST_UNROLLED = 1024
+
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
     if not all(isinstance(value, Value) for value in values):
@@ -60,19 +62,19 @@ def branch(
 
 
 def loop(
-    count: Value | None, condition: Value | None, initial: Sequence[Value], turn: Turn
+    count: Value | None, condition: Value, initial: Sequence[Value], turn: Turn
 ) -> tuple[list[Value], list[Value]]:
     """The last state and the stacked items, after `count` turns or once the condition fails."""
     tape = TAPE.get()
     name = tape.fresh_name()
     index, flag = Value(INT64, ()), Value(BOOL, ())
-    start = move.scalar(condition or const(True))
+    start = move.scalar(condition)
     state = [_either(value, value) for value in initial]
-    is_counted = is_all(start, True)
+    is_counted = is_all(start, True)  # so that the condition need not be carried
     while True:  # until what is assumed of the state at the top of a turn still holds at its end
         with tape.recording() as steps:
             go_on, updated, items = turn(index, const(True) if is_counted else flag, state)
-            go_on = move.scalar(go_on if condition else const(True))
+            go_on = move.scalar(go_on)
         if len(updated) != len(state):
             raise ConversionError(f"it carries {len(state)} values, but gives {len(updated)}")
         looser = list(map(_loosened, initial, state, updated))
@@ -106,6 +108,23 @@ def loop(
     turns = move.shape_from(calc.maximum(count, 0)) if count and is_counted else None
     stacks = [entry.stacked(turns[0] if turns else -1) for entry in lists]
     return finals[len(finals) - len(state) :], stacks
+
+
+def unroll(
+    count: Value | None, condition: Value, initial: Sequence[Any], turn: Turn
+) -> tuple[list[Value], list[Value]]:
+    """As `loop`, for a state with more than tensors in it, which exists only while converting."""
+    if count is None or count.data is None or not 0 < count.data.item() <= _MOST_UNROLLED:
+        raise ConversionError(
+            f"a loop that carries a sequence needs a constant count from 1 to {_MOST_UNROLLED}"
+        )
+    state, rows = list(initial), []
+    for index in range(count.data.item()):
+        if not is_all(condition, True):
+            raise ConversionError("a loop that carries a sequence cannot end early")
+        condition, state, items = turn(const(index), const(True), state)
+        rows.append(items)
+    return state, [move.stack(column, 0) for column in zip(*rows, strict=True)]
 
 
 def _loosened(initial: Value, assumed: Value, found: Value) -> Value:
@@ -159,4 +178,4 @@ def scan(
         results = step(*state, *(move.gather(sequence, index, 0) for sequence in sequences))
         return flag, results[: len(state)], results[len(state) :]
 
-    return loop(move.dim(sequences[0], 0), None, initial, turn)
+    return loop(move.dim(sequences[0], 0), const(True), initial, turn)

@@ -17,6 +17,7 @@ from opulate.schema.errors import ConversionError, FormatError, located
 from opulate.schema.limits import current_limits
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_REMARKS = ("doc_string", "metadata_props", "producer_name", "producer_version")
 _MOST_SHOWN_TO_INFERENCE = 64
 
 
@@ -29,7 +30,31 @@ def parse_model(data: bytes) -> onnx.ModelProto:
         raise FormatError(f"the ONNX file is damaged or cut short: {error}") from None
     if not model.graph.output:
         raise FormatError("the ONNX model has no outputs")
+    _check_text(model)
     return model
+
+
+def _check_text(message: Any) -> None:
+    """protobuf hands over a name that is not UTF-8 as bytes."""
+    if isinstance(message, TensorProto):  # listing its fields would copy its data
+        entries = message.external_data
+        items = [message.name, *(text for entry in entries for text in (entry.key, entry.value))]
+    else:
+        items = [
+            item
+            for field, value in message.ListFields()
+            if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _REMARKS
+            for item in ([value] if isinstance(value, str | bytes) or _is_message(value) else value)
+        ]
+    for item in items:
+        if isinstance(item, bytes):
+            raise FormatError(f"the ONNX file is damaged: the name {item[:40]!r} is not UTF-8")
+        if _is_message(item):
+            _check_text(item)
+
+
+def _is_message(value: object) -> bool:
+    return hasattr(value, "ListFields")
 
 
 def dtype_of(element_type: int) -> DType:

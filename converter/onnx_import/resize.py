@@ -151,8 +151,9 @@ def _resized(x: Value, axes: list[_Axis], method: _Method) -> Value:
         axes = [a for a in axes if not (a.is_unchanged and all(map(is_all, a.crop, (0, 1))))]
     else:
         axes = [axis for axis in axes if not axis.is_unchanged]
-    if axes and (y := _primitive(x, axes, method)):
-        return y
+    spatial = [axis for axis in axes if axis.index >= 2]
+    if spatial and (image := _primitive(x, spatial, method)):
+        x, axes = image, [axis for axis in axes if axis.index < 2]
     y = x if method.mode == "nearest" else calc.real(x)
     for axis in axes:
         y = _along_axis(y, axis, method)
@@ -166,7 +167,7 @@ def _resized(x: Value, axes: list[_Axis], method: _Method) -> Value:
 
 
 def _primitive(x: Value, axes: list[_Axis], method: _Method) -> Value | None:
-    if x.rank != 4 or x.dtype.kind != "f" or any(a.index < 2 or not a.is_exact for a in axes):
+    if x.rank != 4 or x.dtype.kind != "f" or not all(axis.is_exact for axis in axes):
         return None
     transform = method.transform
     if transform == "half_pixel_symmetric" or (

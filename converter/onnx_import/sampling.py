@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from opulate.converter.onnx_import import calc, move
-from opulate.converter.onnx_import.errors import Undetermined
 from opulate.converter.onnx_import.indexing import scatter
 from opulate.converter.onnx_import.resize import cubic_weights
 from opulate.converter.onnx_import.slices import scalars
@@ -97,23 +97,33 @@ def roi_align(
     one_of("mode", mode, "avg", "max")
     default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
     is_shifted = (coordinate_transformation_mode or default) == "half_pixel"
-    if sampling_ratio <= 0:
-        raise Undetermined("with sampling_ratio 0, each box has its own number of samples")
     x, corners = move.with_rank(x, 4), rois * spatial_scale - 0.5 * is_shifted
-    taps = []
+    taps, grid, share = [], [], const(1, x.dtype)
     for axis, bins in ((2, output_height), (3, output_width)):
         start, end = (move.cut(corners, 1, at, at + 1) for at in (3 - axis, 5 - axis))
-        length = end - start if is_shifted else calc.maximum(end - start, 1)
-        steps = calc.cast(move.arange(bins * sampling_ratio), rois.dtype) + 0.5
-        at = move.unsqueeze(start + length * (steps / (bins * sampling_ratio)), [4 - axis])
+        size = (end - start if is_shifted else calc.maximum(end - start, 1)) / bins
+        # With no ratio each box has its own number of samples. The spare ones repeat its last.
+        samples = const(sampling_ratio, rois.dtype) if sampling_ratio > 0 else calc.ceil(size)
+        is_real, samples = samples > 0, calc.maximum(samples, 1)
+        most = calc.cast(calc.maximum(calc.reduce("Max", samples, None), 1), INT64)
+        places = move.arange(most * bins)
+        which, step = (calc.cast(v, rois.dtype) for v in (places / most, places % most))
+        at = start + size * (which + (calc.minimum(step, samples - 1) + 0.5) / samples)
         extent = calc.cast(move.dim(x, axis), rois.dtype)
-        counts = calc.cast((at >= -1) & (at <= extent), rois.dtype)
-        taps.append([(p, w * counts) for p, w in _taps(calc.clip(at, 0, extent - 1), "linear")])
+        counts = is_real & (at >= -1) & (at <= extent)
+        if mode == "avg":
+            counts, share = counts & (step < samples), share * samples
+        pairs = _taps(calc.clip(at, 0, extent - 1), "linear")
+        pairs = [(place, calc.where(counts, weight, 0)) for place, weight in pairs]
+        taps.append(
+            [(move.unsqueeze(p, [4 - axis]), move.unsqueeze(w, [4 - axis])) for p, w in pairs]
+        )
+        grid += [const(bins), most]
     terms = _samples(x, move.along(images, 0, 3), taps)
-    y = calc.total(terms) if mode == "avg" else calc.reduce("Max", move.stack(terms, 0), [0])
-    bins_of = [0, output_height, sampling_ratio, output_width, sampling_ratio, move.dim(x, 1)]
-    y = calc.reduce("Mean" if mode == "avg" else "Max", move.reshape(y, bins_of), [2, 4])
-    return move.move_axis(y, -1, 1)
+    y = calc.total(terms) if mode == "avg" else functools.reduce(calc.maximum, terms)
+    y = move.reshape(y, [move.dim(rois, 0), *grid, move.dim(x, 1)])
+    y = calc.reduce("Sum" if mode == "avg" else "Max", y, [2, 4])
+    return move.move_axis(y / move.along(share, 0, 4), -1, 1)
 
 
 @reg_onnx_import("DeformConv")

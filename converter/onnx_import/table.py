@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from opulate.converter.onnx_import.values import Operand, Value, as_value, record
 from opulate.graph import Tensor
@@ -19,10 +19,16 @@ from opulate.schema.errors import ConversionError, PluginError
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Body(Protocol):
+@dataclass(frozen=True)
+class Body:
     """A graph attribute. Calling it lowers its nodes, with these values for its inputs."""
 
-    def __call__(self, *inputs: Any) -> list[Any]: ...
+    lower: Callable[..., list[Any]]
+    input_ranks: Sequence[int]
+    """As declared, and 0 if not."""
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return self.lower(*inputs)
 
 
 @dataclass(frozen=True)

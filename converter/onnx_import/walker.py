@@ -21,7 +21,7 @@ from opulate.converter.onnx_import.scope import (
     schema_of,
     standard_body,
 )
-from opulate.converter.onnx_import.table import IMPORTERS, Importer, OnnxNode, domain_key
+from opulate.converter.onnx_import.table import IMPORTERS, Body, Importer, OnnxNode, domain_key
 from opulate.converter.onnx_import.tape import TAPE
 from opulate.converter.onnx_import.values import Value, record
 from opulate.graph import Node
@@ -88,6 +88,10 @@ class Walker:
         steps = TAPE.get().steps
         first_step, failure_count = len(steps), len(self.failures)
         inputs: list[Any] = []
+
+        def follows_a_failure() -> bool:
+            return len(self.failures) > failure_count or not self.stand_ins.isdisjoint(inputs)
+
         try:
             inputs = [look_up(key, scope) if key else None for key in node.input]
             while inputs and inputs[-1] is None:
@@ -101,26 +105,19 @@ class Walker:
             if scope.is_standard:
                 error.locate(f"{node.op_type}, in the function that defines it")
                 raise
-            is_doubtful = any(v in self.stand_ins for v in inputs if isinstance(v, Value))
-            if not (is_doubtful and isinstance(error, Undetermined | Malformed)):
+            if not (follows_a_failure() and isinstance(error, Undetermined | Malformed)):
                 self.failures.setdefault(f"node {name!r} ({printable(node.op_type)})", str(error))
-            declared = self._declared(node, inputs, scope)
-            results = [value or Value(FLOAT32, None) for value in declared]
-            self.stand_ins.update(r for r, d in zip(results, declared, strict=True) if not d)
-        if len(self.failures) > failure_count or self.stand_ins:
-            self._spread_doubt(inputs, results, len(self.failures) > failure_count)
-
-        made = {tensor for step in steps[first_step:] for tensor in step.outputs}
-        for key, value in zip(node.output, results, strict=False):
-            scope.values[key] = value
-            if key and isinstance(value, Value) and not scope.is_standard:
-                value.name = value.name or scope.path + key
-                if value.data is None and made and value.tensor in made:
-                    value.tensor.name = scope.path + key
-
-    def _spread_doubt(self, inputs: list[Any], results: Sequence[Any], has_failed: bool) -> None:
-        if has_failed or any(v in self.stand_ins for v in inputs if isinstance(v, Value)):
+            results = [v or Value(FLOAT32, None) for v in self._declared(node, inputs, scope)]
+        if follows_a_failure():
             self.stand_ins.update(v for v in results if isinstance(v, Value) and v.data is None)
+        scope.values.update(zip(node.output, results, strict=False))
+        if not scope.is_standard:
+            made = {tensor for step in steps[first_step:] for tensor in step.outputs}
+            for key, value in zip(node.output, results, strict=False):
+                if key and isinstance(value, Value):
+                    value.name = value.name or scope.path + key
+                    if not self.failures and value.data is None and value.tensor in made:
+                        value.tensor.name = scope.path + key
 
     def _lower(self, node: onnx.NodeProto, name: str, inputs: list[Any], scope: Scope) -> list[Any]:
         domain = domain_key(node.domain)
@@ -138,7 +135,8 @@ class Walker:
             return self._custom(node, inputs, scope)
         version = f"version {schema.since_version} of " if schema and is_too_new else ""
         operator = printable(f"{domain}.{node.op_type}".lstrip("."))
-        raise ConversionError(f"there is no importer for {version}{operator}")
+        hint = "; a plugin can add one, or allow_custom (--allow-custom) keeps it as a Custom node"
+        raise ConversionError(f"there is no importer for {version}{operator}" + hint * (not schema))
 
     def _import(
         self,
@@ -174,13 +172,14 @@ class Walker:
         return results
 
     def _attributes(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:
-        label = TAPE.get().label
-        return {
-            a.name: functools.partial(self.graph, a.g, replace(scope, path=f"{label}/{a.name}/"))
-            if a.type == onnx.AttributeProto.GRAPH
-            else self.reader.attribute(a)
-            for a in resolve(node, scope).attribute
-        }
+        def read(attribute: onnx.AttributeProto) -> Any:
+            if attribute.type != onnx.AttributeProto.GRAPH:
+                return self.reader.attribute(attribute)
+            inside = replace(scope, path=f"{TAPE.get().label}/{attribute.name}/")
+            ranks = [len(entry.type.tensor_type.shape.dim) for entry in attribute.g.input]
+            return Body(functools.partial(self.graph, attribute.g, inside), ranks)
+
+        return {attribute.name: read(attribute) for attribute in resolve(node, scope).attribute}
 
     def _call(
         self,
