@@ -134,7 +134,7 @@ class _Convolution:
             filters = self.arrange(weight.value).astype(x.dtype, copy=False)
             return kind.packed(filters[:, rows, columns])
 
-        key = self.key, kind, repr(phase.taps), x.dtype, x.quant, weight.quant
+        key = self.key, kind.__name__, repr(phase.taps), x.dtype, x.quant, weight.quant
         return kind(phase.sliding, self.site.packed(weight.value, key, pack), x.shape[0], group)
 
     @property

@@ -20,6 +20,7 @@ _BLOCK = 1 << 14
 """Elements: enough that a call costs little beside them."""
 _BLOCK_WIDTH = 128
 _SHORT_ROW = 8
+_CACHE_WAYS, _BYTES_IN_A_WAY = 8, 4096
 
 
 @reg_prepare(TransposeParameter, FormatTransposeParameter)
@@ -58,14 +59,20 @@ def merged(shape: Shape, axes: Sequence[int]) -> tuple[Shape, list[int]]:
     return extents, [in_place.index(run) for run in runs]
 
 
+def _block_width(columns: int, source_stride: int, rows: int) -> int:
+    """How many rows of the source to read side by side, which is numpy's inner loop."""
+    if columns < _SHORT_ROW:
+        return 1  # too short for a loop: numpy then runs down the column instead
+    if source_stride % _BYTES_IN_A_WAY == 0:
+        return _CACHE_WAYS  # they all compete for one set of the cache
+    return max(_BLOCK_WIDTH, _BLOCK // rows)
+
+
 def _copy_blocks(source: Array, out: Array) -> Iterator[Call]:
     """`out[..., row, column] = source[..., column, row]`."""
     size = rows, columns = out.shape[-2:]
-    # numpy's inner loop runs along a row of `out`. If that is short, a column at a time is faster.
-    width = 1 if columns < _SHORT_ROW else min(columns, _BLOCK_WIDTH)
-    height = min(rows, _BLOCK // width)
-    if height * width < _BLOCK // 8:
-        width = min(columns, _BLOCK // height) if width > 1 else width
+    width = min(columns, _block_width(columns, source.strides[-2], rows))
+    height = min(rows, max(_BLOCK // width, 1))
     access = TransposedAccessWindow(width=height, height=width)
     whole = access.shrink(Window.over(size, (height, width)), source.shape[-2:])
     bottom, right = whole[0].end, whole[1].end

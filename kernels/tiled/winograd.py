@@ -70,7 +70,7 @@ class WinogradPass(Pass):
     @property
     def scratch_bytes(self) -> int:
         """Two halves, between which the data goes back and forth."""
-        elements = _POINTS * math.prod(tile_shape(self.window)) * max(self.filters.shape[1:])
+        elements: int = _POINTS * math.prod(tile_shape(self.window)) * max(self.filters.shape[1:])
         return 2 * elements * FLOAT32.itemsize
 
     def calls(self, bordered: Array, out: Array, scratch: Array, finish: Finish) -> Iterator[Call]:

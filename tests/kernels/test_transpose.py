@@ -22,7 +22,7 @@ def test_blocks_and_remainders_cover_everything(seed, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("shape", [(1, 3, 150, 131), (1, 259, 17, 19)])
+@pytest.mark.parametrize("shape", [(1, 3, 150, 131), (1, 259, 17, 19), (1, 21, 32, 32)])
 def test_large_images(shape):
     x = normal(*shape)
     check_operator("Transpose", x, constant([0, 2, 3, 1]), expected=x.transpose(0, 2, 3, 1))
