@@ -9,6 +9,7 @@ from pathlib import Path
 from opulate.converter import boundary
 from opulate.converter.passes import optimize
 from opulate.converter.target import Fault, legalize
+from opulate.converter.target.container import rename_nodes
 from opulate.graph import Model
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import FormatError, located, printable
@@ -42,6 +43,7 @@ def convert(
             boundary.make_outputs_float(model)
         optimize(model)
         faults = legalize(model, has_true_hints=True)
+        rename_nodes(model)
         model.validate()
     if faults:
         warnings.warn(_portability_message(faults), PortabilityWarning, stacklevel=2)

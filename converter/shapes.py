@@ -39,6 +39,14 @@ def have_same_rank(a: Tensor, b: Tensor) -> bool:
     return UNRANKED not in (a.shape, b.shape) and len(a.shape) == len(b.shape)
 
 
+def with_unit_axes(shape: Shape, axes: Sequence[int]) -> Shape:
+    """`axes` rise, and count in the result."""
+    extents = list(shape)
+    for axis in axes:
+        extents.insert(axis, 1)
+    return UNRANKED if shape == UNRANKED else tuple(extents)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """The result's shape, for operands that are known to fit."""
     if UNRANKED in shapes:

@@ -19,7 +19,7 @@ from opulate.graph import Model
 
 __all__ = ["optimize"]
 
-_ROUNDS = 2  # one rewrite can expose another; a fixed number keeps the time linear
+_ROUNDS = 3  # one rewrite can expose another; a fixed number keeps the time linear
 
 
 def optimize(model: Model) -> None:
@@ -42,14 +42,15 @@ def _passes(editor: Editor) -> Iterator[Rule]:
     yield redundant.drop_identity
     yield redundant.drop_round_trip
     yield constants.merge_duplicates()
+    yield activations.recognize_square
+    yield layer_norm.recognize
     yield transposes.sink(editor)
     yield redundant.sink_squeeze
     yield redundant.merge_reshapes
-    yield activations.recognize_square
-    yield layer_norm.recognize
     yield activations.recognize_clamp
     yield activations.recognize_gate
     yield windows.fold_space_to_batch
     yield windows.fold_pad
     yield affine.fold
+    yield affine.batch_norm_as_scale
     yield activations.fuse

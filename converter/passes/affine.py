@@ -64,6 +64,15 @@ def fold(editor: Editor, node: Node) -> Replacement:
     return editor.activate(editor.redo(source, inputs, **changes)[0], activation_of(node))
 
 
+def batch_norm_as_scale(editor: Editor, node: Node) -> Replacement:
+    """With no weights before it, batch norm needs only a product and a sum, and can take a RELU."""
+    found = _as_affine(node) if node.op in ("BatchNorm", "FusedBatchNorm") else None
+    if found is None or is_quantized(node) or not np.isfinite(found[1:]).all():
+        return None
+    x, scale, offset = found
+    return editor.add("ScaleFusion", x, scale.ravel(), offset.ravel(), shape=x.shape, axis=-1)
+
+
 def _as_affine(node: Node) -> Affine | None:
     if node.op in ("AddFusion", "MulFusion"):
         x, other = sorted(node.inputs, key=lambda tensor: tensor.is_constant)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from opulate.converter.shapes import UNRANKED, broadcast
+from opulate.converter.shapes import UNRANKED, broadcast, with_unit_axes
 from opulate.graph import Model, Node, QuantParam, Subgraph, Tensor
 from opulate.graph.trace import Tracer
 from opulate.graph.weights import has_scale
@@ -204,12 +204,10 @@ class Editor:
 
     def unsqueeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """`axes` rise, and count in the result."""
-        shape = list(x.shape)
-        for axis in axes:
-            shape.insert(axis, 1)
+        shape = with_unit_axes(x.shape, axes)
         if axes and x.data is not None and len(x.quant) < 2:
             return self.constant(x.data.reshape(shape), quant=x.quant)
-        return self.add("Unsqueeze", x, shape=tuple(shape), axis=axes) if axes else x
+        return self.add("Unsqueeze", x, shape=shape, axis=axes) if axes else x
 
     def identity(self, x: Tensor) -> Tensor:
         """A computed copy of `x`, which can take an output's name."""

@@ -15,7 +15,7 @@ from opulate.converter.passes.operands import (
     only_moves_data,
     scale_of,
 )
-from opulate.converter.shapes import UNRANKED, is_single, is_static
+from opulate.converter.shapes import UNRANKED, have_same_rank, is_single, is_static, with_unit_axes
 from opulate.graph import Node, Tensor
 from opulate.schema.dtypes import OBJECT, computed_as
 
@@ -91,28 +91,22 @@ def unit_axes(node: Node) -> list[int] | None:
 
 def sink_squeeze(editor: Editor, node: Node) -> Replacement:
     """Move element-wise work above a Squeeze, next to the 1-D convolution that can absorb it."""
-    count = data_operands(node)
-    computed = [tensor for tensor in node.inputs if not tensor.is_constant]
-    if not count or len(computed) != 1 or computed[0] not in node.inputs[:count]:
+    data = node.inputs[: data_operands(node)]
+    squeezes = {t: editor.producer(t, "Squeeze") for t in data if not t.is_constant}
+    found = [unit_axes(s) if s and only_moves_data(s) else None for s in squeezes.values()]
+    if not found or not (axes := found[0]) or found.count(axes) < len(found):
         return None
-    x, y = computed[0], node.outputs[0]
-    squeeze = editor.private_producer(x, "Squeeze")
-    axes = unit_axes(squeeze) if squeeze and only_moves_data(squeeze) else None
-    if not squeeze or not axes or any(len(t.shape) > len(x.shape) for t in node.inputs[:count]):
+    y = node.outputs[0]
+    if not all(have_same_rank(t, y) for t in squeezes) or any(len(t.quant) > 1 for t in data):
         return None
-    if y.shape == UNRANKED or any(len(tensor.quant) > 1 for tensor in node.inputs):
-        return None
-    inputs = [
-        squeeze.inputs[0] if t is x else t if is_single(t) else _widened(editor, t, x, axes)
-        for t in node.inputs[:count]
-    ]
-    (result,) = editor.redo(node, inputs + node.inputs[count:])
-    shape = list(y.shape)
-    for axis in axes:
-        shape.insert(axis, 1)
-    result.shape = tuple(shape)
+
+    def widened(tensor: Tensor) -> Tensor:
+        if squeeze := squeezes.get(tensor):
+            return squeeze.inputs[0]
+        if is_single(tensor):
+            return tensor
+        return editor.unsqueeze(editor.with_rank(tensor, len(y.shape)), axes)
+
+    (result,) = editor.redo(node, [*map(widened, data), *node.inputs[len(data) :]])
+    result.shape = with_unit_axes(y.shape, axes)
     return editor.squeeze(result, axes)
-
-
-def _widened(editor: Editor, constant: Tensor, like: Tensor, axes: list[int]) -> Tensor:
-    return editor.unsqueeze(editor.with_rank(constant, len(like.shape)), axes)

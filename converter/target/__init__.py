@@ -100,13 +100,19 @@ def _rewrite(model: Model, faults: list[Fault], invalid: Collection[Node]) -> bo
     for editor in editors(model, skip=invalid):
         if editor.sweep(first_equivalent):
             changed = True
-            for tidy in (constants.fold_constants, redundant.drop_round_trip):
+            for tidy in (_fold_operands, redundant.drop_round_trip):
                 editor.sweep(tidy)
     for _, form, _ in faults:
         if isinstance(form, FileForm) and form.mend:
             form.mend(model)
             changed = True
     return changed
+
+
+def _fold_operands(editor: Editor, node: Node) -> Replacement:
+    """Rewrites treat constants as any tensor. Shapes are left alone: inputs may be resized."""
+    is_constant = all(tensor.is_constant for tensor in node.inputs)
+    return constants.fold_constants(editor, node) if is_constant else None
 
 
 def _with_fixability(model: Model, faults: list[Fault]) -> Iterator[Fault]:

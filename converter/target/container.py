@@ -47,6 +47,17 @@ def rename_outputs(model: Model) -> None:
         tensor.name = name
 
 
+def _confuses_nodes(model: Model) -> bool:
+    names = [node.name for node in model.nodes if not set(node.inputs).isdisjoint(model.inputs)]
+    return len(set(names)) < len(names)
+
+
+@file_form("confuses nodes of the same name that read the inputs", _confuses_nodes)
+def rename_nodes(model: Model) -> None:
+    for node, name in zip(model.nodes, unique_names(model.nodes, "node"), strict=True):
+        node.name = name
+
+
 def _needs_version(model: Model) -> bool:
     return not model.version and any(
         len(tensor.quant) > 1

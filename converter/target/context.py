@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from opulate.converter.passes.operands import integers
 from opulate.graph import Model, Node, Tensor
 
@@ -12,9 +14,15 @@ _NHWC_RESULTS = ("Conv2DFusion", "Conv2dTransposeFusion")
 class Context:
     def __init__(self, model: Model) -> None:
         self._producers = {tensor: node for node in model.nodes for tensor in node.outputs}
+        self._readers = defaultdict(list)
         self._labels: dict[Tensor, str] = {}
         for node in model.nodes:
             self._pass_label_on(model, node)
+            for tensor in node.inputs:
+                self._readers[tensor].append(node)
+
+    def readers(self, tensor: Tensor) -> list[Node]:
+        return self._readers[tensor]
 
     def producer(self, tensor: Tensor, *ops: str) -> Node | None:
         node = self._producers.get(tensor)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import attr, floats, is_quantized
-from opulate.converter.shapes import UNRANKED, is_static
+from opulate.converter.shapes import UNRANKED, is_single, is_static
 from opulate.converter.target.pieces import cut, finish, is_computed, pad, redo_as, without_tail
 from opulate.converter.target.table import form
 from opulate.graph import Node, Tensor
@@ -45,6 +45,11 @@ def is_grouped(node: Node) -> bool:
     f"{CONVOLUTIONS} MatMulFusion FullConnection",
     "needs the bias as a constant",
     lambda n: is_computed(n, 2),
+)
+@form(
+    "MatMulFusion",
+    "refuses a bias of one element for several columns",
+    lambda n: len(n.inputs) > 2 and is_single(n.inputs[2]) and n.outputs[0].shape[-1:] != (1,),
 )
 def add_bias_afterwards(editor: Editor, node: Node) -> Replacement:
     changes = {"has_bias": False} if node.op == "FullConnection" else {}
@@ -126,6 +131,16 @@ def explicit_same(editor: Editor, node: Node) -> Replacement:
     extra = np.add(attr(node, "output_paddings"), (-excess).clip(min=0))
     pads = [side for total in excess.clip(min=0) for side in (total // 2, total - total // 2)]
     return editor.redo(node, pad_mode="PAD", pad_list=pads, output_paddings=extra)
+
+
+def _misstates_kernel(node: Node) -> bool:
+    stated, actual = attr(node, "kernel_size") or (), node.inputs[1].shape[1:3]
+    return min((*stated, *actual), default=0) > 0 and stated not in ((), actual)
+
+
+@form(CONVOLUTIONS, "refuses a `kernel_size` that is not the weight's", _misstates_kernel)
+def restate_kernel(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, kernel_size=node.inputs[1].shape[1:3])
 
 
 @form(

@@ -75,6 +75,10 @@ def has_empty_window(node: Node) -> bool:
 form("AvgPoolFusion", "fails on a window that lies wholly in the padding", has_empty_window)
 
 
+form("Resize", "refuses `preserve_aspect_ratio`", lambda n: attr(n, "preserve_aspect_ratio"))
+form("CropAndResize", "miscomputes NEAREST", lambda n: attr(n, "method") == "NEAREST")
+
+
 def _aligns_one_corner(node: Node) -> bool:
     is_aligned = attr(node, "coordinate_transform_mode") == "ALIGN_CORNERS"
     return is_aligned and 1 in node.outputs[0].shape[1:3]

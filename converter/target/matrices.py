@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from opulate.converter.passes.editor import Editor, Replacement
+from opulate.converter.passes.operands import attr
 from opulate.converter.shapes import UNRANKED, is_static
-from opulate.converter.target.pieces import cut, is_computed, pad, rank, redo_as
+from opulate.converter.target.pieces import counted_forwards, cut, is_computed, pad, rank, redo_as
 from opulate.converter.target.table import form
 from opulate.graph import Node, Tensor
 
@@ -28,6 +29,19 @@ def vectors_as_matrices(editor: Editor, node: Node) -> Replacement:
     return editor.squeeze(redo_as(editor, node, [a, b, *bias], tuple(shape), **flags)[0], added)
 
 
+@form(
+    "FullConnection",
+    "refuses an axis below 1",
+    lambda n: attr(n, "use_axis") and attr(n, "axis") < 1,
+)
+def connect_rows(editor: Editor, node: Node) -> Replacement:
+    if attr(node, "axis") == 0:
+        return editor.squeeze(redo_as(editor, node, node.inputs, (1, -1), use_axis=False)[0], [0])
+    axes = counted_forwards(node, [attr(node, "axis")])
+    return editor.redo(node, axis=axes[0]) if axes else None
+
+
+form("Splice", "is wrong for a batch above 1", lambda n: n.inputs[0].shape[:1] > (1,))
 form("GRU", "needs its weights as constants", lambda n: is_computed(n, 1, 2, 3))
 
 

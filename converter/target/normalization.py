@@ -18,6 +18,7 @@ from opulate.converter.target.pieces import (
     rank_above,
     rank_is_not,
     redo_as,
+    reduced,
     reshape_like,
 )
 from opulate.converter.target.primitives import NO_KERNEL, UNREAD
@@ -25,14 +26,9 @@ from opulate.converter.target.table import form
 from opulate.graph import Node, Tensor
 
 
-def _reduced(editor: Editor, x: Tensor, mode: str, axes: Sequence[int]) -> Tensor:
-    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
-    return editor.add("ReduceFusion", x, axes, shape=shape, mode=mode, keep_dims=True)
-
-
 def _standardized(editor: Editor, x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    centred = editor.elementwise("SubFusion", x, _reduced(editor, x, "ReduceMean", axes))
-    variance = _reduced(editor, editor.elementwise("Square", centred), "ReduceMean", axes)
+    centred = editor.elementwise("SubFusion", x, reduced(editor, x, "ReduceMean", axes))
+    variance = reduced(editor, editor.elementwise("Square", centred), "ReduceMean", axes)
     return _over_deviation(editor, centred, variance, epsilon)
 
 
@@ -132,7 +128,7 @@ def _normalizes_inner_axes(node: Node) -> bool:
 @form("L2NormalizeFusion", "normalises only the last axis, or all", _normalizes_inner_axes)
 def l2_normalize(editor: Editor, node: Node) -> Replacement:
     x = node.inputs[0]
-    total = _reduced(editor, x, "ReduceSumSquare", [a % len(x.shape) for a in attr(node, "axis")])
+    total = reduced(editor, x, "ReduceSumSquare", [a % len(x.shape) for a in attr(node, "axis")])
     floored = editor.elementwise("Maximum", total, max(attr(node, "epsilon"), 1e-6))
     y = editor.elementwise("DivFusion", x, editor.elementwise("Sqrt", floored))
     return finish(editor, node, y)
@@ -143,6 +139,6 @@ def lp_normalize(editor: Editor, node: Node) -> Replacement:
     x, mode = node.inputs[0], {1: "ReduceASum", 2: "ReduceL2"}.get(attr(node, "p"))
     if mode is None or x.shape == UNRANKED:
         return None
-    norm = _reduced(editor, x, mode, [attr(node, "axis") % len(x.shape)])
+    norm = reduced(editor, x, mode, [attr(node, "axis") % len(x.shape)])
     floored = editor.elementwise("Maximum", norm, np.finfo(np.float32).tiny)
     return editor.elementwise("DivFusion", x, floored)

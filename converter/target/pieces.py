@@ -105,3 +105,8 @@ def number_like(x: Tensor, value: float) -> Operand:
 def is_true(editor: Editor, op: str, a: Tensor, b: Operand, dtype: Any = INT32) -> Tensor:
     """The comparison `op` as 0 or 1."""
     return editor.cast(editor.elementwise(op, a, b, dtype=bool), dtype)
+
+
+def reduced(editor: Editor, x: Tensor, mode: str, axes: Sequence[int]) -> Tensor:
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+    return editor.add("ReduceFusion", x, axes, shape=shape, mode=mode, keep_dims=True)

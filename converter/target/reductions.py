@@ -7,14 +7,17 @@ import numpy as np
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import attr, integers, is_float, operand
 from opulate.converter.shapes import UNRANKED
+from opulate.converter.target.context import Context
 from opulate.converter.target.pieces import (
     around_axis,
     counted_forwards,
     has_type,
     is_computed,
+    is_true,
     rank,
     rank_above,
     redo_as,
+    reduced,
     reshape_like,
 )
 from opulate.converter.target.table import form
@@ -105,6 +108,24 @@ def softmax_in_rank_3(editor: Editor, node: Node) -> Replacement:
 def softmax_axis(editor: Editor, node: Node) -> Replacement:
     axes = counted_forwards(node, [_axis(node)])
     return editor.redo(node, axis=axes if node.op == "Softmax" else axes[0]) if axes else None
+
+
+def _is_tested_for_nan(context: Context, node: Node) -> bool:
+    y = node.outputs[0]
+    return any(
+        reader.op == "IsFinite" or (reader.op in ("Equal", "NotEqual") and reader.inputs == [y, y])
+        for reader in context.readers(y)
+    )
+
+
+@form("Softmax", "fails on a row that is all -inf, instead of giving NaN", given=_is_tested_for_nan)
+def softmax_of_masked_rows(editor: Editor, node: Node) -> Replacement:
+    x, axes = node.inputs[0], counted_forwards(node, [_axis(node)])
+    if not axes or x.shape == UNRANKED:
+        return None
+    (y,) = editor.redo(node, [editor.elementwise("Maximum", x, np.finfo(np.float32).min)])
+    count = reduced(editor, is_true(editor, "Greater", x, -np.inf, np.float32), "ReduceSum", axes)
+    return editor.elementwise("MulFusion", y, editor.elementwise("DivFusion", count, count))
 
 
 @form("ArgMaxFusion ArgMinFusion", "refuses a `top_k` of 0", lambda n: attr(n, "top_k") == 0)

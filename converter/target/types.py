@@ -13,6 +13,7 @@ from opulate.converter.passes.operands import (
     attr,
     data_operands,
     is_quantized,
+    is_unfused,
 )
 from opulate.converter.target.pieces import has_type
 from opulate.converter.target.table import ANY, form
@@ -39,7 +40,8 @@ _MOVERS = {
     "PadFusion ReverseSequence DepthToSpace SpaceToDepth": _F,
     "BatchToSpace SpaceToBatch SpaceToBatchND": _F,
     "Shape": _FI | _WIDE | {"int8", "uint8"},
-    "Size Rank": _FI,
+    "Size": _FI,
+    "Rank": _F,
     " ".join(COMPARISONS): _FI,
 }
 _CALCULATORS = {
@@ -86,7 +88,9 @@ def _lacks_kernel(node: Node) -> bool:
     if is_quantized(node) or dtype == OBJECT or has_scale(node.inputs[0]):
         return False
     if node.op == "ReduceFusion":
-        return dtype.name not in ({"bool"} if attr(node, "mode") == "ReduceAll" else _FI)
+        return dtype.name not in {"ReduceAll": {"bool"}, "ReduceL2": _F}.get(
+            attr(node, "mode"), _FI
+        )
     takes = _FIB if node.op == "Where" and len(node.inputs) == 1 else _TAKES[node.op]
     return dtype.name not in takes
 
@@ -98,11 +102,18 @@ def _with_data(
     positions = _data_positions(node)
     inputs = [convert(t) if i in positions else t for i, t in enumerate(node.inputs)]
     results = editor.redo(node, inputs)
-    gives_data = node.op not in (*COMPARISONS, "Shape", "Size", "IsFinite")
-    for result in results:
-        if gives_data and result.dtype == _data_type(node):
+    if (position := _data_result(node)) is not None:
+        for result in results if node.op in ("Split", "Unstack") else [results[position]]:
             result.dtype = dtype
     return results
+
+
+def _data_result(node: Node) -> int | None:
+    """The first output that has the type of the data."""
+    if node.op in ("ArgMaxFusion", "ArgMinFusion"):
+        return 1 if len(node.outputs) > 1 else 0 if attr(node, "out_max_value") else None
+    is_search = node.op == "Where" and len(node.inputs) == 1
+    return None if is_search or node.op in (*COMPARISONS, "Shape", "Size", "IsFinite") else 0
 
 
 @form(tuple(_TAKES), "has no kernel for this type of data", _lacks_kernel)
@@ -111,19 +122,17 @@ def in_another_type(editor: Editor, node: Node) -> Replacement:
     is_exact = node.op in _IS_MOVER or (
         node.op == "ReduceFusion" and attr(node, "mode") in ("ReduceMax", "ReduceMin")
     )
-    if dtype == INT32 and is_exact:
+    if dtype == INT32 and is_exact and node.op != "Rank":
         return _in_halves(editor, node)
     if dtype.name not in ("bool", "uint8"):
         return None
     wider = FLOAT32 if is_exact or dtype == BOOL else INT32
+    if wider == INT32 and not is_unfused(node):
+        return None
     results = _with_data(editor, node, lambda tensor: editor.cast(tensor, wider), wider)
-    if wider == INT32:  # uint8 arithmetic wraps round
-        if node.primitive.attrs.get("activation_type", "RELU") not in ("NO_ACTIVATION", "RELU") or (
-            node.op == "SubFusion" and attr(node, "activation_type") == "RELU"
-        ):
-            return None
-        results = [editor.elementwise("FloorMod", y, 256) for y in results]
-    return [editor.cast(y, old.dtype) for y, old in zip(results, node.outputs, strict=True)]
+    # The cast from int32 wraps round, as uint8 arithmetic does.
+    has_data = _data_result(node) is not None
+    return [editor.cast(y, dtype) if has_data and y.dtype == wider else y for y in results]
 
 
 def _in_halves(editor: Editor, node: Node) -> Replacement:
