@@ -117,6 +117,7 @@ def _linker() -> Any:
 def _generator_digest() -> str:
     """Any change to the code that writes kernels makes new keys."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    folder = Path(__file__).parent
+    for path in [*sorted(folder.glob("*.py")), folder.parent / "winograd.py"]:
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -20,11 +19,8 @@ from opulate.kernels.jit.ir import FLOAT, Function, Value
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
+from opulate.kernels.winograd import matrices
 from opulate.schema.dtypes import Array, Shape
-
-# With infinity, the points at which polynomials are evaluated. Those for m = 4 are exact in binary
-# and close to one in size, which rounds several times less than the customary ±1, ±2.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 
 _CYCLES_PER_WEIGHT = 4
 """To bring a vector of weights from memory, which the transformed ones seldom leave."""
@@ -32,21 +28,6 @@ _MAX_WEIGHT_BYTES = 8 << 20
 """Past this, a layer gains little, since it waits for memory, and takes a great deal more of it."""
 _CYCLES_PER_POINT = 6
 """To transform one vector, to or from a point."""
-
-
-@cache
-def matrices(tile: int) -> tuple[Array, Array, Array]:
-    """Toom-Cook's transforms of the input, the weights and the output."""
-    points = np.array(_POINTS[tile], np.float64)
-    of_input = np.zeros((tile + 2, tile + 2))
-    of_weights = np.zeros((tile + 2, 3))
-    for i, point in enumerate(points):
-        others = np.delete(points, i)
-        of_input[i, :-1] = np.poly(others)[::-1]
-        of_weights[i] = point ** np.arange(3) / np.prod(point - others)
-    of_input[-1], of_weights[-1, -1] = np.poly(points)[::-1], 1
-    of_output = np.column_stack([np.vander(points, tile, increasing=True).T, np.eye(tile)[-1]])
-    return of_input, of_weights, of_output
 
 
 def best_tile(output_shape: Shape, channels: int) -> int | None:

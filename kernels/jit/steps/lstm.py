@@ -16,7 +16,7 @@ from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import compiled, require_addressable
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
-from opulate.kernels.recurrent import LSTMParameter, lstm_operands, pack_lstm
+from opulate.kernels.recurrent import LSTMParameter, lstm_operands, pack_lstm, packed_once
 from opulate.registry import Decline, Site, Step
 from opulate.schema.dtypes import FLOAT32, Array
 
@@ -72,8 +72,8 @@ def _recurrence_task(state: Array, weights: gemm.Right, drive: Array, gates: Arr
 def prepare_lstm(params: LSTMParameter, site: Site) -> Step:
     specs, weights = lstm_operands(site.inputs)
     (steps, batch, _), hidden = specs[0].shape, specs[2].shape[-1]
-    if any(spec.dtype != FLOAT32 for spec in site.inputs) or any(w.value is None for w in weights):
-        raise Decline("its weights are not float32 constants")
+    if any(spec.dtype != FLOAT32 for spec in site.inputs):
+        raise Decline("it does not compute in float32")
     if (
         params.zoneout_cell
         or params.zoneout_hidden
@@ -83,9 +83,9 @@ def prepare_lstm(params: LSTMParameter, site: Site) -> Step:
         raise Decline("it has zoneout or a projection")
     if steps > _MAX_STEPS:
         raise Decline(f"it has more than {_MAX_STEPS} steps")
-    values, shapes = [weight.value for weight in weights], [spec.shape for spec in specs]
+    shapes = [spec.shape for spec in specs]
 
-    def pack() -> list[tuple[gemm.Right, gemm.Right]]:
+    def pack(values: list[Array]) -> list[tuple[gemm.Right, gemm.Right]]:
         return [
             (
                 gemm.pack(gates.of_input[None], gates.bias[None], FLOAT_PRODUCT),
@@ -94,9 +94,7 @@ def prepare_lstm(params: LSTMParameter, site: Site) -> Step:
             for gates in pack_lstm(params, shapes, FLOAT32, values)
         ]
 
-    # The other weights are kept with the result, so that their ids stay theirs.
-    key = params, current_target(), hidden, *map(id, values)
-    packed, _ = site.packed(values[0], key, lambda: (pack(), values))
+    packed = packed_once(site, weights, pack, current_target())
     states = len(packed), batch, hidden
     # The drive of every step, the gates of one, and two cells that take turns.
     scratch = 4 * batch * (4 * steps + 4 + 2) * hidden
