@@ -25,4 +25,6 @@ def import_deferred(until: Callable[[], object] = lambda: False) -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=import_deferred)  # once in the parent, not again in every worker
+    # So that later workers inherit the modules. Not before the fork: a module such as logging
+    # would then have only the second of its own pair of hooks called.
+    os.register_at_fork(after_in_parent=import_deferred)

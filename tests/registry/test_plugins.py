@@ -1,3 +1,4 @@
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -281,6 +282,17 @@ def test_check_operator_widens_float16_as_a_session_does():
 def test_a_clash_with_a_built_in_shows_before_its_family_is_needed():
     script = "import opulate; opulate.reg_populate('Unique')(lambda primitive: None)"
     assert "__main__ registers a populator for Unique, but opulate" in python("-c", script).err
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_parent_that_forks_imports_the_operators_for_its_later_workers():
+    script = """
+import os, sys, opulate
+os.wait() if os.fork() else os._exit(0)
+print("opulate.kernels.text" in sys.modules)
+"""
+    done = python("-W", "ignore", "-c", script)
+    assert (done.out, done.err) == ("True\n", "")
 
 
 def test_each_plain_kernel_and_shape_rule_arrives_with_its_class():
