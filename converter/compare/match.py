@@ -189,7 +189,8 @@ class Matcher:
             return named if is_sure or named.unlikeness(value) < _RECOGNISABLE else None
         if self._seems_sound:
             return None  # a guess could only raise a false alarm
-        guess = self._closest(key, value, [k for k in nearby if k not in self._taken], "value")
+        is_copy = step.op == "QuantDTypeCast"  # it may share its input's counterpart
+        guess = self._closest(key, value, [k for k in nearby if is_copy or k not in self._taken])
         if guess and guess.unlikeness(value) >= _RECOGNISABLE:
             guess = self._next_layer(key, value, origins) if step.op in _LAYERS else None
         if guess:

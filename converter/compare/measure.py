@@ -11,7 +11,10 @@ import numpy as np
 from opulate.schema.dtypes import Array, Shape
 
 _MOST_AXES_PERMUTED = 6
-_LAYOUT_NAMES = {(0, 2, 3, 1): "NCHW to NHWC", (0, 3, 1, 2): "NHWC to NCHW"}
+_LAYOUT_NAMES: dict[tuple[int, ...], str] = {
+    (0, 2, 3, 1): "NCHW to NHWC",
+    (0, 3, 1, 2): "NHWC to NCHW",
+}
 
 
 @dataclass(frozen=True)

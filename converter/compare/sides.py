@@ -78,7 +78,7 @@ class Side(ABC):
 
     @cached_property
     def _successors(self) -> Mapping[str, list[str]]:
-        successors = defaultdict(list)
+        successors: dict[str, list[str]] = defaultdict(list)
         for step in self.steps:
             for key in step.inputs:
                 successors[key] += step.outputs

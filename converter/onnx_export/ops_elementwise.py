@@ -189,8 +189,11 @@ def binary_(params: binary.BinaryParameter, graph: OnnxGraph, a: Value, b: Value
     if not params.op.startswith("Logical"):
         a, b = widened(a), widened(b)
     y = graph.cast(_BINARY[params.op](a, b), dtype)
-    is_fused = isinstance(params, binary.ArithmeticParameter)
-    return activated(y, params.activation_type) if is_fused else y
+    return (
+        activated(y, params.activation_type)
+        if isinstance(params, binary.ArithmeticParameter)
+        else y
+    )
 
 
 @reg_onnx_export(binary.EltwiseParameter, binary.AddNParameter)

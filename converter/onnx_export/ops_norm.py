@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from opulate.converter.onnx_export.graph import TO_NCHW, TO_NHWC, OnnxGraph, inverse
@@ -72,7 +74,7 @@ def layer_norm(
         shape = weight.require_static("gamma and beta")
         # A dynamic extent is taken to be what the weight needs.
         is_flat = (
-            last.count(-1) == 1 and len(shape) < len(last) and weight.size % product(last) == 0
+            last.count(-1) == 1 and len(shape) < len(last) and weight.size % math.prod(last) == 0
         )
         shape = last if is_flat else shape if -1 in last else params.weight_shape(x.shape, shape)
         shaped.append(graph.reshape(graph.cast(weight, x.dtype), shape))
@@ -169,7 +171,7 @@ def reduce_(
         return y
     if axes and axes.size:
         axes.integers("the axes")
-    reduced = params.reduced_axes(x.ndim, axes and axes.spec)
+    reduced = params.reduced_axes(x.ndim, axes.spec if axes else None)
     terms = widened(graph.cast(x, BOOL) if mode == "ReduceAll" else x)
     if x.dtype.kind != "f" and mode == "ReduceMean":
         total = reduce("ReduceSum", graph.cast(x, INT64), reduced, keep=params.keep_dims)

@@ -41,7 +41,7 @@ def resize(params: ResizeParameter, graph: OnnxGraph, x: Value, size: Value | No
 def _output_size(params: ResizeParameter, x: Value, size: Value | None) -> list[Extent]:
     graph = x.graph
     if min(x.shape[1:3]) > 0 and (size is None or size.data is not None):
-        return list(params.output_size(x.spec, size and size.spec))
+        return list(params.output_size(x.spec, size.spec if size else None))
     if params.preserve_aspect_ratio:
         raise ConversionError("preserve_aspect_ratio needs a fixed height, width and size")
     if size is None:

@@ -209,7 +209,10 @@ def _masked(params: slicing.StridedSliceParameter, x: Value, spans: Sequence[sli
         "one": params.shrink_axis_mask,
     }
     roles = [next((k for k, mask in kinds.items() if mask >> i & 1), "") for i in range(len(spans))]
-    along, shrunk, added, axis = {}, [], [], 0
+    along: dict[int, slice] = {}
+    shrunk: list[int] = []
+    added: list[int] = []
+    axis = 0
     for position, (role, span) in enumerate(zip(roles, spans, strict=True)):
         start = None if params.begin_mask >> position & 1 else span.start
         stop = None if params.end_mask >> position & 1 else span.stop

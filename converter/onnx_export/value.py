@@ -98,7 +98,7 @@ class Value:
         return self if _is(other, 0) else self.graph.op("Add", self, other)
 
     def __radd__(self, other: Any) -> Value:
-        return self + other
+        return self.__add__(other)
 
     def __sub__(self, other: Any) -> Value:
         return self if _is(other, 0) else self.graph.op("Sub", self, other)
@@ -110,7 +110,7 @@ class Value:
         return self if _is(other, 1) else self.graph.op("Mul", self, other)
 
     def __rmul__(self, other: Any) -> Value:
-        return self * other
+        return self.__mul__(other)
 
     def __truediv__(self, other: Any) -> Value:
         return self if _is(other, 1) else self.graph.op("Div", self, other)

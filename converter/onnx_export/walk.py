@@ -66,9 +66,10 @@ class Walk:
                 )
             results = self._lower(node, site, is_known)
         for tensor, value, declared in zip(node.outputs, results, site.outputs, strict=True):
-            for named in value, *(value.transposes or ())[:1]:
-                if isinstance(named, Value):
-                    named.label = named.label or tensor.name
+            source = (
+                value.transposes[0] if value.transposes else value
+            )  # which may be all that stays
+            value.label, source.label = value.label or tensor.name, source.label or tensor.name
             self.values[tensor] = value
             if not is_known:
                 self.specs[tensor] = _spec_of(value, declared)
@@ -104,11 +105,13 @@ class Walk:
             raise ConversionError("strings and tensor lists are not exported")
         is_dynamic = any(other.dtype == DYNAMIC_INT8 for other in site.inputs)
         as_real = (site.is_quantized and not site.params.reads_quantized) or is_dynamic
-        if tensor in self.values:
-            value = self.values[tensor]
-        elif (value := self._constants.get(spec)) is None:
-            value = self._constants[spec] = self.graph.constant(spec.value)
-            value.label, value.packed = tensor.name, packed_form(node, position, spec, self.model)
+        if tensor not in self.values and spec not in self._constants:
+            constant = self._constants[spec] = self.graph.constant(spec.value)
+            constant.label, constant.packed = (
+                tensor.name,
+                packed_form(node, position, spec, self.model),
+            )
+        value = self.values.get(tensor) or self._constants[spec]
         return dequantize(value, spec.quant, is_qdq=not is_dynamic) if as_real else value
 
 

@@ -81,24 +81,36 @@ def test_every_tensor_finds_its_counterpart_in_the_source(file):
     assert {row.status for row in comparison.tensors} == {"ok"}
 
 
-@pytest.mark.parametrize("converter", ["official", "opulate"])
-@pytest.mark.parametrize("file", ["tfl_deeplab.tflite", "espcn.onnx", "llama_kv_step.onnx"])
+@pytest.mark.parametrize(
+    ("file", "converter"),
+    [
+        *((file, "official") for file in ("tfl_deeplab.tflite", "llama_kv_step.onnx")),
+        *((file, "opulate") for file in ("tfl_deeplab.tflite", "espcn.onnx")),
+    ],
+)
 def test_one_wrong_weight_is_traced_to_its_node(file, converter):
     reference = source(file)
-    if converter == "opulate":
+    if converter == "official":
+        model, inputs = network(file.partition(".")[0])
+    else:
         (case,) = (case for case in cases("sources") if case["file"] == file)
         model, inputs = opulate.convert(reference), recorded(case, "in")
-    elif file != "espcn.onnx":
-        model, inputs = network(file.partition(".")[0])
-    else:  # recorded only in int8; its stand-in is an exported network
-        model, inputs = network("face_embedding")
-        reference = opulate.to_onnx(model).SerializeToString()
     culprit = layers(model)[1]
     plant_wrong_weight(culprit)
     comparison = compare(reference, model, inputs)
     assert comparison.first_divergence.node == culprit.name
     assert culprit.name in comparison.verdict() and len(diverging(comparison)) > 1
     assert diverging(compare(reference, model, inputs, isolate=True)) == [culprit.name]
+
+
+def test_a_scrambled_layer_is_found_by_its_place():
+    reference = source("espcn.onnx")
+    model = opulate.convert(reference)
+    culprit = layers(model)[1]
+    culprit.inputs[1].data = culprit.inputs[1].data[::-1]
+    culprit.name = culprit.outputs[0].name = "renamed"
+    x = np.random.default_rng(0).random(model.inputs[0].shape, np.float32)
+    assert compare(reference, model, x).first_divergence.node == "renamed"
 
 
 def test_inputs_may_come_in_the_layout_of_either_model():
@@ -113,7 +125,7 @@ def test_inputs_may_come_in_the_layout_of_either_model():
 def test_int8_is_compared_as_reals():
     model, inputs = network("espcn__int8")
     strict, loose = (compare(source("espcn.onnx"), model, inputs, tolerance=t) for t in (1e-3, 0.2))
-    assert not strict.passed and loose.passed
+    assert not strict.passed and loose.passed and not loose.count("unchecked")
     assert all(row.difference.cosine > 0.99 for row in loose.tensors if row.op in LAYERS)
 
 

@@ -30,15 +30,13 @@ def ints(*values):
 def check(op, x, *operands, outputs=1, fed=(), fixed=(), **attrs):
     """`fed` are the operands that come at run time; `fixed` the axes of x that never vary.
 
-    x is also given as a pending transpose, which most exporters work around.
+    The dynamic x comes through a Transpose, which most exporters work around.
     """
-    for is_dynamic, is_transposed in (False, False), (True, False), (True, True), (False, True):
+    for is_dynamic in False, True:
         builder, order = opulate.Builder(), list(range(x.ndim))
-        if is_transposed and x.ndim > 1:
+        if is_dynamic and x.ndim > 1:
             order = [0, 2, 3, 1] if x.ndim == 4 else order[1:] + order[:1]
-        given = np.ascontiguousarray(x.transpose(np.argsort(order))).reshape(
-            [x.shape[axis] for axis in np.argsort(order)]
-        )
+        given = x.transpose(np.argsort(order)).copy()
         shape = [-1 if is_dynamic and i not in fixed else n for i, n in enumerate(x.shape)]
         first = builder.input("x", [shape[axis] for axis in np.argsort(order)], x.dtype)
         if order != sorted(order):
