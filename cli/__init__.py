@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import importlib
 import sys
@@ -15,6 +16,7 @@ import click
 import opulate
 from opulate.registry import load_plugin
 from opulate.schema.errors import OpulateError, printable
+from opulate.schema.limits import Limits, current_limits
 
 COMMANDS = (
     *("run", "inspect", "view", "bench", "profile"),
@@ -45,6 +47,26 @@ _PLUGIN = click.Option(
 )
 
 
+def _apply_limits(context: click.Context, option: click.Parameter, settings: Sequence[str]) -> None:
+    names, changes = [field.name for field in dataclasses.fields(Limits)], {}
+    for setting in settings:
+        name, _, value = setting.partition("=")
+        if name not in names:
+            raise click.BadParameter(f"expected one of {', '.join(names)}, found {name!r}")
+        changes[name] = click.IntRange(1).convert(value.replace(",", ""), option, context)
+    context.find_root().with_resource(dataclasses.replace(current_limits(), **changes).in_force())
+
+
+_LIMIT = click.Option(
+    ["--limit"],
+    metavar="NAME=VALUE",
+    multiple=True,
+    expose_value=False,
+    callback=_apply_limits,
+    help="Change a safety limit. Repeat for several.",
+)
+
+
 class _Commands(click.Group):
     """Imports a command only when it is asked for, so that none pays for the others."""
 
@@ -57,7 +79,7 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         command.name = cmd_name
         if _PLUGIN not in command.params:
-            command.params.append(_PLUGIN)
+            command.params += [_LIMIT, _PLUGIN]
         return command
 
 

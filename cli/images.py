@@ -75,7 +75,8 @@ def _normalised(pixels: Array, spec: TensorSpec, options: ImageOptions) -> Array
     channels = pixels.shape[-1]
     for name, values in ("--mean", options.mean), ("--scale", options.scale):
         if values and len(values) not in (1, channels):
-            raise InputError(f"{name}: expected 1 value or {channels}, found {len(values)}")
+            expected = "1 value" + f" or {channels}" * (channels > 1)
+            raise InputError(f"{name}: expected {expected}, found {len(values)}")
     is_raw = options.mean is None and options.scale is None
     if is_raw and spec.dtype == np.int8:
         return pixels - 128  # an int8 image input is a uint8 one, shifted

@@ -42,8 +42,8 @@ def parse_shapes(texts: Sequence[str]) -> dict[str, Shape]:
     lists = [text.replace(":", ";") if _UNNAMED_LIST.fullmatch(text) else text for text in texts]
     parts = [part.strip() for text in lists for part in text.split(";") if part.strip()]
     for position, part in enumerate(parts):
-        if not (match := _SHAPE.fullmatch(part)):
-            raise InputError(f"expected a shape such as NAME=1,224,224,3, found {part!r}")
+        if not (match := _SHAPE.fullmatch(part)) or re.search(r"\d{11}", match["extents"]):
+            raise InputError(f"expected a shape such as NAME=1,224,224,3, found {part[:80]!r}")
         extents = re.findall(r"\d+", match["extents"])
         shapes[(match["name"] or str(position)).strip()] = tuple(map(int, extents))
     return shapes

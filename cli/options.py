@@ -70,6 +70,7 @@ _JOB_OPTIONS = (
     click.argument("files", metavar="MODEL [[NAME=]INPUT]...", nargs=-1),
     click.option("--modelFile", "model_file", hidden=True),
     click.option("--inDataFile", "data_files", hidden=True),
+    click.option("--device", type=click.Choice(["CPU"], False), hidden=True, expose_value=False),
     inputs.input_option,
     inputs.shape_option,
     inputs.seed_option,

@@ -17,7 +17,7 @@ def read_text(path: PathLike) -> str:
     try:
         return _LINE_END.sub("\n", data.decode(json.detect_encoding(data)).lstrip("\ufeff"))
     except UnicodeDecodeError as error:
-        fault = f"byte {error.start} is not {error.encoding.upper()} text; save the file as UTF-8"
+        fault = f"expected text in UTF-8 or UTF-16, but byte {error.start} is neither"
         raise FormatError(f"{printable(str(path))}: {fault}") from None
 
 

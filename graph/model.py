@@ -12,7 +12,7 @@ from opulate.graph.node import Node
 from opulate.graph.tensor import Tensor
 from opulate.schema.errors import InputError
 from opulate.schema.files import PathLike
-from opulate.schema.limits import Limits
+from opulate.schema.limits import current_limits
 
 if TYPE_CHECKING:
     from opulate.graph.builder import Operand
@@ -54,7 +54,7 @@ class Model:
         self.version: str | None = WRITTEN_VERSION
         self.source = ""
         """The file that it came from, for messages."""
-        self.limits = Limits()
+        self.limits = current_limits()
         self._wire: dict[str, Any] = {}
         """Fields that mean nothing to opulate, kept so that saving loses nothing."""
         self._unused_tensors: list[Tensor] = []

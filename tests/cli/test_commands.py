@@ -31,6 +31,15 @@ def test_wrong_usage_exits_with_2(arguments):
     assert done.code == 2 and "--help" in done.error
 
 
+@pytest.mark.parametrize("command", ["run", "bench", "inspect", "dump"])
+def test_limits_can_be_changed_for_one_command(command):
+    Path("m.ms").write_bytes(EDGES.read_bytes())
+    assert "over the limit max_rank=3" in invoke(command, "m.ms", "--limit", "max_rank=3").error
+    assert "one of max_rank" in invoke(command, "m.ms", "--limit", "rank=3").error
+    assert "not a valid integer" in invoke(command, "m.ms", "--limit", "max_rank=big").error
+    assert opulate.load("m.ms").limits == opulate.Limits()
+
+
 def test_inspect_lists_inputs_nodes_sizes_and_flops():
     report = invoke("inspect", EDGES, "--json").json
     assert [(t["name"], t["shape"]) for t in report["inputs"]] == [("image", [1, 64, 192, 1])]

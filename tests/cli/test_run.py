@@ -221,7 +221,7 @@ def like_the_official_tool(expected, *more):
     X.tofile("x.bin")
     Path("y.out").write_bytes(expected)
     doubler((1, 3))
-    flags = "--modelFile=m.ms", "--inDataFile=x.bin", "--inputShapes=2,3"
+    flags = "--modelFile=m.ms", "--inDataFile=x.bin", "--inputShapes=2,3", "--device=CPU"
     return run(*flags, "--benchmarkDataFile=y.out", *more)
 
 
