@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from opulate.converter.passes import (
     activations,
     affine,
+    branches,
     constants,
     layer_norm,
     redundant,
@@ -20,10 +21,18 @@ from opulate.graph import Model
 __all__ = ["optimize"]
 
 _ROUNDS = 3  # one rewrite can expose another; a fixed number keeps the time linear
+_MOST_DECISIONS = 8  # of branches whose condition is known only once an earlier one is settled
 
 
 def optimize(model: Model) -> None:
     """Run every pass on every subgraph, in place. The model's shape hints must be true."""
+    for _ in range(_MOST_DECISIONS):
+        _optimize_subgraphs(model)
+        if not branches.inline(model):
+            break
+
+
+def _optimize_subgraphs(model: Model) -> None:
     invalid = annotate(model, has_true_hints=True)
     for editor in editors(model, skip=invalid):
         editor.drop_unread(everywhere=True)
@@ -39,6 +48,7 @@ def optimize(model: Model) -> None:
 def _passes(editor: Editor) -> Iterator[Rule]:
     """Lazily, since some rules start by looking at the graph as the one before left it."""
     yield constants.fold()
+    yield branches.fold_switch
     yield redundant.drop_identity
     yield redundant.drop_round_trip
     yield constants.merge_duplicates()

@@ -50,8 +50,9 @@ def is_unfused(node: Node) -> bool:
 
 
 def is_quantized(node: Node) -> bool:
-    """Whether the node reads or writes computed integers that stand for reals."""
-    return any(has_scale(t) and not t.is_constant for t in (*node.inputs, *node.outputs))
+    """Whether the node reads or writes computed 8-bit integers that stand for reals."""
+    tensors = (*node.inputs, *node.outputs)
+    return any(has_scale(t) and t.dtype.itemsize == 1 and not t.is_constant for t in tensors)
 
 
 def is_float(tensor: Tensor) -> bool:

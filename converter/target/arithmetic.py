@@ -99,6 +99,23 @@ def clamp_integers(editor: Editor, node: Node) -> Replacement:
     return _clamp(editor, node.inputs[0], attr(node, "min_val"), attr(node, "max_val"))
 
 
+def _is_never_positive(context: Context, x: Tensor) -> bool:
+    negation = context.producer(x, "Neg")
+    return bool(negation and context.producer(negation.inputs[0], "Abs"))
+
+
+@form(
+    "Activation",
+    "lets SOFTPLUS rise no higher than 88",
+    lambda n: activation_of(n) == "SOFTPLUS",
+    given=lambda context, n: not _is_never_positive(context, n.inputs[0]),
+)
+def softplus(editor: Editor, node: Node) -> Replacement:
+    x = node.inputs[0]
+    tail = editor.activate(editor.elementwise("Neg", editor.elementwise("Abs", x)), "SOFTPLUS")
+    return editor.elementwise("AddFusion", editor.activate(x, "RELU"), tail)
+
+
 @form("Clip", "ignores bounds that come as inputs", lambda n: len(n.inputs) > 1)
 def clip(editor: Editor, node: Node) -> Replacement:
     x, low, high = node.inputs[0], node.inputs[1], operand(node, 2)

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from opulate.converter.passes.editor import Editor, Replacement, editors
+from opulate.converter.passes.operands import attr
+from opulate.converter.shapes import UNRANKED, is_single
 from opulate.converter.target.table import ANY, file_form, form
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.model import WRITTEN_VERSION
 from opulate.graph.names import unique_names
 from opulate.graph.weights import has_scale
+from opulate.schema.dtypes import OBJECT
 
-file_form("refuses a model without inputs", lambda model: not model.inputs)
+
+def _reads_no_input(model: Model) -> bool:
+    used = {*model.outputs, *(tensor for node in model.nodes for tensor in node.inputs)}
+    return used.isdisjoint(model.inputs)
+
+
+file_form("refuses or hangs on a model that reads no input", _reads_no_input)
 
 
 def _uncomputed_outputs(model: Model) -> list[Tensor]:
@@ -89,6 +100,18 @@ def decode_weights(editor: Editor, node: Node) -> Replacement:
 
 form(
     ANY,
-    "hangs on a constant with no elements",
-    lambda n: n.op != "Concat" and any(t.is_constant and 0 in t.shape for t in n.inputs),
+    "hangs or crashes on a tensor with no elements",
+    lambda n: any(0 in t.shape for t in n.outputs + n.inputs * (n.op != "Concat")),
 )
+
+
+def _gets_several_ranks(model: Model) -> bool:
+    ranks: dict[tuple[int, int], set[int]] = defaultdict(set)
+    for node in model.nodes:
+        for position, tensor in enumerate(node.inputs if node.op == "PartialFusion" else ()):
+            if tensor.shape != UNRANKED and tensor.dtype != OBJECT and not is_single(tensor):
+                ranks[attr(node, "sub_graph_index"), position].add(len(tensor.shape))
+    return any(len(found) > 1 for found in ranks.values())
+
+
+file_form("may refuse branches whose results differ in rank", _gets_several_ranks)

@@ -12,7 +12,7 @@ from opulate.converter.target.pieces import counted_forwards, cut, has_type, is_
 from opulate.converter.target.primitives import NO_KERNEL
 from opulate.converter.target.table import form
 from opulate.graph import Node, Tensor
-from opulate.schema.dtypes import FLOAT32, INT32, type_id_of
+from opulate.schema.dtypes import FLOAT32, INT32, computed_as, dtype_of, type_id_of
 
 
 @form("Gather", "refuses a negative axis", lambda n: min(integers(n, 2) or [0]) < 0)
@@ -61,7 +61,7 @@ def scatter_by_adding(editor: Editor, node: Node) -> Replacement:
     attrs = {"data_type": type_id_of(dtype), "value": [0]}
     zeros = editor.add("ConstantOfShape", shape, shape=y.shape, dtype=dtype, **attrs)
     total = editor.add("TensorScatterAdd", zeros, rows, editor.cast(updates, dtype), shape=y.shape)
-    return editor.cast(total, y.dtype)
+    return editor.cast(total, computed_as(updates.dtype))
 
 
 @form("ScatterElements", NO_KERNEL)
@@ -92,7 +92,7 @@ def one_hot_as_floats(editor: Editor, node: Node) -> Replacement:
         return None
     (y,) = editor.redo(node, [*node.inputs[:2], *values])
     y.dtype = FLOAT32
-    return editor.cast(y, node.outputs[0].dtype)
+    return editor.cast(y, computed_as(node.inputs[2].dtype))
 
 
 @form(
@@ -103,7 +103,7 @@ def one_hot_as_floats(editor: Editor, node: Node) -> Replacement:
 def constant_as_floats(editor: Editor, node: Node) -> Replacement:
     (y,) = editor.redo(node, data_type=type_id_of(FLOAT32))
     y.dtype = FLOAT32
-    return editor.cast(y, node.outputs[0].dtype)
+    return editor.cast(y, computed_as(dtype_of(attr(node, "data_type"))))
 
 
 @form(

@@ -12,8 +12,10 @@ from opulate.converter.passes.operands import attr
 from opulate.converter.shapes import UNRANKED, is_static
 from opulate.converter.target.pieces import (
     counted_forwards,
+    cut,
     finish,
     is_computed,
+    pad,
     rank,
     rank_above,
     rank_is_not,
@@ -118,6 +120,17 @@ def lrn(editor: Editor, node: Node) -> Replacement:
         return None
     shape = (1, 1, -1, x.shape[-1])
     return reshape_like(editor, redo_as(editor, node, [editor.reshape(x, shape)], shape)[0], x)
+
+
+@form(
+    "LRN",
+    "gives 0 in the middle channel when the window is exactly as wide as the channels",
+    lambda n: n.inputs[0].shape[3:] == (2 * attr(n, "depth_radius") + 1,),
+)
+def lrn_with_spare_channel(editor: Editor, node: Node) -> Replacement:
+    x = node.inputs[0]
+    wider = pad(editor, x, [[0, 0]] * 3 + [[0, 1]])
+    return cut(editor, redo_as(editor, node, [wider], wider.shape)[0], 3, 0, x.shape[3])
 
 
 def _normalizes_inner_axes(node: Node) -> bool:

@@ -81,23 +81,11 @@ def _mixes_types(node: Node) -> bool:
     return node.op in _KERNELS and any(t.dtype.kind == "f" for t in (*node.inputs, *node.outputs))
 
 
-def _has_unit_range(node: Node, zero_point: int, steps: int) -> bool:
-    ((scale, zero),) = scale_of(node.outputs[0]) or ((0, 0),)
-    return zero == zero_point and abs(scale * steps - 1) < 0.005
-
-
 def _miscomputes_activation(node: Node) -> bool:
     kind = activation_of(node)
     if kind in ("RELU", "RELU6"):
         return _rescales(node)
-    if kind == "SIGMOID":
-        return not _has_unit_range(node, -128, 256)
     return kind not in ("TANH", "HSWISH")
-
-
-def _miscomputes_softmax(node: Node) -> bool:
-    is_last = attr(node, "axis")[0] in (-1, len(node.inputs[0].shape) - 1)
-    return not (is_last and _has_unit_range(node, -128, 256))
 
 
 def _miscomputes_reduction(node: Node) -> bool:
@@ -126,7 +114,12 @@ _int8(ANY, "cannot mix int8 and float32 tensors in one node", _mixes_types)
 _int8("Activation", "refuses or miscomputes this int8 activation", _miscomputes_activation)
 _int8("MulFusion SubFusion DivFusion", "ignores an activation fused into int8", _clips)
 _int8("DivFusion", "fails when an int8 divisor is zero")
-_int8("Softmax", "needs the last axis and a scale of 1/256 for int8", _miscomputes_softmax)
+_int8("Softmax", "miscomputes int8 along an inner axis, and at many scales")
+_int8(
+    "AddFusion SubFusion",
+    "miscomputes int8 operands that need broadcasting",
+    lambda n: n.inputs[0].shape != n.inputs[1].shape,
+)
 _int8("ReduceFusion", "miscomputes this int8 reduction", _miscomputes_reduction)
 _int8("Resize", "refuses or miscomputes this int8 resizing", _miscomputes_resize)
 _int8("Conv2dTransposeFusion", "miscomputes int8 transposed convolution for some inputs")

@@ -66,10 +66,19 @@ def _is_in_range(entry: slice, extent: int) -> bool:
     return all(-extent <= bound <= extent for bound in bounds)
 
 
+def _may_be_misread(node: Node) -> bool:
+    """For bounds that are computed. Those of a masked slice are taken to be in range."""
+    masks, steps = node.primitive.attrs, integers(node, len(node.inputs) - 1)
+    if len(node.inputs) < 4 or steps is None or min(steps, default=1) < 0:
+        return True
+    is_unmasked = len(node.inputs) == 4 and not any(masks.values())
+    return is_unmasked or bool(masks["ellipsis_mask"] or masks["new_axis_mask"])
+
+
 def _is_misread(node: Node) -> bool:
     cuts, shape, masks = _cuts(node), node.inputs[0].shape, node.primitive.attrs
     if cuts is None:
-        return bool(masks["ellipsis_mask"])
+        return _may_be_misread(node)
     if len(node.inputs) == 5:
         return any(
             (s.step < 0 and not _is_in_range(s, shape[axis])) or 0 <= shape[axis] < -s.start
@@ -86,9 +95,16 @@ def _is_misread(node: Node) -> bool:
 )
 def strided_slice(editor: Editor, node: Node) -> Replacement:
     if (cuts := _cuts(node)) is None:
-        return None
+        return _with_listed_axes(editor, node)
     y = _sliced(editor, node.inputs[0], cuts.slices)
     return editor.unsqueeze(editor.squeeze(y, cuts.shrunk), cuts.added)
+
+
+def _with_listed_axes(editor: Editor, node: Node) -> Replacement:
+    steps = integers(node, 3) if len(node.inputs) == 4 else None
+    if not steps or any(node.primitive.attrs.values()):
+        return None
+    return editor.redo(node, [*node.inputs[:3], list(range(len(steps))), steps])
 
 
 def _sliced(editor: Editor, x: Tensor, slices: Mapping[int, slice]) -> Tensor:

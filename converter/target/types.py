@@ -12,6 +12,7 @@ from opulate.converter.passes.operands import (
     COMPARISONS,
     attr,
     data_operands,
+    integers,
     is_quantized,
     is_unfused,
 )
@@ -19,7 +20,7 @@ from opulate.converter.target.pieces import has_type
 from opulate.converter.target.table import ANY, form
 from opulate.graph import Node, Tensor
 from opulate.graph.weights import has_scale
-from opulate.schema.dtypes import BOOL, FLOAT32, INT32, OBJECT, DType, computed_as
+from opulate.schema.dtypes import BOOL, FLOAT32, INT32, OBJECT, DType, computed_as, dtype_of
 
 _F, _FI, _FIB = {"float32"}, {"float32", "int32"}, {"float32", "int32", "bool"}
 _WIDE = {"int64", "int16", "float64"}
@@ -154,14 +155,18 @@ def _in_halves(editor: Editor, node: Node) -> Replacement:
     return editor.elementwise("AddFusion", moved(high), moved(low))
 
 
+def _cast_result(node: Node) -> DType:
+    type_ids = integers(node, 1)
+    return computed_as(dtype_of(type_ids[0]) if type_ids else node.outputs[0].dtype)
+
+
 def _lacks_cast(node: Node) -> bool:
-    source, result = (computed_as(t.dtype).name for t in (node.inputs[0], node.outputs[0]))
-    return result not in _CASTS.get(source, ())
+    return _cast_result(node).name not in _CASTS.get(computed_as(node.inputs[0].dtype).name, ())
 
 
 @form("Cast", "has no cast between these types", _lacks_cast)
 def cast_through_float(editor: Editor, node: Node) -> Replacement:
-    x, dtype = node.inputs[0], computed_as(node.outputs[0].dtype)
+    x, dtype = node.inputs[0], _cast_result(node)
     if not has_type(node, "int32", "bool", "uint8") or dtype.name not in _CASTS["float32"]:
         return None
     if x.dtype == INT32 and dtype == BOOL:

@@ -547,6 +547,14 @@ def int8_arithmetic(d):
 
 
 @generator
+def int8_broadcasts(d):
+    shape = [d.int(1, 2), *d.ints(1, 11, 2), d.pick(1, 3, 16)]
+    a, b = d.q(d.broadcastable(shape)), d.q(d.broadcastable(shape))
+    op = d.pick("AddFusion", "SubFusion", "MulFusion", "MulFusion")
+    return d.int8(op, a, b, quant=d.scale(d.pick(0.02, 0.1, 0.3)))
+
+
+@generator
 def int8_moves(d):
     shape = d.shape(1, 5)
     x, rank, axis = d.q(shape), len(shape), d.axis(shape)
