@@ -81,6 +81,8 @@ class Config(_Section):
 def load_config(path: PathLike) -> Config:
     sections = read_config(path)
     with located(printable(str(path))):
+        if not any(sections.values()):
+            raise InputError("the configuration file has no keys")
         return parse_config(sections)
 
 

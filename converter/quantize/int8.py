@@ -8,6 +8,7 @@ import numpy as np
 
 from opulate.converter.quantize.calibrate import Observation, Progress, RangeMethod, calibrate
 from opulate.converter.quantize.scales import asymmetric, check_skipped, symmetric, weight_axis
+from opulate.converter.target.convolution import is_grouped
 from opulate.graph import Model, Node, QuantParam, Subgraph, Tensor
 from opulate.graph.model import WRITTEN_VERSION
 from opulate.graph.weights import float_values, has_scale, quantization_of
@@ -132,9 +133,11 @@ class _Rewriter:
         bias = np.zeros(channels) + (_values(biases[0]).ravel() if biases else 0)
         # A channel of tiny weights under an ordinary bias would overflow the int32.
         least = np.abs(bias) / (input_scale * _LARGEST_BIAS)
+        # The official runtime takes only one scale for a grouped convolution.
+        is_shared = node.op == "Conv2DFusion" and is_grouped(node)
         integers, entries = (
             symmetric(values, axis, least_scale=least)
-            if self.per_channel
+            if self.per_channel and not is_shared
             else symmetric(values, None, least_scale=least.max())
         )
         quantized = Tensor.constant(integers, weight.name, quant=entries)

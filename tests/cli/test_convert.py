@@ -220,6 +220,7 @@ def test_calibration_images_are_resized_cropped_and_normalised():
         ("bit_num=8", "bit_num 8", "line 3"),
         ("bit_num=8", "quant_type=WEIGHT_QUANT", "already set"),
         ("[full_quant_param]", "[micro_param]", "[micro_param]"),
+        (FULL_QUANT, "", "has no keys"),
         ("x:samples", "x:nowhere", "nowhere"),
         ("x:samples", "z:samples", "no input 'z'"),
     ],

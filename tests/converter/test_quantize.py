@@ -78,6 +78,16 @@ def test_a_device_computes_the_same(net, name):
     np.testing.assert_allclose(found, wanted, atol=0.03 * np.abs(wanted).max())
 
 
+@needs_device
+def test_a_device_runs_a_grouped_convolution():
+    b = Builder()
+    y = b.add("Conv2DFusion", b.input("x", (1, 8, 8, 3)), weight(6, 3, 3, 1), group=3)
+    model = b.finish(y)
+    wanted = run(model, SAMPLES[0])
+    (found,) = run_on_device(quantize_int8(model, SAMPLES), SAMPLES[0])
+    np.testing.assert_allclose(found, wanted, atol=0.03 * np.abs(wanted).max())
+
+
 def test_each_channel_is_within_half_of_its_own_step(net):
     old, new = (model.node("head").inputs[1] for model in (net, quantize_weights(net)))
     scales = np.array([entry.scale for entry in new.quant])

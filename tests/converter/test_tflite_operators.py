@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 
 import opulate
@@ -16,7 +17,7 @@ pytest.importorskip("ai_edge_litert")
 pytestmark = pytest.mark.filterwarnings("ignore::opulate.converter.PortabilityWarning")
 
 # For these, LiteRT's reference kernels differ from the ones that it uses by default.
-BY_DEFAULT_KERNELS = ("LOCAL_RESPONSE_NORMALIZATION-0", "BIDIRECTIONAL_SEQUENCE_LSTM-1")
+BY_DEFAULT_KERNELS = ("LOCAL_RESPONSE_NORMALIZATION-0",)
 
 CASES = {name: (graph, {"optimized": name in BY_DEFAULT_KERNELS}) for name, graph in FLOAT.items()}
 CASES |= {f"quantized-{name}": (graph, {"steps": 1}) for name, graph in QUANTIZED.items()}
@@ -41,6 +42,17 @@ def test_an_operator_matches_litert_with_a_dynamic_batch(name):
     model = opulate.convert(graph.to_bytes())
     assert all(tensor.shape[:1] in ((), (-1,)) for tensor in model.inputs)
     assert_like_litert(run(model, graph.feeds), fixed, graph.feeds, **how)
+
+
+def test_a_merged_bidirectional_lstm_joins_its_two_outputs():
+    """LiteRT's own merged result varies from run to run, so its separate ones are the yardstick."""
+    graph = copy.deepcopy(FLOAT["BIDIRECTIONAL_SEQUENCE_LSTM-0"])
+    separate = graph.to_bytes()
+    _, _, outputs, options = graph.operators[0]
+    outputs.pop()
+    options["merge_outputs"] = True
+    (merged,) = run(import_tflite(graph.to_bytes()), graph.feeds)
+    assert_like_litert(np.split(merged, 2, axis=2), separate, graph.feeds)
 
 
 @needs_device

@@ -218,11 +218,9 @@ lstm(time_major=True, cell_clip=10.0)
 lstm(cell_clip=0.2)
 lstm(kind={"cifg": True, "peephole": True}, fused_activation_function="RELU")
 lstm(kind={"peephole": True, "projection": 2}, norm=True, proj_clip=0.6)
-for is_merged in False, True:
-    operands = *lstm_weights(3, 4), *lstm_weights(3, 4), *(state(2, 4) for _ in range(4))
-    options = {"fused_activation_function": "TANH", "time_major": False, "merge_outputs": is_merged}
-    y = results(2 - is_merged)
-    case("BIDIRECTIONAL_SEQUENCE_LSTM", x(2, 5, 3), *operands, *[None] * 9, to=y, **options)
+operands = *lstm_weights(3, 4), *lstm_weights(3, 4), *(state(2, 4) for _ in range(4)), *[None] * 9
+options = {"fused_activation_function": "TANH", "time_major": False}
+case("BIDIRECTIONAL_SEQUENCE_LSTM", x(2, 5, 3), *operands, to=results(2), **options)
 operands = weights(4, 3), weights(4, 4), weights(4), state(2, 4)
 case("UNIDIRECTIONAL_SEQUENCE_RNN", x(2, 5, 3), *operands, fused_activation_function="TANH")
 
