@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from opulate.converter.tflite_import.lowering import cast, count_to, element, extent_of
+from opulate.converter.tflite_import.lowering import (
+    cast,
+    count_to,
+    element,
+    extent_of,
+    like,
+    single,
+)
 from opulate.converter.tflite_import.operation import TfliteOperator, reg_tflite_import, require
 from opulate.graph import Tensor
 from opulate.schema.dtypes import FLOAT32, INT32
@@ -114,3 +121,35 @@ def detection_post_process(
         use_regular_nms=bool(option("use_regular_nms")),
         **{name: int(option(name)) for name in counts},
     )
+
+
+@reg_tflite_import("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+def non_max_suppression(
+    op: TfliteOperator,
+    boxes: Tensor,
+    scores: Tensor,
+    limit: Tensor,
+    overlap: Tensor,
+    least_score: Tensor,
+    sigma: Tensor | None = None,
+) -> list[Tensor]:
+    """The chosen boxes' indices, their scores in V5, and their count. Zeros fill the lists up."""
+    require(not (sigma and op.constant(sigma, "sigma").any()), "soft suppression does not convert")
+    size = single(op, limit, "the limit")
+    require(size > 0, f"the limit must be positive, found {size}")
+    # LiteRT suppresses at the threshold itself, and the .ms operator only above it.
+    below = np.nextafter(op.constant(overlap, "the IoU threshold"), np.float32(-1))
+    require(np.all(below >= 0), "the IoU threshold must be positive")
+    batch = op.add("Reshape", boxes, [1, -1, 4]), op.add("Reshape", scores, [1, 1, -1])
+    rows = op.add("NonMaxSuppression", *batch, [size], below, least_score)
+    chosen = op.add("Reshape", op.add("Gather", rows, [2], [1]), [-1])
+    count = op.add("Size", chosen)
+    chosen.dtype = count.dtype = INT32
+
+    def filled_up(values: Tensor) -> Tensor:
+        zeros = op.add("Fill", Tensor.constant(like(values, 0)), [size])
+        joined = op.add("Concat", values, zeros, axis=0)
+        return op.declare(op.add("SliceFusion", joined, [0], [size], axes=[0]), [size])
+
+    lists = [chosen, op.add("Gather", scores, chosen, [0])] if sigma else [chosen]
+    return [*map(filled_up, lists), op.declare(count, ())]

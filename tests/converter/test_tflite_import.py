@@ -1,6 +1,8 @@
 """Whole .tflite models: their boundary, storage formats, control flow, refusals and damage."""
 
 import contextlib
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from flatbuffers import flexbuffers
 import opulate
 from opulate.converter.tflite_import import import_tflite, reg_tflite_import
 from opulate.converter.tflite_import.file import tflite_schema
+from opulate.converter.tflite_import.operation import TFLITE_IMPORTS
 from opulate.registry import scoped_registrations
 from opulate.schema.errors import ConversionError, FormatError, InputError, PluginError
 from opulate.schema.writer import write
@@ -299,6 +302,13 @@ def test_a_plugin_is_named_when_it_conflicts_or_fails():
             reg_tflite_import("Abs")
         reg_tflite_import("ABS", override=True)(lambda op, x: 1 / 0)
         assert "failed: ZeroDivisionError" in refusal(single("ABS", fed(floats(2))))
+
+
+def test_the_manual_lists_every_operator():
+    manual = (Path(__file__).parents[2] / "docs" / "converting.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"\w+", manual))
+    codes = [code for code, entry in TFLITE_IMPORTS.entries.items() if entry.owner == "opulate"]
+    assert {code.removeprefix("Custom:") for code in codes} - listed == set()
 
 
 def test_a_file_of_another_version_or_cut_short_is_refused():

@@ -119,6 +119,11 @@ for is_regular in False, True:
     operands = x(1, 20, 4), x(1, 20, 4, low=0), floats(20, 4, low=0.2, high=0.8)
     packed = bytes(flexbuffers.Dumps(options))
     case("Custom:TFLite_Detection_PostProcess", *operands, to=results(4), custom_options=packed)
+for limit, least_score in (3, -0.5), (20, 0.1), (4, 2.0):
+    operands = x(12, 4, low=0), x(12), limit, 0.2, least_score
+    case("NON_MAX_SUPPRESSION_V4", *operands, to=results(2, "int32"))
+halves = fed(np.float32([[0, 0, 1, 1], [0, 0, 1, 0.5], [2, 2, 3, 3]])), fed([0.9, 0.8, 0.7])
+case("NON_MAX_SUPPRESSION_V5", *halves, 3, 0.5, 0.0, 0.0, to=[out("int32"), out(), out("int32")])
 
 # Reductions.
 for code in "MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD":
