@@ -25,7 +25,7 @@ from opulate.schema.dtypes import Array, Shape
 
 Epsilon: TypeAlias = Annotated[float, Field(ge=0)]
 
-_LEAST_L2_EPSILON = 1e-6
+LEAST_L2_EPSILON = 1e-6
 
 
 class _NormParameter(OpParameter):
@@ -271,7 +271,7 @@ def l2_normalize_shape(params: L2NormalizeParameter, x: TensorSpec) -> TensorSpe
 def l2_normalize(params: L2NormalizeParameter, x: Array, *, out: Array | None = None) -> Array:
     y = buffer_for(out, x)
     squares = sum_over(np.square(x, out=y), params.axes(x.ndim))
-    np.divide(x, np.sqrt(np.maximum(squares, max(params.epsilon, _LEAST_L2_EPSILON))), out=y)
+    np.divide(x, np.sqrt(np.maximum(squares, max(params.epsilon, LEAST_L2_EPSILON))), out=y)
     return apply_activation(params.activation_type, y)
 
 

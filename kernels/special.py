@@ -14,7 +14,7 @@ from opulate.schema.dtypes import FLOAT32, Array
 _ERF = (
     1.1283792, 0.102769054, -1.918307e-4, -6.1978475e-4, 8.763736e-5, -5.6684803e-6, 1.4185247e-7,
 )  # fmt: skip
-# Likewise GELU(x) = x / (1 + exp(x * Q(x^2))) in both forms: exp costs half as much as tanh.
+# Likewise GELU(x) = x / (1 + exp(x * Q(x^2))) in both forms. exp costs half of tanh.
 _GELU = (
     -1.5957685, -0.07266857, 6.625997e-05, 0.00011048032, -7.93822e-06, 2.6689287e-07, -3.611234e-09,
 )  # fmt: skip

@@ -116,7 +116,7 @@ def group_norm(
 @reg_onnx_export(norm.L2NormalizeParameter)
 def l2_normalize(params: norm.L2NormalizeParameter, graph: OnnxGraph, x: Value) -> Value:
     squares = reduce("ReduceSumSquare", x, params.axes(x.ndim), keep=True)
-    floor = max(params.epsilon, norm._LEAST_L2_EPSILON)
+    floor = max(params.epsilon, norm.LEAST_L2_EPSILON)
     return activated(x / graph.op("Sqrt", graph.op("Max", squares, floor)), params.activation_type)
 
 
