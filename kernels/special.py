@@ -16,7 +16,8 @@ _ERF = (
 )  # fmt: skip
 # Likewise GELU(x) = x / (1 + exp(x * Q(x^2))) in both forms. exp costs half of tanh.
 _GELU = (
-    -1.5957685, -0.07266857, 6.625997e-05, 0.00011048032, -7.93822e-06, 2.6689287e-07, -3.611234e-09,
+    -1.5957685, -0.07266857, 6.625997e-05, 0.00011048032,
+    -7.93822e-06, 2.6689287e-07, -3.611234e-09,
 )  # fmt: skip
 _GELU_TANH = tuple(-2 * term * math.sqrt(2 / math.pi) for term in (1, 0.044715))
 
