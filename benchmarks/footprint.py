@@ -1,6 +1,6 @@
 """What opulate costs besides the time of a run: start-up, memory, and growth with size.
 
-Set OPULATE_OFFICIAL_PYTHON to measure MindSpore Lite's memory too. Memory is read from Linux's /proc.
+Set OPULATE_OFFICIAL_PYTHON to measure MindSpore Lite's memory too. It needs Linux's /proc.
 """
 
 import argparse
