@@ -5,6 +5,7 @@ An importer wraps each convolution of an NCHW network in two. Sinking leaves one
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
 from opulate.converter.passes.editor import Editor, Replacement, Rule
@@ -13,10 +14,12 @@ from opulate.converter.passes.operands import (
     attr,
     inverse,
     is_quantized,
+    only_moves_data,
     permutation,
 )
 from opulate.converter.shapes import UNRANKED, is_single
 from opulate.graph import Node, Tensor
+from opulate.schema.dtypes import Shape
 
 _MOST_WISHES = 4
 
@@ -87,7 +90,39 @@ def _merged(editor: Editor, node: Node) -> Replacement:
         return None
     if first and (inner := permutation(first)):
         return editor.transpose(first.inputs[0], [inner[axis] for axis in outer])
-    return node.inputs[0] if outer == sorted(outer) else None
+    if outer == sorted(outer):
+        return node.inputs[0]
+    return _merged_across_reshape(editor, node, outer)
+
+
+def _merged_across_reshape(editor: Editor, node: Node, outer: Perm) -> Replacement:
+    """Transpose, join axes, transpose: the end of a channel shuffle. The first can do for both."""
+    reshape = editor.private_producer(node.inputs[0], "Reshape")
+    first = editor.private_producer(reshape.inputs[0]) if reshape else None
+    if not reshape or not first or not only_moves_data(reshape):
+        return None
+    inner, groups = permutation(first), _joined_axes(reshape.inputs[0].shape, node.inputs[0].shape)
+    if not inner or not groups:
+        return None
+    perm = [inner[axis] for joined in outer for axis in groups[joined]]
+    shape = tuple(node.inputs[0].shape[axis] for axis in outer)
+    return editor.reshape(editor.transpose(first.inputs[0], perm), shape)
+
+
+def _joined_axes(old: Shape, new: Shape) -> list[list[int]] | None:
+    """For each axis of `new`, the axes of `old` that make it up, if none is split."""
+    if not new or min(*old, *new, 1) < 1:
+        return None
+    groups: list[list[int]] = []
+    rest = list(range(len(old)))
+    for extent in new:
+        groups.append([])
+        while rest and math.prod(old[axis] for axis in groups[-1]) < extent:
+            groups[-1].append(rest.pop(0))
+        if math.prod(old[axis] for axis in groups[-1]) != extent:
+            return None
+    groups[-1] += rest
+    return groups
 
 
 def _untransposed(editor: Editor, tensor: Tensor, perm: Perm) -> Tensor | None:

@@ -124,6 +124,15 @@ def clip(editor: Editor, node: Node) -> Replacement:
     return editor.elementwise("Minimum", raised, bound)
 
 
+@form(
+    "Clip",
+    "overflows on a bound that is beyond int32",
+    lambda n: has_type(n, "int32") and max(-attr(n, "min"), attr(n, "max")) >= 2**31,
+)
+def clip_integers(editor: Editor, node: Node) -> Replacement:
+    return _clamp(editor, node.inputs[0], attr(node, "min"), attr(node, "max"))
+
+
 def _misreads_exp(node: Node) -> bool:
     base, scale, shift = (attr(node, name) for name in ("base", "scale", "shift"))
     return bool((base != -1 and (scale == 1 or shift)) or (scale != 1 and shift))
@@ -254,6 +263,13 @@ def _aligned(editor: Editor, tensors: Sequence[Tensor], y: Tensor) -> list[Tenso
 )
 def where(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, _aligned(editor, node.inputs, node.outputs[0]))
+
+
+form(
+    "Select",
+    "gives the first branch's shape, whichever branch it picks",
+    lambda n: _picks_whole_tensor(n) and len({t.shape for t in n.inputs[1:]}) > 1,
+)
 
 
 def _picks_whole_tensor(node: Node) -> bool:

@@ -114,4 +114,7 @@ def _gets_several_ranks(model: Model) -> bool:
     return any(len(found) > 1 for found in ranks.values())
 
 
-file_form("may refuse branches whose results differ in rank", _gets_several_ranks)
+file_form(
+    "may refuse branches whose results differ in rank; fixed input shapes often settle them",
+    _gets_several_ranks,
+)

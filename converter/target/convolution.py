@@ -119,16 +119,21 @@ def dilate_weight(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, inputs, dilation=[1, 1], kernel_size=reach(node))
 
 
+def _grows_past_kernel(node: Node) -> bool:
+    spans = zip(reach(node), pair(node, "stride"), strict=False)
+    return any(attr(node, "output_paddings") or ()) or any(0 < span < step for span, step in spans)
+
+
 @form(
     "Conv2dTransposeFusion",
-    "misplaces the result when SAME meets `output_paddings`",
-    lambda n: attr(n, "pad_mode") == "SAME" and any(attr(n, "output_paddings") or ()),
+    "fails when SAME meets `output_paddings`, or a stride wider than the kernel",
+    lambda n: attr(n, "pad_mode") == "SAME" and _grows_past_kernel(n),
 )
 def explicit_same(editor: Editor, node: Node) -> Replacement:
     if not is_static(node.inputs[1].shape):
         return None
     excess = np.subtract(reach(node), pair(node, "stride"))
-    extra = np.add(attr(node, "output_paddings"), (-excess).clip(min=0))
+    extra = np.add(attr(node, "output_paddings") or 0, (-excess).clip(min=0))
     pads = [side for total in excess.clip(min=0) for side in (total // 2, total - total // 2)]
     return editor.redo(node, pad_mode="PAD", pad_list=pads, output_paddings=extra)
 

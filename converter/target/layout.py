@@ -74,6 +74,11 @@ def transpose_axes(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [node.inputs[0], [axis % len(perm) for axis in perm]])
 
 
+@form("Transpose", "hangs on an empty `perm`", lambda n: integers(n, 1) == [] and rank(n))
+def reverse_axes(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, [node.inputs[0], list(range(len(node.inputs[0].shape)))[::-1]])
+
+
 @form("Transpose TileFusion PadFusion SliceFusion", "fails on a scalar", lambda n: rank(n) == 0)
 def keep_scalar(editor: Editor, node: Node) -> Replacement:
     return None if node.outputs[0].shape else editor.identity(node.inputs[0])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import attr, integers, is_float, operand
-from opulate.converter.shapes import UNRANKED
+from opulate.converter.shapes import UNRANKED, is_static
 from opulate.converter.target.context import Context
 from opulate.converter.target.pieces import (
     around_axis,
@@ -90,6 +92,20 @@ def sum_integers(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [terms, *node.inputs[1:]], mode="ReduceSum")
 
 
+def _is_integer_mean_in_steps(node: Node) -> bool:
+    is_mean = has_type(node, "int32") and attr(node, "mode") == "ReduceMean"
+    return is_mean and len(reduced_axes(node) or ()) > 1
+
+
+@form("ReduceFusion", "truncates an int32 mean after each axis", _is_integer_mean_in_steps)
+def mean_by_sum(editor: Editor, node: Node) -> Replacement:
+    extents = tuple(node.inputs[0].shape[axis] for axis in reduced_axes(node) or ())
+    if not is_static(extents) or attr(node, "coeff") not in (0, 1):
+        return None
+    (total,) = editor.redo(node, mode="ReduceSum")
+    return editor.elementwise("DivFusion", total, math.prod(extents))
+
+
 def _axis(node: Node) -> int:
     return int(np.ravel(attr(node, "axis"))[0])
 
@@ -131,6 +147,21 @@ def softmax_of_masked_rows(editor: Editor, node: Node) -> Replacement:
 @form("ArgMaxFusion ArgMinFusion", "refuses a `top_k` of 0", lambda n: attr(n, "top_k") == 0)
 def top_one(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, top_k=1)
+
+
+@form(
+    "ArgMaxFusion ArgMinFusion",
+    "spoils the indices when `out_max_value` meets two outputs",
+    lambda n: attr(n, "out_max_value") and len(n.outputs) > 1,
+)
+def indices_and_values(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, out_max_value=False)
+
+
+@form("Unique", "pads the values of a tensor that is no vector", lambda n: rank_above(n, 1))
+def unique_of_vector(editor: Editor, node: Node) -> Replacement:
+    values, *places = redo_as(editor, node, [editor.reshape(node.inputs[0], (-1,))], (-1,))
+    return [values, *(reshape_like(editor, y, node.inputs[0]) for y in places)]
 
 
 @form(

@@ -80,7 +80,7 @@ def _is_misread(node: Node) -> bool:
     if cuts is None:
         return _may_be_misread(node)
     if len(node.inputs) == 5:
-        return any(
+        return any(masks.values()) or any(
             (s.step < 0 and not _is_in_range(s, shape[axis])) or 0 <= shape[axis] < -s.start
             for axis, s in cuts.slices.items()
         )

@@ -86,7 +86,8 @@ def _data_type(node: Node) -> DType:
 
 def _lacks_kernel(node: Node) -> bool:
     dtype = _data_type(node)
-    if is_quantized(node) or dtype == OBJECT or has_scale(node.inputs[0]):
+    is_scaled = has_scale(node.inputs[0]) or node.quant_type == "QUANT_DYNAMIC"
+    if is_quantized(node) or is_scaled or dtype == OBJECT:
         return False
     if node.op == "ReduceFusion":
         return dtype.name not in {"ReduceAll": {"bool"}, "ReduceL2": _F}.get(
@@ -117,13 +118,30 @@ def _data_result(node: Node) -> int | None:
     return None if is_search or node.op in (*COMPARISONS, "Shape", "Size", "IsFinite") else 0
 
 
+def _operand_types(node: Node) -> set[DType]:
+    return {computed_as(tensor.dtype) for tensor in node.inputs if not has_scale(tensor)}
+
+
+@form(
+    (*ARITHMETIC, *COMPARISONS, "PowFusion", "Concat", "Stack"),
+    "refuses or misreads operands of different types",
+    lambda n: len(_operand_types(n)) > 1 and not is_quantized(n),
+)
+def in_one_type(editor: Editor, node: Node) -> Replacement:
+    types = _operand_types(node)
+    dtype = np.result_type(*([t for t in types if t.kind == "f"] or types))
+    return editor.redo(node, [editor.cast(tensor, dtype) for tensor in node.inputs])
+
+
 @form(tuple(_TAKES), "has no kernel for this type of data", _lacks_kernel)
 def in_another_type(editor: Editor, node: Node) -> Replacement:
     dtype = _data_type(node)
+    if node.op == "Rank":  # its result has the type of a float operand
+        return editor.reshape(editor.add("Size", editor.shape_of(node.inputs[0]), shape=()), (1,))
     is_exact = node.op in _IS_MOVER or (
         node.op == "ReduceFusion" and attr(node, "mode") in ("ReduceMax", "ReduceMin")
     )
-    if dtype == INT32 and is_exact and node.op != "Rank":
+    if dtype == INT32 and is_exact:
         return _in_halves(editor, node)
     if dtype.name not in ("bool", "uint8"):
         return None
