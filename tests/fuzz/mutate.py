@@ -1,5 +1,6 @@
 """Ways to damage a file: as a disk or a download does, and as an attacker who knows the schema."""
 
+import itertools
 import math
 
 import numpy as np
@@ -47,6 +48,25 @@ def damage(target, data, rng):
     if target.schema and rng.random() < 0.8:
         return damage_fields(target.schema(), data, rng)
     return damage_bytes(data, rng)
+
+
+def extremes(schema, data):
+    """`data` with each integer attribute and each small int32 constant made huge, one by one."""
+    root = read(schema, data).root
+    tables = [node["primitive"]["value"] or {} for node in root["nodes"]]
+    slots = [(table, name) for table in tables for name in table]
+    slots += [(tensor, "data") for tensor in root["allTensors"] if tensor["dataType"] == 34]
+    for (record, name), huge in itertools.product(slots, (20_000, 2**31 - 1, -(2**31))):
+        old = record[name]
+        if type(old) is int:
+            record[name] = huge
+            yield write(schema, root)
+        elif isinstance(old, np.ndarray) and old.dtype.kind in "iu" and 0 < old.nbytes <= 64:
+            for part in slice(None), slice(1), slice(-1, None):
+                record[name] = old.copy()
+                record[name].view("<i4" if name == "data" else old.dtype)[part] = huge
+                yield write(schema, root)
+        record[name] = old
 
 
 def _reshape_tensors(tensors, rng):

@@ -1,9 +1,10 @@
 """Many damaged files under a memory cap, with crashes and hangs counted too. From tests/:
 
-python -m fuzz.sweep run --count 5000 [--fields] [FILE...]
+python -m fuzz.sweep run --count 5000 [--fields | --extremes] [FILE...]
 """
 
 import argparse
+import itertools
 import multiprocessing
 import random
 import resource
@@ -13,7 +14,7 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from fuzz.mutate import damage, damage_bytes
+from fuzz.mutate import damage, damage_bytes, extremes
 from fuzz.targets import TARGETS, TIGHT
 
 from opulate import KernelError, Limits, OpulateError
@@ -37,7 +38,7 @@ def outcome(target, data, limits, is_strict):
 
 def serve(pipe, options):
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
-    limits = TIGHT if options.fields else Limits()
+    limits = TIGHT if options.fields or options.extremes else Limits()
     while True:
         data = pipe.recv_bytes()
         signal.setitimer(signal.ITIMER_PROF, options.seconds)  # ends the process, even in C
@@ -71,6 +72,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=60, help="processor time for one file")
     parser.add_argument("--fields", action="store_true", help="change fields, under tight limits")
+    parser.add_argument("--extremes", action="store_true", help="huge attributes, likewise")
     parser.add_argument("--strict", action="store_true", help="count a KernelError as a fault")
     parser.add_argument("--keep", type=Path, default=Path("findings"), help="folder for faults")
     options = parser.parse_intermixed_args()
@@ -79,6 +81,9 @@ def main():
     seeds = [path.read_bytes() for path in options.files] or target.seeds()
     chosen = (rng.choice(seeds) for _ in range(options.count))
     files = (damage(target, s, rng) if options.fields else damage_bytes(s, rng) for s in chosen)
+    if options.extremes:
+        each = (extremes(target.schema(), seed) for seed in rng.sample(seeds, len(seeds)))
+        files = itertools.islice(itertools.chain.from_iterable(each), options.count)
     counts = Counter()
     for index, (data, kind, message) in enumerate(outcomes(files, options)):
         counts[kind] += 1
@@ -88,7 +93,7 @@ def main():
             path.write_bytes(data)
             print(f"{path}: {kind}: {message[:300]!r}", flush=True)
     print(dict(counts))
-    return counts["result"] + counts["refused"] < options.count
+    return counts["result"] + counts["refused"] < counts.total()
 
 
 if __name__ == "__main__":
