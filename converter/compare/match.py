@@ -36,6 +36,8 @@ _SHORTLIST = 4
 _RECOGNISABLE = 0.12
 """The `unlikeness` up to which a tensor passes for a damaged copy of another."""
 _LONGEST_SHAPE = 8
+_COPIES = ("QuantDTypeCast", "Reshape", "Transpose")
+"""Operators that may share their input's counterpart."""
 _LAYERS = frozenset(
     {
         *("Conv2DFusion", "Conv2dTransposeFusion", "FullConnection", "MatMulFusion"),
@@ -189,7 +191,7 @@ class Matcher:
             return named if is_sure or named.unlikeness(value) < _RECOGNISABLE else None
         if self._seems_sound:
             return None  # a guess could only raise a false alarm
-        is_copy = step.op == "QuantDTypeCast"  # it may share its input's counterpart
+        is_copy = step.op in _COPIES
         guess = self._closest(key, value, [k for k in nearby if is_copy or k not in self._taken])
         if guess and guess.unlikeness(value) >= _RECOGNISABLE:
             guess = self._next_layer(key, value, origins) if step.op in _LAYERS else None
