@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -73,6 +74,22 @@ class Survey:
     passed: set[Node] = field(default_factory=set)
     errors: dict[Node, OpulateError] = field(default_factory=dict)
 
+    def is_certain(self, node: Node) -> bool:
+        """Whether what was found about `node` holds for every run."""
+        return self.varying.isdisjoint(node.inputs)
+
+
+@dataclass(frozen=True)
+class Validity:
+    invalid: frozenset[Node] = frozenset()
+    unproven: frozenset[Node] = frozenset()
+    """Nodes whose shape rule was never satisfied, perhaps for want of the right sizes."""
+
+    def tolerating(self, node: Node) -> AbstractContextManager[None]:
+        """Around code that takes `node` to be valid, and would trip over an axis out of range."""
+        malformed = (LookupError, ValueError, TypeError, ArithmeticError, OpulateError)
+        return suppress(*malformed) if node in self.unproven else nullcontext()
+
 
 def survey(model: Model, *, skip: frozenset[Node] = frozenset()) -> list[Survey]:
     """One survey, or one for each trial extent. Nodes in `skip` are known to be at fault."""
@@ -87,11 +104,10 @@ def survey(model: Model, *, skip: frozenset[Node] = frozenset()) -> list[Survey]
 
 def annotate(
     model: Model, *, has_true_hints: bool = False, skip: frozenset[Node] = frozenset()
-) -> dict[Node, OpulateError]:
+) -> Validity:
     """Make the shape and type of each computed tensor as exact as can be proved.
 
     An importer's hints are true. A file's may be stale, and an empty one may mean "unknown".
-    Returns the nodes that fail at every size tried.
     """
     surveys = survey(model, skip=skip)
     for tensor in model.tensors:
@@ -109,8 +125,9 @@ def annotate(
         if len(ranks) == 1 and (hint == UNRANKED or not has_true_hints):
             hint = _without_stale_extents(hint, found)
         tensor.shape = hint
-    errors = {node: error for s in surveys for node, error in s.errors.items()}
-    return {n: e for n, e in errors.items() if not any(n in s.passed for s in surveys)}
+    passed = set().union(*(s.passed for s in surveys))
+    failed = {n for s in surveys for n in s.errors if s.is_certain(n)}
+    return Validity(skip | (failed - passed), frozenset(model.nodes) - passed)
 
 
 def _without_stale_extents(hint: Shape, examples: Sequence[TensorSpec]) -> Shape:

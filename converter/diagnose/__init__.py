@@ -97,7 +97,7 @@ def _shape_faults(model: Model, broken: frozenset[Node]) -> Iterator[Finding]:
         failed = [s for s in surveys if node in s.errors]
         if failed and not any(node in s.passed for s in surveys):
             message = str(failed[-1].errors[node]).removeprefix(f"{node}: ")
-            is_certain = len(surveys) == 1 or failed[-1].varying.isdisjoint(node.inputs)
+            is_certain = len(surveys) == 1 or failed[-1].is_certain(node)
             yield Finding("shape", message, node.name, node.op, is_certain)
 
 

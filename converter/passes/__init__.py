@@ -33,8 +33,7 @@ def optimize(model: Model) -> None:
 
 
 def _optimize_subgraphs(model: Model) -> None:
-    invalid = annotate(model, has_true_hints=True)
-    for editor in editors(model, skip=invalid):
+    for editor in editors(model, annotate(model, has_true_hints=True)):
         editor.drop_unread(everywhere=True)
         for _ in range(_ROUNDS):
             changes = [editor.sweep(rule) for rule in _passes(editor)]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from opulate.converter.shapes import UNRANKED, broadcast, with_unit_axes
+from opulate.converter.shapes import UNRANKED, Validity, broadcast, with_unit_axes
 from opulate.graph import Model, Node, QuantParam, Subgraph, Tensor
 from opulate.graph.trace import Tracer
 from opulate.graph.weights import has_scale
@@ -33,9 +33,9 @@ class Editor:
     changed in meaning, since other subgraphs may share them: a rule makes new ones.
     """
 
-    def __init__(self, model: Model, graph: Subgraph, skip: Collection[Node] = ()) -> None:
+    def __init__(self, model: Model, graph: Subgraph, validity: Validity) -> None:
         self.model, self.graph = model, graph
-        self._skip = skip
+        self._validity = validity
         self.tracer = Tracer(model.version)
         self._producers: dict[Tensor, Node] = {}
         self._readers: dict[Tensor, dict[Node, None]] = {}
@@ -64,7 +64,11 @@ class Editor:
     def producer(self, tensor: Tensor, *ops: str) -> Node | None:
         """The node that writes `tensor`, if it is one of `ops` or none are given."""
         node = self._producers.get(tensor)
-        return node if node and (not ops or node.op in ops) and node not in self._skip else None
+        return (
+            node
+            if node and (not ops or node.op in ops) and node not in self._validity.invalid
+            else None
+        )
 
     def private_producer(self, tensor: Tensor, *ops: str) -> Node | None:
         """As `producer`, if only one node needs `tensor`: fusing the two then saves work."""
@@ -81,9 +85,11 @@ class Editor:
         """Offer each node to `rule`, in order. Return whether anything changed."""
         changed = False
         for node in self.nodes:
-            if node in self._positions and node not in self._skip:
+            if node in self._positions and node not in self._validity.invalid:
                 self.work_at(node)
-                result = rule(self, node)
+                result = None
+                with self._validity.tolerating(node):
+                    result = rule(self, node)
                 if result is not None:
                     results = [result] if isinstance(result, Tensor) else result
                     changed |= self.replace(node, results)
@@ -279,13 +285,13 @@ class Editor:
                 yield producer
 
 
-def editors(model: Model, *, skip: Collection[Node] = ()) -> Iterator[Editor]:
+def editors(model: Model, validity: Validity) -> Iterator[Editor]:
     """An editor for each subgraph, which is written back when the next is asked for.
 
-    Rules never see the nodes in `skip`, so they may take every node to be valid.
+    Rules may take every node to be valid.
     """
     for graph in model.subgraphs:
-        editor = Editor(model, graph, skip)
+        editor = Editor(model, graph, validity)
         with model.limits.in_force(), np.errstate(all="ignore"):
             yield editor
         editor.commit()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from typing import TypeAlias
 
 from opulate.converter.passes.editor import Editor, Replacement, Rule
 from opulate.converter.passes.movers import Perm, mover_of
@@ -17,9 +18,12 @@ from opulate.converter.passes.operands import (
     only_moves_data,
     permutation,
 )
-from opulate.converter.shapes import UNRANKED, is_single
+from opulate.converter.shapes import UNRANKED, have_same_rank, is_single
 from opulate.graph import Node, Tensor
 from opulate.schema.dtypes import Shape
+
+Wish: TypeAlias = tuple[int, ...]
+"""The axes of a Transpose; none if the axes change on the way to it."""
 
 _MOST_WISHES = 4
 
@@ -31,43 +35,49 @@ def sink(editor: Editor) -> Rule:
     def rule(editor: Editor, node: Node) -> Replacement:
         if node.op == "Transpose":
             return _merged(editor, node)
-        mover, count = mover_of(node)
-        data = node.inputs[:count]
+        data = node.inputs[: mover_of(node)[1]]
         perm = next(filter(None, (permutation(editor.producer(t)) for t in data)), None)
-        if not mover or not perm:
+        if not perm:
             return None
         waiting = set().union(*(wishes[tensor] for tensor in node.outputs))
         is_harmless = _adds_no_transpose(editor, node, data, perm)
-        if node.op == "Reshape":  # it makes a slower Transpose, which pays only if two merge
-            if not (waiting and is_harmless):
-                return None
-        elif tuple(inverse(perm)) not in waiting and not is_harmless:
-            return None
-        operands = [_untransposed(editor, tensor, perm) for tensor in data]
-        if None in operands:
-            return None
-        moved = mover(editor, node, [*filter(None, operands), *node.inputs[count:]], perm)
-        if moved is None:
-            return None
-        results, rest = moved
-        for result, old in zip(results, node.outputs, strict=True):
-            is_ranked = old.shape != UNRANKED and len(old.shape) == len(rest)
-            result.shape = tuple(old.shape[i] if is_ranked else -1 for i in inverse(rest))
-        return [editor.transpose(result, rest) for result in results]
+        if node.op != "Reshape":
+            pays = is_harmless or tuple(inverse(perm)) in waiting
+            return _sunk(editor, node, perm) if pays else None
+        if waiting and is_harmless:  # the Transpose gets slower, which pays only if two merge
+            return _sunk(editor, node, perm) or _joined_in_wished_order(editor, node, waiting)
+        return None
 
     return rule
 
 
-def _wishes(editor: Editor) -> dict[Tensor, set[tuple[int, ...]]]:
+def _sunk(editor: Editor, node: Node, perm: Perm) -> Replacement:
+    mover, count = mover_of(node)
+    operands = [_untransposed(editor, tensor, perm) for tensor in node.inputs[:count]]
+    if not mover or None in operands:
+        return None
+    moved = mover(editor, node, [*filter(None, operands), *node.inputs[count:]], perm)
+    if moved is None:
+        return None
+    results, rest = moved
+    for result, old in zip(results, node.outputs, strict=True):
+        is_ranked = old.shape != UNRANKED and len(old.shape) == len(rest)
+        result.shape = tuple(old.shape[i] if is_ranked else -1 for i in inverse(rest))
+    return [editor.transpose(result, rest) for result in results]
+
+
+def _wishes(editor: Editor) -> dict[Tensor, set[Wish]]:
     """For each tensor, the transposes that wait below it with only movable nodes between."""
-    wishes: dict[Tensor, set[tuple[int, ...]]] = defaultdict(set)
+    wishes: dict[Tensor, set[Wish]] = defaultdict(set)
     for node in reversed(editor.nodes):
         if perm := permutation(node):
             wishes[node.inputs[0]].add(tuple(perm))
-        for tensor in node.inputs[: mover_of(node)[1]]:
-            for result in node.outputs:
-                if len(wishes[tensor]) < _MOST_WISHES:
-                    wishes[tensor] |= wishes[result]
+        count = mover_of(node)[1]
+        below = set().union(*(wishes[result] for result in node.outputs)) if count else set()
+        for tensor in node.inputs[:count] if below else ():
+            keeps_axes = node.op != "Reshape" and have_same_rank(tensor, node.outputs[0])
+            if len(wishes[tensor]) < _MOST_WISHES:
+                wishes[tensor] |= below if keeps_axes else {()}
     return wishes
 
 
@@ -76,8 +86,8 @@ def _adds_no_transpose(editor: Editor, node: Node, data: list[Tensor], perm: Per
     for tensor in set(data):
         if permutation(editor.producer(tensor)) == perm:
             removed += editor.private_producer(tensor) is not None
-        elif not tensor.is_constant and not is_single(tensor):
-            added += 1
+        elif not (tensor.is_constant or is_single(tensor)):
+            added += not editor.private_producer(tensor, "Transpose")
     if node.op == "ReduceFusion" or (node.op == "Gather" and is_single(node.inputs[1])):
         return True  # what is left to transpose is smaller
     grows = node.op in ("Gather", "TileFusion", "PadFusion")
@@ -90,23 +100,20 @@ def _merged(editor: Editor, node: Node) -> Replacement:
         return None
     if first and (inner := permutation(first)):
         return editor.transpose(first.inputs[0], [inner[axis] for axis in outer])
-    if outer == sorted(outer):
-        return node.inputs[0]
-    return _merged_across_reshape(editor, node, outer)
+    return node.inputs[0] if outer == sorted(outer) else None
 
 
-def _merged_across_reshape(editor: Editor, node: Node, outer: Perm) -> Replacement:
-    """Transpose, join axes, transpose: the end of a channel shuffle. The first can do for both."""
-    reshape = editor.private_producer(node.inputs[0], "Reshape")
-    first = editor.private_producer(reshape.inputs[0]) if reshape else None
-    if not reshape or not first or not only_moves_data(reshape):
-        return None
-    inner, groups = permutation(first), _joined_axes(reshape.inputs[0].shape, node.inputs[0].shape)
-    if not inner or not groups:
+def _joined_in_wished_order(editor: Editor, node: Node, wishes: set[Wish]) -> Replacement:
+    """Transpose, then join axes, as a channel shuffle ends: that Transpose can grant the wish."""
+    x, y = node.inputs[0], node.outputs[0]
+    first, groups = editor.private_producer(x), _joined_axes(x.shape, y.shape)
+    inner, outer = permutation(first), list(max(wishes, default=()))
+    if not (first and inner and groups and outer and only_moves_data(node)):
         return None
     perm = [inner[axis] for joined in outer for axis in groups[joined]]
-    shape = tuple(node.inputs[0].shape[axis] for axis in outer)
-    return editor.reshape(editor.transpose(first.inputs[0], perm), shape)
+    shape = tuple(y.shape[axis] for axis in outer)
+    joined = editor.reshape(editor.transpose(first.inputs[0], perm), shape)
+    return editor.transpose(joined, inverse(outer))
 
 
 def _joined_axes(old: Shape, new: Shape) -> list[list[int]] | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from opulate.converter.passes import constants, redundant
 from opulate.converter.passes.editor import Editor, Replacement, editors
-from opulate.converter.shapes import annotate, forget_unknown_hints
+from opulate.converter.shapes import Validity, annotate, forget_unknown_hints
 from opulate.converter.target.context import Context
 from opulate.converter.target.table import ANY, FORMS, FileForm, Form
 from opulate.graph import Model, Node
@@ -48,36 +48,38 @@ def find_faults(
     twin = model.copy()
     originals = dict(zip(twin.nodes, model.nodes, strict=True))
     invalid = frozenset(node for node in twin.nodes if originals[node] in skip)
-    invalid |= annotate(twin, skip=invalid).keys()
-    faults = list(_faults(twin, invalid))
+    validity = annotate(twin, skip=invalid)
+    faults = list(_faults(twin, validity))
     if try_rewrites:
-        faults = list(_with_fixability(twin, faults))
+        faults = list(_with_fixability(twin, faults, validity))
     return [fault._replace(node=fault.node and originals[fault.node]) for fault in faults]
 
 
 def legalize(model: Model, *, has_true_hints: bool = False) -> list[Fault]:
     """Rewrite in place every fault that has an equivalent, and return the others."""
     for _ in range(_MOST_ROUNDS):
-        invalid = frozenset(annotate(model, has_true_hints=has_true_hints))
+        validity = annotate(model, has_true_hints=has_true_hints)
         has_true_hints = True
-        faults = list(_faults(model, invalid))
-        if not _rewrite(model, faults, invalid):
+        faults = list(_faults(model, validity))
+        if not _rewrite(model, faults, validity):
             break
     else:
-        faults = list(_faults(model, invalid))
+        faults = list(_faults(model, validity))
     forget_unknown_hints(model)
     return faults
 
 
-def _faults(model: Model, invalid: Collection[Node]) -> Iterator[Fault]:
+def _faults(model: Model, validity: Validity) -> Iterator[Fault]:
     context = Context(model)
     by_op = {
         op: [f for f in FORMS if isinstance(f, Form) and (op in f.ops or ANY in f.ops)]
         for op in {node.op for node in model.nodes}
     }
     for node in model.nodes:
-        if node not in invalid:
-            yield from (Fault(node, f) for f in by_op[node.op] if f.matches(context, node))
+        for form in by_op[node.op] if node not in validity.invalid else ():
+            with validity.tolerating(node):
+                if form.matches(context, node):
+                    yield Fault(node, form)
     yield from (Fault(None, f) for f in FORMS if isinstance(f, FileForm) and f.when(model))
 
 
@@ -89,7 +91,7 @@ def _by_node(faults: list[Fault]) -> dict[Node | None, list[Form]]:
     return forms
 
 
-def _rewrite(model: Model, faults: list[Fault], invalid: Collection[Node]) -> bool:
+def _rewrite(model: Model, faults: list[Fault], validity: Validity) -> bool:
     forms = _by_node(faults)
 
     def first_equivalent(editor: Editor, node: Node) -> Replacement:
@@ -97,7 +99,7 @@ def _rewrite(model: Model, faults: list[Fault], invalid: Collection[Node]) -> bo
         return next(filter(None, results), None)
 
     changed = False
-    for editor in editors(model, skip=invalid):
+    for editor in editors(model, validity):
         if editor.sweep(first_equivalent):
             changed = True
             for tidy in (_fold_operands, redundant.drop_round_trip):
@@ -115,14 +117,14 @@ def _fold_operands(editor: Editor, node: Node) -> Replacement:
     return constants.fold_constants(editor, node) if is_constant else None
 
 
-def _with_fixability(model: Model, faults: list[Fault]) -> Iterator[Fault]:
+def _with_fixability(model: Model, faults: list[Fault], validity: Validity) -> Iterator[Fault]:
     forms, fixable = _by_node(faults), set()
 
     def rehearse(editor: Editor, node: Node) -> None:
         if any(form.rewrite and form.rewrite(editor, node) for form in forms[node]):
             fixable.add(node)
 
-    for editor in editors(model):
+    for editor in editors(model, validity):
         editor.sweep(rehearse)
     for node, form, _ in faults:
         has_way = form.mend if isinstance(form, FileForm) else form.rewrite and node in fixable

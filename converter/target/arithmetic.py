@@ -10,6 +10,7 @@ from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import (
     activation_of,
     attr,
+    integers,
     is_quantized,
     is_unfused,
     number,
@@ -24,7 +25,6 @@ from opulate.converter.target.pieces import (
     is_true,
     number_like,
     rank,
-    rank_is_not,
     without_tail,
 )
 from opulate.converter.target.table import form
@@ -189,6 +189,13 @@ def divide_exactly(editor: Editor, node: Node) -> Replacement:
     return editor.elementwise("FloorDiv", editor.elementwise("SubFusion", a, rest), b)
 
 
+form(
+    "FloorDiv DivFusion",
+    "divides int32 in float32, which is inexact beyond 2**24",
+    lambda n: any(abs(divisor) > 2**24 for divisor in integers(n, 1) or ()),
+)
+
+
 def _divides_by_number(node: Node) -> bool:
     return is_single(node.inputs[1])
 
@@ -257,12 +264,21 @@ def _aligned(editor: Editor, tensors: Sequence[Tensor], y: Tensor) -> list[Tenso
 
 @form(
     "Where Select",
-    "needs all three operands in one shape",
+    "does not broadcast its operands",
     lambda n: len(n.inputs) == 3 and not _picks_whole_tensor(n),
-    given=lambda context, n: not _are_aligned(context, n.inputs),
+    given=lambda context, n: not _are_aligned(context, _shaped_operands(n)),
 )
 def where(editor: Editor, node: Node) -> Replacement:
-    return editor.redo(node, _aligned(editor, node.inputs, node.outputs[0]))
+    shaped = _shaped_operands(node)
+    aligned = dict(zip(shaped, _aligned(editor, shaped, node.outputs[0]), strict=True))
+    return editor.redo(node, [aligned.get(tensor, tensor) for tensor in node.inputs])
+
+
+def _shaped_operands(node: Node) -> list[Tensor]:
+    """Where also takes one of its branches as a scalar."""
+    condition, *branches = node.inputs
+    shaped = [tensor for tensor in branches if tensor.shape]
+    return [condition, *shaped] if node.op == "Where" and shaped else node.inputs
 
 
 form(
@@ -291,7 +307,11 @@ def _has_plain_exponent(node: Node) -> bool:
     return is_single(exponent) and len(exponent.shape) <= min(len(base.shape), 1)
 
 
-@form("PReLUFusion", "refuses a rank other than 4", lambda n: rank_is_not(n, 4))
+@form(
+    "PReLUFusion",
+    "refuses a dynamic shape, or a rank other than 4",
+    lambda n: rank(n) != 4 or not is_static(n.inputs[0].shape),
+)
 @form(
     "PReLUFusion",
     "takes the slopes along another axis when the tensor is labelled NCHW",

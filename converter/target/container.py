@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.converter.passes.operands import attr
-from opulate.converter.shapes import UNRANKED, is_single
+from opulate.converter.shapes import UNRANKED, Validity, is_single
 from opulate.converter.target.table import ANY, file_form, form
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.model import WRITTEN_VERSION
@@ -31,7 +31,7 @@ def _uncomputed_outputs(model: Model) -> list[Tensor]:
 @file_form("needs each output to be computed by a node", _uncomputed_outputs)
 def compute_outputs(model: Model) -> None:
     pending = set(_uncomputed_outputs(model))
-    for editor in editors(model):
+    for editor in editors(model, Validity()):
         graph = editor.graph
         if any(node.op == "Call" for node in graph.nodes):
             continue

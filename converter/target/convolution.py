@@ -34,7 +34,7 @@ def pads_of(node: Node) -> list[int]:
 
 def is_depthwise(node: Node) -> bool:
     weight = node.inputs[1].shape
-    return (weight[0], weight[-1]) == (attr(node, "group"), 1)
+    return (weight[0], weight[-1]) == (max(attr(node, "group"), 1), 1)
 
 
 def is_grouped(node: Node) -> bool:
@@ -68,6 +68,11 @@ def relabel_weight(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [node.inputs[0], weight, *node.inputs[2:]])
 
 
+def _pads_by_dynamic_size(node: Node) -> bool:
+    is_strided = attr(node, "pad_mode") == "SAME" and pair(node, "stride") != [1, 1]
+    return is_strided and not is_static(node.inputs[0].shape[1:3] or UNRANKED)
+
+
 def _has_window_in_padding(node: Node) -> bool:
     spans = reach(node)
     if spans == [1, 1] and attr(node, "group") <= 1 and not is_quantized(node):
@@ -89,6 +94,11 @@ def pad_beforehand(editor: Editor, node: Node) -> Replacement:
     "needs the weight of a grouped convolution as a constant",
     lambda n: is_computed(n, 1) and is_grouped(n),
 )
+@form(
+    "Conv2DFusion",
+    "misplaces SAME padding in a strided, grouped convolution of dynamic size",
+    lambda n: is_grouped(n) and _pads_by_dynamic_size(n),
+)
 @form("Conv2dTransposeFusion", "refuses groups unless they are depthwise", is_grouped)
 def one_node_per_group(editor: Editor, node: Node) -> Replacement:
     (x, weight, *bias), groups = node.inputs, attr(node, "group")
@@ -109,7 +119,7 @@ def one_node_per_group(editor: Editor, node: Node) -> Replacement:
 @form(
     "Conv2dTransposeFusion",
     "refuses dilation in a depthwise transposed convolution",
-    lambda n: attr(n, "group") > 1 and pair(n, "dilation") != [1, 1],
+    lambda n: is_depthwise(n) and pair(n, "dilation") != [1, 1],
 )
 def dilate_weight(editor: Editor, node: Node) -> Replacement:
     if (weight := floats(node.inputs[1])) is None:

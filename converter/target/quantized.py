@@ -131,7 +131,7 @@ _int8(
 _int8(
     POOLS,
     "miscomputes int8 pooling that rescales, clips, or has a window wholly in the padding",
-    lambda n: _rescales(n) or _clips(n) or has_empty_window(n),
+    lambda n: _rescales(n) or _clips(n) or (n.op == "MaxPoolFusion" and has_empty_window(n)),
 )
 _int8(
     "SpaceToBatch SpaceToBatchND",

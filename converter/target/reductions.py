@@ -126,15 +126,16 @@ def softmax_axis(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, axis=axes if node.op == "Softmax" else axes[0]) if axes else None
 
 
-def _is_tested_for_nan(context: Context, node: Node) -> bool:
+def _expects_nan(context: Context, node: Node) -> bool:
     y = node.outputs[0]
     return any(
-        reader.op == "IsFinite" or (reader.op in ("Equal", "NotEqual") and reader.inputs == [y, y])
+        reader.op in ("IsFinite", "Where")
+        or (reader.op in ("Equal", "NotEqual") and reader.inputs == [y, y])
         for reader in context.readers(y)
     )
 
 
-@form("Softmax", "fails on a row that is all -inf, instead of giving NaN", given=_is_tested_for_nan)
+@form("Softmax", "fails on a row that is all -inf, instead of giving NaN", given=_expects_nan)
 def softmax_of_masked_rows(editor: Editor, node: Node) -> Replacement:
     x, axes = node.inputs[0], counted_forwards(node, [_axis(node)])
     if not axes or x.shape == UNRANKED:
@@ -158,10 +159,12 @@ def indices_and_values(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, out_max_value=False)
 
 
-@form("Unique", "pads the values of a tensor that is no vector", lambda n: rank_above(n, 1))
-def unique_of_vector(editor: Editor, node: Node) -> Replacement:
-    values, *places = redo_as(editor, node, [editor.reshape(node.inputs[0], (-1,))], (-1,))
-    return [values, *(reshape_like(editor, y, node.inputs[0]) for y in places)]
+form(
+    "Unique",
+    "hands later nodes the values padded to the length of the input",
+    given=lambda context, n: context.readers(n.outputs[0]),
+)
+form("Unique", "pads the values of a tensor that is no vector", lambda n: rank_above(n, 1))
 
 
 @form(

@@ -30,6 +30,16 @@ def sample(name, seed):
     return (model, draw.feeds, outputs) if is_usable else None
 
 
+def make_dynamic(model):
+    """Leave open every extent of the inputs that hold data rather than shapes."""
+    for tensor in model.inputs:
+        if len(tensor.shape) > 1 or tensor.dtype != np.int32:
+            tensor.shape = (-1,) * len(tensor.shape)
+    for node in model.nodes:
+        for tensor in node.outputs:
+            tensor.shape = (-1,) * len(tensor.shape)
+
+
 def mismatch(found, wanted, *, steps=1, tolerance=5e-4):
     """Why two lists of outputs differ, or None. 8-bit integers may be `steps` apart."""
     for a, b in zip(found, wanted, strict=True):
@@ -537,7 +547,7 @@ def int8_arithmetic(d):
     return d.pick(
         *[lambda: d.int8(op, x, d.q(d.broadcastable(shape)), activation_type=d.pick(*FUSED))] * 3,
         *[lambda: d.int8("Activation", x, activation_type=kind, alpha=0.2)] * 3,
-        lambda: d.int8(d.pick("Maximum", "DivFusion", "SquaredDifference"), x, d.q(shape)),
+        lambda: d.int8(d.pick("Maximum", "Minimum", "SquaredDifference"), x, d.q(shape)),
         lambda: d.int8(d.pick("Abs", "Neg", "Square", "Floor", "Sin", "ExpFusion"), x),
         lambda: d.int8("ReduceFusion", x, d.axes(shape), mode=f"Reduce{mode}", keep_dims=d.flag()),
         lambda: d.int8(
