@@ -26,7 +26,7 @@ from opulate.schema.errors import (
     printable,
 )
 from opulate.schema.files import Source, describe_foreign, file_kind, read_source
-from opulate.schema.limits import Limits
+from opulate.schema.limits import Limits, current_limits
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def load_leniently(
 ) -> tuple[Model, list[OpulateError]]:
     """As much of the model as can be read, and all that is wrong with it."""
     data, path = read_source(source)
-    limits = limits or Limits()
+    limits = limits or current_limits()
     with located(printable(str(path or ""))), limits.in_force():
         if file_kind(data) != "ms":
             raise FormatError(describe_foreign(data))

@@ -19,6 +19,8 @@ from opulate.runtime.watch import Watcher
 from opulate.schema.errors import ModelError, located
 from opulate.schema.limits import current_limits
 
+_BYTES_TO_LIST_A_TENSOR = 128  # each stage lists all that outlive it, which can grow as a square
+
 
 @dataclass
 class _Frame:
@@ -49,10 +51,10 @@ class _Budget:
 
     def admit(self, frame: _Frame, stage: Stage) -> None:
         """Count the buffers of each stage met so far, and the values that are still needed."""
-        if stage.program:
-            place, size = stage.last_node or frame.stages, stage.program.memory.size
-            self.planned_bytes += size - self.plans.get(place, 0)
-            self.plans[place] = size
+        place, size = stage.last_node or frame.stages, _BYTES_TO_LIST_A_TENSOR * len(stage.live)
+        size += stage.program.memory.size if stage.program else 0
+        self.planned_bytes += size - self.plans.get(place, 0)
+        self.plans[place] = size
         if (in_use := self.planned_bytes + frame.bytes_held()) > self.limits.max_memory_bytes:
             self.limits.check("max_memory_bytes", in_use, "the size in bytes of what the run holds")
 
@@ -150,7 +152,7 @@ class Executor:
         while True:
             stage, values = frame.stage, frame.values
             assert stage
-            if stage.last_node or budget.plans or budget.calls:
+            if stage.last_node or budget.plans:
                 budget.admit(frame, stage)
             values.update(stage.constants)
             if watcher:
