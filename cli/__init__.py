@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 import importlib
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -53,7 +54,9 @@ def _apply_limits(context: click.Context, option: click.Parameter, settings: Seq
         name, _, value = setting.partition("=")
         if name not in names:
             raise click.BadParameter(f"expected one of {', '.join(names)}, found {name!r}")
-        changes[name] = click.IntRange(1).convert(value.replace(",", ""), option, context)
+        if not re.fullmatch(r"[1-9][\d,]{0,24}", value):
+            raise click.BadParameter(f"{name}: expected a positive whole number, found {value!r}")
+        changes[name] = int(value.replace(",", ""))
     context.find_root().with_resource(dataclasses.replace(current_limits(), **changes).in_force())
 
 

@@ -36,7 +36,7 @@ def test_limits_can_be_changed_for_one_command(command):
     Path("m.ms").write_bytes(EDGES.read_bytes())
     assert "over the limit max_rank=3" in invoke(command, "m.ms", "--limit", "max_rank=3").error
     assert "one of max_rank" in invoke(command, "m.ms", "--limit", "rank=3").error
-    assert "not a valid integer" in invoke(command, "m.ms", "--limit", "max_rank=big").error
+    assert "positive whole number" in invoke(command, "m.ms", "--limit", "max_rank=big").error
     assert opulate.load("m.ms").limits == opulate.Limits()
 
 
