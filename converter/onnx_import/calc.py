@@ -97,7 +97,7 @@ def equal(a: Operand, b: Operand) -> Value:
     # PyTorch asks whether a shape holds -1, which no extent is.
     if a.outline is not None and b.data is not None and b.size in (1, a.size):
         pairs = list(np.broadcast(a.outline, outline_of(b)))
-        if all(type(x) is int or (isinstance(x, Dynamic) and y < 0) for x, y in pairs):  # type: ignore[operator]
+        if all(type(x) is int or (isinstance(x, Dynamic) and y < 0) for x, y in pairs):
             shape = broadcast(a.shape, b.shape) or ()
             return const(np.reshape([x == y for x, y in pairs], shape), BOOL)
     return binary("Equal", np.equal, a, b, BOOL)

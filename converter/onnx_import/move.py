@@ -25,8 +25,9 @@ from opulate.converter.onnx_import.values import (
     const,
     emit,
     outline_of,
+    stored_as,
 )
-from opulate.schema.dtypes import Shape
+from opulate.schema.dtypes import FLOAT32, Shape
 from opulate.schema.errors import ConversionError
 from opulate.schema.limits import current_limits
 
@@ -297,7 +298,8 @@ def expand(x: Value, extents: Extents) -> Value:
     if shape is not None:
         x = unsqueeze(x, range(len(shape) - x.rank))
         is_static = min(shape) >= 0
-        target = vector(shape if is_static else [1] * (len(shape) - target.extent(0)) + [target])
+        units = [1] * (len(shape) - target.extent(0))
+        target = vector(shape if is_static else [*units, target])
     return emit(
         "BroadcastTo", x, target, shape=shape, fold=lambda a, _: np.broadcast_to(a, shape or ())
     )
@@ -333,8 +335,9 @@ def pad(
             extent + before + after if is_static else extent if before == after == 0 else -1
         )
     value = scalar(as_value(fill, x.dtype))
-    operands, attrs = [x, reshape(flat, [-1, 2])], {}
-    if value.data is not None and x.dtype.kind == "f":
+    operands = [x, reshape(flat, [-1, 2])]
+    attrs: dict[str, Any] = {}
+    if value.data is not None and stored_as(x.dtype) == FLOAT32:
         attrs["constant_value"] = float(value.data)
     elif mode == "CONSTANT":
         operands.append(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,9 @@ def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
     return mean, deviation, calc.reduce("Mean", deviation * deviation, axes, keep=True)
 
 
-def _channels_last(op: str, x: Value, *operands: Value, **attrs: float) -> Value:
+def _channels_last(op: str, x: Value, *operands: Value, **attrs: Any) -> Value:
     image = move.move_axis(x, 1, -1)
-    result = emit(op, image, *operands, shape=image.shape, **attrs)  # type: ignore[arg-type]
+    result = emit(op, image, *operands, shape=image.shape, **attrs)
     return move.move_axis(result, -1, 1)
 
 
@@ -109,8 +110,12 @@ def layer_norm(
     offset = bias or const(np.zeros(scale.dims if scale.size else (), x.dtype))
     fits = all(a == b or a < 0 for a, b in zip(x.dims[axis:], scale.dims, strict=False))
     if fits and scale.size and scale.shape == offset.shape and scale.rank == x.rank - axis:
-        attrs = {"begin_norm_axis": axis, "begin_params_axis": axis, "elementwise_affine": True}
-        y = emit("LayerNormFusion", x, scale, offset, shape=x.shape, epsilon=epsilon, **attrs)  # type: ignore[arg-type]
+        attrs: dict[str, Any] = {
+            "begin_norm_axis": axis,
+            "begin_params_axis": axis,
+            "elementwise_affine": True,
+        }
+        y = emit("LayerNormFusion", x, scale, offset, shape=x.shape, epsilon=epsilon, **attrs)
     else:
         y = deviation * inverse * scale + offset
     return [y, mean, inverse]

@@ -83,7 +83,7 @@ def _primitive(op: str, x: Value, slides: Sequence[Slide]) -> Value | None:
         shape=(x.dims[0], *extents, x.dims[1]),
         kernel_size=[slide.kernel for slide in slides],
         strides=[slide.stride for slide in slides],
-        **padding,  # type: ignore[arg-type]
+        **padding,
     )
     return calc.cast(move.move_axis(y, -1, 1), x.dtype)
 

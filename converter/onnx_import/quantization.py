@@ -35,7 +35,7 @@ def _grid(dtype: DType, scale: Value, zero: Value | None) -> tuple[QuantParam, .
         return ()
     zero_points = zero.data.astype(INT32).ravel() - 128 * (dtype == UINT8)
     pairs = np.broadcast(scale.data.ravel(), zero_points)
-    return tuple(QuantParam(float(step), int(offset)) for step, offset in pairs)  # type: ignore[call-overload, arg-type]
+    return tuple(QuantParam(float(step), int(offset)) for step, offset in pairs)
 
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:

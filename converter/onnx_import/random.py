@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from opulate.converter.onnx_import import calc, move
 from opulate.converter.onnx_import.table import OnnxNode, reg_onnx_import
@@ -15,8 +16,8 @@ def _uniform(extents: move.Extents, seed: float | None) -> Value:
     if target.size == 0:
         return move.scalar(_uniform([1], seed))
     # To the primitive, 0 means "no seed".
-    seeds = {} if seed is None else {"seed": hash(seed) % 2**31, "seed2": 1}
-    return emit("UniformReal", target, shape=move.shape_from(target), dtype=FLOAT32, **seeds)  # type: ignore[arg-type]
+    seeds: dict[str, Any] = {} if seed is None else {"seed": hash(seed) % 2**31, "seed2": 1}
+    return emit("UniformReal", target, shape=move.shape_from(target), dtype=FLOAT32, **seeds)
 
 
 @reg_onnx_import("RandomUniform", "RandomUniformLike")

@@ -153,7 +153,7 @@ class _Cell:
     ) -> list[Value]:
         """The output at every step, then the last state."""
         input_bias, state_bias = self._parts(bias, 2)
-        advance = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}[op]
+        advance = getattr(self, f"_{op.lower()}")
         sequences = [calc.matmul(x, w, transpose_b=True) + input_bias]
         if lengths:
             times = move.along(move.arange(move.dim(x, 0)), 0, 3)
@@ -161,7 +161,7 @@ class _Cell:
 
         def step(*operands: Value) -> list[Value]:
             old, (gates, *is_running) = operands[: len(state)], operands[len(state) :]
-            new = advance(gates, state_bias, *old)
+            new: list[Value] = advance(gates, state_bias, *old)
             if not is_running:
                 return [*new, new[0]]
             kept = [calc.where(is_running[0], *pair) for pair in zip(new, old, strict=True)]

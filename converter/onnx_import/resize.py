@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from opulate.converter.onnx_import import calc, move
 from opulate.converter.onnx_import.slices import scalars
@@ -185,12 +186,15 @@ def _primitive(x: Value, axes: list[_Axis], method: _Method) -> Value | None:
     by_index = {axis.index: axis for axis in axes}
     size = move.vector([by_index[i].size if i in by_index else move.dim(x, i) for i in (2, 3)])
     factors = move.vector([by_index[i].scale if i in by_index else const(1.0) for i in (2, 3)])
-    attrs = {"method": method.mode.upper(), "coordinate_transform_mode": transform.upper()}
+    attrs: dict[str, Any] = {
+        "method": method.mode.upper(),
+        "coordinate_transform_mode": transform.upper(),
+    }
     height, width = move.shape_from(size) or ()
     image = move.move_axis(x, 1, -1)
     operand = factors if size.data is None and factors.data is not None else size
     shape = x.dims[0], height, width, x.dims[1]
-    y = emit("Resize", image, operand, shape=shape, format="NHWC", **attrs)  # type: ignore[arg-type]
+    y = emit("Resize", image, operand, shape=shape, format="NHWC", **attrs)
     return move.move_axis(y, -1, 1)
 
 

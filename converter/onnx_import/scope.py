@@ -93,7 +93,9 @@ def standard_body(
         raise Malformed(f"ONNX cannot expand it: {error}") from error
     if not body:
         raise Undetermined("ONNX cannot expand it for these attributes and input types")
-    return onnx.FunctionProto.FromString(body)
+    function = onnx.FunctionProto()
+    function.ParseFromString(body)
+    return function
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[tuple[int, onnx.NodeProto]]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx
 
+from opulate.converter.control_flow import Step
 from opulate.converter.onnx_import import protos
 from opulate.converter.onnx_import.errors import Malformed, TooLarge, Undetermined
 from opulate.converter.onnx_import.scope import (
@@ -112,12 +113,7 @@ class Walker:
             self.stand_ins.update(v for v in results if isinstance(v, Value) and v.data is None)
         scope.values.update(zip(node.output, results, strict=False))
         if not scope.is_standard:
-            made = {tensor for step in steps[first_step:] for tensor in step.outputs}
-            for key, value in zip(node.output, results, strict=False):
-                if key and isinstance(value, Value):
-                    value.name = value.name or scope.path + key
-                    if not self.failures and value.data is None and value.tensor in made:
-                        value.tensor.name = scope.path + key
+            _give_names(node, results, scope.path, [] if self.failures else steps[first_step:])
 
     def _lower(self, node: onnx.NodeProto, name: str, inputs: list[Any], scope: Scope) -> list[Any]:
         domain = domain_key(node.domain)
@@ -246,3 +242,13 @@ def _refined(value: Value, declared: Value | None) -> Value:
         return value
     value.tensor.dtype, value.tensor.shape = declared.tensor.dtype, declared.tensor.shape
     return Value(declared.dtype, declared.shape, tensor=value.tensor)
+
+
+def _give_names(node: onnx.NodeProto, results: list[Any], path: str, steps: list[Step]) -> None:
+    """Call values, and the tensors that `steps` made for them, what the source calls them."""
+    made = {tensor for step in steps for tensor in step.outputs}
+    for key, value in zip(node.output, results, strict=False):
+        if key and isinstance(value, Value):
+            value.name = value.name or path + key
+            if made and value.data is None and value.tensor in made:
+                value.tensor.name = path + key

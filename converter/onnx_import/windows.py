@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from opulate.converter.onnx_import import calc, move
 from opulate.converter.onnx_import.table import one_of
@@ -113,7 +114,7 @@ def check_fit(slides: Sequence[Slide]) -> None:
             raise ConversionError(f"a window of {slide.span} does not fit an extent of {room}")
 
 
-def pad_attributes(slides: Sequence[Slide], field: str) -> dict[str, object] | None:
+def pad_attributes(slides: Sequence[Slide], field: str) -> dict[str, Any] | None:
     """The padding as a primitive's attributes, unless only a run can tell it."""
     if all(slide.has_static_pads for slide in slides):
         widths = [side.ints("pads")[0] for s in slides for side in (s.before, s.after)]

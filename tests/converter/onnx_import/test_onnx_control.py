@@ -118,7 +118,8 @@ SCAN_BODY = """body = b (float s, float row) => (float s2, float item) {
     "attributes",
     [
         "",
-        ", scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[-1], scan_output_directions=[1]",
+        ", scan_input_axes=[1], scan_input_directions=[1]",
+        ", scan_output_axes=[-1], scan_output_directions=[1]",
     ],
 )
 def test_scan(attributes, dynamic):
