@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,7 +61,7 @@ def fold(editor: Editor, node: Node) -> Replacement:
     inputs: list[Operand] = [source.inputs[0], scaled]
     if bias or offset.any():
         inputs.append(np.zeros(channels) + old_bias.ravel() * scale.ravel() + offset.ravel())
-    changes = {"has_bias": len(inputs) > 2} if source.op == "FullConnection" else {}
+    changes: dict[str, Any] = {"has_bias": len(inputs) > 2} if source.op == "FullConnection" else {}
     return editor.activate(editor.redo(source, inputs, **changes)[0], activation_of(node))
 
 
@@ -105,7 +106,7 @@ def _batch_norm(node: Node, *constants: Array) -> tuple[Array, Array]:
     return scale, beta - mean * scale
 
 
-_FIRST_OPERAND_FORMS = {
+_FIRST_OPERAND_FORMS: dict[str, Callable[..., tuple[Array, Array]]] = {
     "SubFusion": lambda node, c: (_ONE, -c),
     "DivFusion": lambda node, c: (1 / c, _ZERO),
     "BiasAdd": lambda node, c: (_ONE, c),

@@ -194,7 +194,7 @@ class Editor:
         if list(perm) == sorted(perm):
             return x
         if x.is_constant and len(x.quant) < 2:
-            return self.constant(np.transpose(x.data, perm), quant=x.quant)
+            return self.constant(np.asarray(x.data).transpose(perm), quant=x.quant)
         shape = (-1,) * len(perm) if x.shape == UNRANKED else tuple(x.shape[i] for i in perm)
         return self.add("Transpose", x, perm, shape=shape)
 
@@ -203,7 +203,7 @@ class Editor:
         if x.shape == shape:
             return x
         if x.is_constant and len(x.quant) < 2:
-            return self.constant(np.reshape(x.data, shape), quant=x.quant)
+            return self.constant(np.asarray(x.data).reshape(shape), quant=x.quant)
         if not shape:  # an empty operand hangs the official runtime
             return self.add("Squeeze", self.reshape(x, (1,)), shape=(), axis=[0])
         return self.add("Reshape", x, shape, shape=shape)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from opulate.converter.passes.editor import Editor, Replacement, Rule
 from opulate.converter.passes.movers import Perm, mover_of
@@ -148,7 +148,8 @@ def absorb_into_matmul(editor: Editor, node: Node) -> Replacement:
     """A swap of the last two axes is one of MatMul's flags."""
     if node.op != "MatMulFusion" or is_quantized(node):
         return None
-    inputs, flags = list(node.inputs), {}
+    inputs = list(node.inputs)
+    flags: dict[str, Any] = {}
     for position, flag in enumerate(("transpose_a", "transpose_b")):
         source = editor.producer(inputs[position])
         perm = permutation(source)

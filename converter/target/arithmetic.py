@@ -153,7 +153,12 @@ def cos(editor: Editor, node: Node) -> Replacement:
     return editor.elementwise("SubFusion", 1.0, _times(editor, _times(editor, sine, 2.0), sine))
 
 
-@form("Round", "sends the last few halves away from zero", lambda n: not is_quantized(n))
+@form("Round Floor Ceil", "has no int32 kernel", lambda n: has_type(n, "int32"))
+def already_whole(editor: Editor, node: Node) -> Replacement:
+    return editor.identity(node.inputs[0])
+
+
+@form("Round", "sends the last few halves away from zero", lambda n: has_type(n, "float32"))
 def round_to_even(editor: Editor, node: Node) -> Replacement:
     x, apply = node.inputs[0], editor.elementwise
     # Beyond 2**23 all floats are whole; the bound keeps infinity out of the differences.
@@ -218,7 +223,7 @@ def add_in_pairs(editor: Editor, node: Node) -> Replacement:
 @form(
     "LogicalAnd LogicalOr LogicalNot",
     "refuses or miscomputes operands that are not bool",
-    lambda n: not has_type(n, "bool", *["float32"] * (n.op != "LogicalAnd")),
+    lambda n: not has_type(n, "bool", *["float32"] * (n.op == "LogicalNot")),
 )
 def logic_on_bools(editor: Editor, node: Node) -> Replacement:
     bools = [editor.elementwise("NotEqual", x, number_like(x, 0), dtype=BOOL) for x in node.inputs]
@@ -269,6 +274,8 @@ def _aligned(editor: Editor, tensors: Sequence[Tensor], y: Tensor) -> list[Tenso
     given=lambda context, n: not _are_aligned(context, _shaped_operands(n)),
 )
 def where(editor: Editor, node: Node) -> Replacement:
+    if node.op == "Select" and max(node.inputs[0].shape, default=1) <= 1:
+        return None  # a condition of one element would pick a whole branch, in its own shape
     shaped = _shaped_operands(node)
     aligned = dict(zip(shaped, _aligned(editor, shaped, node.outputs[0]), strict=True))
     return editor.redo(node, [aligned.get(tensor, tensor) for tensor in node.inputs])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+import numpy as np
+
 from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.converter.passes.operands import attr
 from opulate.converter.shapes import UNRANKED, Validity, is_single
@@ -92,7 +94,9 @@ def state_version(model: Model) -> None:
 )
 def decode_weights(editor: Editor, node: Node) -> Replacement:
     inputs = [
-        editor.constant(t.data, quant=t.quant) if t.stored and t.stored.is_huffman_coded else t
+        editor.constant(np.asarray(t.data), quant=t.quant)
+        if t.stored and t.stored.is_huffman_coded
+        else t
         for t in node.inputs
     ]
     return editor.redo(node, inputs)
@@ -103,6 +107,25 @@ form(
     "hangs or crashes on a tensor with no elements",
     lambda n: any(0 in t.shape for t in n.outputs + n.inputs * (n.op != "Concat")),
 )
+
+
+def _bare_partials(model: Model) -> list[Node]:
+    partials = (node for node in model.nodes if node.op == "PartialFusion")
+    return [node for node in partials if not node.inputs and model.inputs]
+
+
+@file_form("refuses a call with no arguments", _bare_partials)
+def pass_a_token(model: Model) -> None:
+    """Subgraphs start when their inputs arrive, so each gets one that it may ignore."""
+    bare = set(_bare_partials(model))
+    for index in {attr(node, "sub_graph_index") for node in bare}:
+        model.subgraphs[index].inputs.append(Tensor(f"token_{index}"))
+    for graph in model.subgraphs:
+        for node in bare.intersection(graph.nodes):
+            node.inputs = graph.inputs[:1]
+            if node.inputs:
+                token = model.subgraphs[attr(node, "sub_graph_index")].inputs[0]
+                token.shape, token.dtype = node.inputs[0].shape, node.inputs[0].dtype
 
 
 def _gets_several_ranks(model: Model) -> bool:

@@ -7,7 +7,10 @@ from collections import defaultdict
 from opulate.converter.passes.operands import integers
 from opulate.graph import Model, Node, Tensor
 
-_RELABELLING = {("NCHW", (0, 2, 3, 1)): "NHWC", ("NHWC", (0, 3, 1, 2)): "NCHW"}
+_RELABELLING: dict[tuple[str, tuple[int, ...]], str] = {
+    ("NCHW", (0, 2, 3, 1)): "NHWC",
+    ("NHWC", (0, 3, 1, 2)): "NCHW",
+}
 _NHWC_RESULTS = ("Conv2DFusion", "Conv2dTransposeFusion")
 
 

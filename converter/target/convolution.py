@@ -6,7 +6,7 @@ import copy
 
 import numpy as np
 
-from opulate.converter.passes.editor import Editor, Replacement
+from opulate.converter.passes.editor import Editor, Operand, Replacement
 from opulate.converter.passes.operands import attr, floats, is_quantized
 from opulate.converter.shapes import UNRANKED, is_single, is_static
 from opulate.converter.target.pieces import cut, finish, is_computed, pad, redo_as, without_tail
@@ -24,6 +24,7 @@ def pair(node: Node, name: str) -> list[int]:
 def reach(node: Node) -> list[int]:
     """The height and width that the dilated kernel spans."""
     kernel = node.inputs[1].shape[1:3]
+    kernel = kernel if kernel and is_static(kernel) else attr(node, "kernel_size") or kernel
     return [(k - 1) * d + 1 for k, d in zip(kernel, pair(node, "dilation"), strict=False)]
 
 
@@ -125,7 +126,7 @@ def dilate_weight(editor: Editor, node: Node) -> Replacement:
     if (weight := floats(node.inputs[1])) is None:
         return None
     spread = dilate(weight, (1, *pair(node, "dilation"), 1))
-    inputs = [node.inputs[0], spread, *node.inputs[2:]]
+    inputs: list[Operand] = [node.inputs[0], spread, *node.inputs[2:]]
     return editor.redo(node, inputs, dilation=[1, 1], kernel_size=reach(node))
 
 

@@ -13,6 +13,7 @@ from opulate.converter.target.pieces import cut, redo_as, reshape_like
 from opulate.converter.target.primitives import UNREAD
 from opulate.converter.target.table import form
 from opulate.graph import Node
+from opulate.schema.dtypes import Shape
 
 POOLS = "MaxPoolFusion AvgPoolFusion"
 _BLOCKS = "BatchToSpace SpaceToBatch SpaceToBatchND DepthToSpace SpaceToDepth"
@@ -60,7 +61,7 @@ def unpadded_global_pool(editor: Editor, node: Node) -> Replacement:
 
 
 def has_empty_window(node: Node) -> bool:
-    """Whether some window of a pool lies wholly in the padding."""
+    """Whether some window of a pool lies, or at a dynamic size may lie, wholly in the padding."""
     if attr(node, "global") or attr(node, "pad_mode") == "SAME":
         return False
     x, y, pads = node.inputs[0].shape, node.outputs[0].shape, attr(node, "pad") or [0] * 4
@@ -68,7 +69,8 @@ def has_empty_window(node: Node) -> bool:
     if any(amount >= kernel[side // 2] for side, amount in enumerate(pads)):
         return True
     if not (len(x) == len(y) == 4 and is_static(x[1:3] + y[1:3])):
-        return False
+        overhangs = any(strides[i] + pads[2 * i + 1] > kernel[i] for i in (0, 1))
+        return overhangs and attr(node, "round_mode") == "CEIL"
     return any((y[i + 1] - 1) * strides[i] - pads[2 * i] >= x[i + 1] for i in (0, 1))
 
 
@@ -79,18 +81,24 @@ form("Resize", "refuses `preserve_aspect_ratio`", lambda n: attr(n, "preserve_as
 form("CropAndResize", "miscomputes NEAREST", lambda n: attr(n, "method") == "NEAREST")
 
 
+def _new_size(node: Node) -> Shape:
+    if len(node.inputs) == 1:
+        return attr(node, "new_height"), attr(node, "new_width")
+    return node.outputs[0].shape[1:3] or (-1, -1)
+
+
 def _aligns_one_corner(node: Node) -> bool:
     is_aligned = attr(node, "coordinate_transform_mode") == "ALIGN_CORNERS"
-    return is_aligned and 1 in node.outputs[0].shape[1:3]
+    return is_aligned and 1 in _new_size(node)
 
 
 @form("Resize", "divides by zero when it aligns the corners of a size of 1", _aligns_one_corner)
 def resize_then_cut(editor: Editor, node: Node) -> Replacement:
     """A single sample lies on the first corner, as does the first of two."""
-    shape = node.outputs[0].shape
-    if not is_static(shape[1:3]):
+    size, shape = _new_size(node), node.inputs[0].shape
+    if not is_static(size) or len(shape) != 4:
         return None
-    height, width = np.maximum(shape[1:3], 2).tolist()
+    height, width = np.maximum(size, 2).tolist()
     larger = (shape[0], height, width, shape[3])
     (y,) = redo_as(editor, node, node.inputs[:1], larger, new_height=height, new_width=width)
-    return cut(editor, cut(editor, y, 1, 0, shape[1]), 2, 0, shape[2])
+    return cut(editor, cut(editor, y, 1, 0, size[0]), 2, 0, size[1])

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from opulate.converter.passes.editor import Editor, Replacement
+from opulate.converter.passes.editor import Editor, Operand, Replacement
 from opulate.converter.passes.operands import attr, integers, operand
 from opulate.converter.shapes import UNRANKED, is_static
 from opulate.converter.target.pieces import (
@@ -164,7 +164,7 @@ def pad_then_crop(editor: Editor, node: Node) -> Replacement:
     if attr(node, "padding_mode") != "CONSTANT":
         return None
     amounts = np.reshape(integers(node, 1) or [], (-1, 2))
-    inputs = [node.inputs[0], amounts.clip(min=0), *node.inputs[2:]]
+    inputs: list[Operand] = [node.inputs[0], amounts.clip(min=0), *node.inputs[2:]]
     (y,) = redo_as(editor, node, inputs, (-1,) * len(amounts))
     for axis, (before, after) in enumerate(amounts.clip(max=0).tolist()):
         if before or after:

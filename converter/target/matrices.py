@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import attr
 from opulate.converter.shapes import UNRANKED, is_static
@@ -72,7 +74,7 @@ def widen_hidden_state(editor: Editor, node: Node) -> Replacement:
         return editor.reshape(padded, (ways, rows // hidden * (hidden + more), *padded.shape[3:]))
 
     states = [pad(editor, state, [[0, 0], [0, 0], [0, more]]) for state in states[:2]]
-    changes = {"hidden_size": hidden + more} if node.op == "LSTM" else {}
+    changes: dict[str, Any] = {"hidden_size": hidden + more} if node.op == "LSTM" else {}
     results = editor.redo(
         node, [x, widened(w), widened(r, more), widened(bias), *states], **changes
     )

@@ -76,6 +76,17 @@ def batch_norm(editor: Editor, node: Node) -> Replacement:
     return _affine(editor, y, *affine) if affine else y
 
 
+@form("ScaleFusion", "refuses a dynamic shape", lambda n: not is_static(n.inputs[0].shape))
+def scale(editor: Editor, node: Node) -> Replacement:
+    (y, *operands), axis = node.inputs, attr(node, "axis")
+    if (count := rank(node)) is None and axis >= 0:
+        return None
+    spanned = -axis if count is None or axis < 0 else count - axis
+    for op, tensor in zip(("MulFusion", "AddFusion"), operands, strict=False):
+        y = editor.elementwise(op, y, editor.unsqueeze(tensor, range(len(tensor.shape), spanned)))
+    return finish(editor, node, y)
+
+
 @form("InstanceNorm", "refuses a rank other than 4", lambda n: rank_is_not(n, 4))
 @form(
     "InstanceNorm",

@@ -14,6 +14,7 @@ from opulate.converter.passes.operands import (
     is_unfused,
     scale_of,
 )
+from opulate.converter.shapes import is_static
 from opulate.converter.target.convolution import is_grouped
 from opulate.converter.target.images import POOLS, has_empty_window
 from opulate.converter.target.pieces import rank, rank_above
@@ -118,7 +119,15 @@ _int8("Softmax", "miscomputes int8 along an inner axis, and at many scales")
 _int8(
     "AddFusion SubFusion",
     "miscomputes int8 operands that need broadcasting",
-    lambda n: n.inputs[0].shape != n.inputs[1].shape,
+    lambda n: (
+        n.inputs[0].shape != n.inputs[1].shape
+        or not is_static(n.inputs[0].shape[1:] or n.inputs[0].shape)
+    ),
+)
+_int8(
+    "PadFusion ReduceFusion Conv2DFusion",
+    "refuses or miscomputes this int8 operator when the shape is dynamic",
+    lambda n: not is_static(n.inputs[0].shape) and (n.op != "Conv2DFusion" or is_grouped(n)),
 )
 _int8("ReduceFusion", "miscomputes this int8 reduction", _miscomputes_reduction)
 _int8("Resize", "refuses or miscomputes this int8 resizing", _miscomputes_resize)

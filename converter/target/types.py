@@ -49,7 +49,8 @@ _CALCULATORS = {
     " ".join(ARITHMETIC): _FI,
     "Abs Neg Square Activation AddN Eltwise CumSum TensorScatterAdd Range Unique": _FI,
     "ReduceFusion": _FIB,
-    "Ceil Floor Round IsFinite PowFusion MatMulFusion BiasAdd": _F,
+    "Ceil Floor Round": _FI,
+    "IsFinite PowFusion MatMulFusion BiasAdd": _F,
 }
 _TAKES = {op: types for ops, types in (_CALCULATORS | _MOVERS).items() for op in ops.split()}
 _IS_MOVER = {op for ops in _MOVERS for op in ops.split()}
@@ -171,6 +172,15 @@ def _in_halves(editor: Editor, node: Node) -> Replacement:
         return editor.cast(y, INT32)
 
     return editor.elementwise("AddFusion", moved(high), moved(low))
+
+
+form(
+    ANY,
+    "has no float64 kernel",
+    lambda n: (
+        n.op not in (*_TAKES, "Cast", "PartialFusion") and n.inputs and has_type(n, "float64")
+    ),
+)
 
 
 def _cast_result(node: Node) -> DType:
