@@ -298,8 +298,8 @@ def expand(x: Value, extents: Extents) -> Value:
     if shape is not None:
         x = unsqueeze(x, range(len(shape) - x.rank))
         is_static = min(shape) >= 0
-        units = [1] * (len(shape) - target.extent(0))
-        target = vector(shape if is_static else [*units, target])
+        units = const([1] * (len(shape) - target.extent(0)), target.dtype)
+        target = const(shape) if is_static else concat([units, target], 0)
     return emit(
         "BroadcastTo", x, target, shape=shape, fold=lambda a, _: np.broadcast_to(a, shape or ())
     )

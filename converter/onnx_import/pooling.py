@@ -112,16 +112,19 @@ def _maxima(x: Value, slides: Sequence[Slide]) -> Value:
 
 def _winners(x: Value, slides: Sequence[Slide], storage_order: int) -> Value:
     """The flat index of each maximum. Going from the last axis back, the first one wins a tie."""
-    extents = move.dims(x)
-    spatial = extents[2:][:: -1 if storage_order else 1]
-    places = move.reshape(move.arange(move.product(extents)), [*extents[:2], *spatial])
-    if storage_order:
-        places = move.transpose(places, [0, 1, *range(x.rank - 1, 1, -1)])
-    for axis, slide in reversed(list(enumerate(slides, 2))):
-        windows = [move.gather(v, _real_taps(slide), axis) for v in (x, places)]
-        best = calc.arg_extreme("ArgMaxFusion", windows[0], axis + 1, keep=True)
-        x, places = (move.squeeze(move.take_along(v, best, axis + 1), [axis + 1]) for v in windows)
-    return places
+    batch, channels, *extents = move.dims(x)
+    places = None
+    for at, slide in reversed(list(enumerate(slides))):
+        axis, taps = at + 2, _real_taps(slide)
+        windows = move.gather(x, taps, axis)
+        best = calc.arg_extreme("ArgMaxFusion", windows, axis + 1, keep=False)
+        rows = move.along(move.arange(slide.count) * slide.kernel, axis, x.rank)
+        chosen = move.gather(move.reshape(taps, [-1]), best + rows, 0)
+        offsets = chosen * move.product(extents[:at] if storage_order else extents[at + 1 :])
+        places = offsets + move.take_along(places, chosen, axis) if places else offsets
+        x = move.take_along(x, chosen, axis)
+    planes = move.reshape(move.arange(batch * channels), [batch, channels])
+    return move.along(planes, 0, x.rank) * move.product(extents) + (places or 0)
 
 
 def _sums(x: Value, slides: Sequence[Slide]) -> Value:

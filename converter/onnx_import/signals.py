@@ -17,26 +17,20 @@ def _transformed(x: Value, length: int, *, inverse: bool, onesided: bool) -> Val
     """Along the last axis but one. The last holds the real part, and perhaps the imaginary."""
     if not 0 < length <= _LONGEST:
         raise ConversionError(f"expected a length from 1 to {_LONGEST}, found {length}")
-    used = min(x.extent(-2), length // 2 + 1 if inverse and onesided else length)
+    if inverse and not onesided:
+        raise ConversionError("the inverse transform is supported only with onesided=1")
+    used = min(x.extent(-2), length // 2 + 1 if inverse else length)
     # The transform is linear, so its matrix is what it makes of each single real or imaginary 1.
     parts = x.extent(-1)
     impulses = np.kron(np.eye(used), np.array([[1], [1j]])[:parts])
-    x = move.cut(x, -2, 0, used)
-    if inverse and not onesided and used == length:
-        # Taken as an even and an odd part, a real signal's spectrum cancels without rounding.
-        opposite = -np.arange(length) % length
-        mirror = move.gather(x, const(opposite), -2)
-        x = move.concat([x + mirror, x - mirror], -2)
-        mirrored = impulses[:, opposite]
-        impulses = np.concatenate([impulses + mirrored, impulses - mirrored]) / 4
-    if inverse and onesided:
+    if inverse:
         matrix = np.fft.irfft(impulses, length)[..., None]
     else:
-        spectra = (np.fft.ifft if inverse else np.fft.fft)(impulses, length)
+        spectra = np.fft.fft(impulses, length)
         spectra = spectra[:, : length // 2 + 1] if onesided else spectra
         matrix = np.stack([spectra.real, spectra.imag], -1)
     lead = move.dims(x)[:-2]
-    rows = move.reshape(x, [*lead, len(matrix)])
+    rows = move.reshape(move.cut(x, -2, 0, used), [*lead, len(matrix)])
     y = calc.matmul(rows, const(matrix.reshape(len(matrix), -1), x.dtype))
     return move.reshape(y, [*lead, *matrix.shape[1:]])
 

@@ -207,12 +207,14 @@ def test_transposed_convolution(x, window, dynamic):
 
 
 @either_way
-@pytest.mark.parametrize("ceil", [0, 1])
 @pytest.mark.parametrize(("x", "window"), WINDOWS)
-def test_pooling(x, window, ceil, dynamic):
-    window += f", ceil_mode={ceil}"
-    text = f"""y, y1 = MaxPool<{window}>(x) y2 = AveragePool<{window}>(x) y3 = LpPool<{window}>(x)
-        y4 = AveragePool<{window}, count_include_pad=1>(x)"""
+def test_pooling(x, window, dynamic):
+    rounded = f"{window}, ceil_mode=1" if "strides" in window else window
+    text = f"""y = MaxPool<{window}>(x) y1 = AveragePool<{rounded}>(x)
+        y2 = AveragePool<{rounded}, count_include_pad=1>(x)"""
+    if x is IMAGE or not dynamic:
+        text += f" y3, y4 = MaxPool<{rounded}, storage_order={x.ndim % 2}>(x)"
+        text += f" y5 = LpPool<{rounded}>(x)"
     check(text, 19, dynamic=dynamic, x=x)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from support.onnx_nodes import node_tests, outcome
 
-LEAST_MATCHES = 1800
+LEAST_MATCHES = 1884
 """With onnx 1.24. Other releases have other cases."""
 
 
