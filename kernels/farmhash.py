@@ -35,7 +35,9 @@ def fingerprint(data: bytes) -> int:
 def fingerprint_of_ends(head: Word, tail: Word, size: int) -> Word:
     """Of 8 to 16 bytes, given their first and last eight."""
     factor, a = _K2 + 2 * size, head + _K2
-    return _combine(_rotate(tail, 37) * factor + a, (_rotate(a, 25) + tail) * factor, factor)
+    u: Word = _rotate(tail, 37) * factor + a
+    v: Word = (_rotate(a, 25) + tail) * factor
+    return _combine(u, v, factor)
 
 
 def _of_few_words(data: bytes) -> int:
@@ -99,4 +101,5 @@ def _mix(word: Word) -> Word:
 
 
 def _combine(u: Word, v: Word, factor: int) -> Word:
-    return _mix((v ^ _mix((u ^ v) * factor)) * factor) * factor & _MASK
+    combined: Word = _mix((v ^ _mix((u ^ v) * factor)) * factor) * factor & _MASK
+    return combined
