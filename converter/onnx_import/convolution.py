@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from opulate.converter.onnx_import import calc, move
 from opulate.converter.onnx_import.slices import split_into, trimmed
 from opulate.converter.onnx_import.table import OnnxNode, one_of, reg_onnx_import
+from opulate.converter.onnx_import.tape import TAPE
 from opulate.converter.onnx_import.values import Value, const, emit
 from opulate.converter.onnx_import.windows import (
     UNIT,
@@ -175,6 +176,7 @@ def deconvolve(
     def plane(x: Value, w: Value, bias: Value | None, slides: Sequence[Slide]) -> Value:
         if group == 1 or (group == w.dims[0] and w.dims[-1] == 1):
             return _transposed_plane(x, w, bias, slides, group)
+        TAPE.get().spend(group)
         sizes = [const(w.dims[0] // group)] * group
         pairs = zip(split_into(x, -1, sizes), split_into(w, 0, sizes), strict=True)
         y = move.concat([_transposed_plane(*pair, None, slides, 1) for pair in pairs], -1)

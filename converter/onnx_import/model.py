@@ -116,7 +116,8 @@ def _outputs(
         try:
             if not isinstance(value, Value):
                 raise ConversionError("it is not a tensor")
-            if entry.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:
+            is_half = entry.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+            if is_half and value.dtype == FLOAT32:
                 TAPE.get().label = entry.name
                 value = calc.rounded_to_float16(value)
             tensor = value.coded or value.tensor

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from opulate.converter.onnx_import import calc, move
 from opulate.converter.onnx_import.table import OnnxNode, one_of, reg_onnx_import
-from opulate.converter.onnx_import.values import Value, const, emit
+from opulate.converter.onnx_import.values import Value, emit
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
@@ -107,7 +105,7 @@ def layer_norm(
     axis = move.axis_of(x, axis)
     mean, deviation, variance = _moments(x, range(axis, x.rank))
     inverse = 1 / calc.sqrt(variance + epsilon)
-    offset = bias or const(np.zeros(scale.dims if scale.size else (), x.dtype))
+    offset = bias or move.full(scale.dims if scale.size else (), 0, x.dtype)
     fits = all(a == b or a < 0 for a, b in zip(x.dims[axis:], scale.dims, strict=False))
     if fits and scale.size and scale.shape == offset.shape and scale.rank == x.rank - axis:
         attrs: dict[str, Any] = {

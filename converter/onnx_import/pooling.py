@@ -8,6 +8,7 @@ from dataclasses import replace
 from opulate.converter.onnx_import import calc, move
 from opulate.converter.onnx_import.indexing import scatter
 from opulate.converter.onnx_import.table import OnnxNode, reg_onnx_import
+from opulate.converter.onnx_import.tape import TAPE
 from opulate.converter.onnx_import.values import INT64, Value, const, emit, is_all
 from opulate.converter.onnx_import.windows import (
     UNIT,
@@ -102,6 +103,7 @@ def _real_taps(slide: Slide) -> Value:
 
 def _maxima(x: Value, slides: Sequence[Slide]) -> Value:
     for axis, slide in enumerate(slides, 2):
+        TAPE.get().spend(slide.kernel)
         taps = _real_taps(slide)
         y = move.gather(x, move.gather(taps, const(0), 1), axis)
         for step in range(1, slide.kernel):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from opulate.converter.control_flow import Step
 from opulate.converter.onnx_import import calc, integer, move
+from opulate.converter.onnx_import.activations import softmax
 from opulate.converter.onnx_import.convolution import convolve
 from opulate.converter.onnx_import.matrices import gemm
 from opulate.converter.onnx_import.pooling import global_pool, pool
@@ -66,7 +68,9 @@ def dequantize(
         if q.coded is None and q in TAPE.get().inputs:
             q.coded = Tensor(q.name, q.dims, q.dtype, quant=quant)
         if q.coded and q.coded.quant == quant:
-            return Value(FLOAT32, q.shape, tensor=integer.convert_type(q.coded, FLOAT32, grid))
+            tensor = integer.convert_type(q.coded, FLOAT32, grid)
+            TAPE.get().coarse.add(tensor)
+            return Value(FLOAT32, q.shape, tensor=tensor)
     steps = calc.cast(q, FLOAT32)
     if zero:
         steps = steps - _spread(zero, q, axis, block_size)
@@ -75,6 +79,7 @@ def dequantize(
         real.grid, real.name = grid, q.name
     elif len(grid) == 1:
         real.tensor.quant = grid
+        TAPE.get().coarse.add(real.tensor)
     return calc.cast(real, output_dtype or FLOAT32)
 
 
@@ -109,8 +114,10 @@ def quantize(
         return calc.cast(calc.clip(steps + offset, low, high), dtype)
 
     quant = [integer.entry_for(dtype, grid[0])]
-    # The primitive rounds halves away from zero and ONNX to even, so leave it no halves.
-    source = integer.computed_in_int8(x.tensor, grid[0]) or (steps * unit).tensor
+    # The primitive rounds halves away from zero and ONNX to even, so leave it no halves. Inside
+    # the quantised part of a network that is not worth its cost: int8 kernels differ as much.
+    real = x if x.tensor in TAPE.get().coarse else steps * unit
+    source = integer.computed_in_int8(x.tensor, grid[0]) or real.tensor
     q = Value(dtype, x.shape)
     q.coded = integer.convert_type(source, dtype, quant)
     _decode(q)
@@ -244,6 +251,13 @@ def linear_pair(node: OnnxNode, *inputs: Value) -> Value:
 def linear_activation(node: OnnxNode, *inputs: Value, alpha: float = 0.01) -> Value:
     kind = "SIGMOID" if node.op == "QLinearSigmoid" else "LEAKY_RELU"
     y = calc.activation(kind, dequantize(node, *inputs[:3]), alpha=alpha)
+    return quantize(node, y, *inputs[3:])
+
+
+@reg_onnx_import("QLinearSoftmax", domain=ORT)
+def linear_softmax(node: OnnxNode, *inputs: Value, opset: int, axis: int = -1) -> Value:
+    as_softmax = replace(node, op="Softmax", opset=opset)
+    y = softmax(as_softmax, dequantize(node, *inputs[:3]), axis=axis)
     return quantize(node, y, *inputs[3:])
 
 

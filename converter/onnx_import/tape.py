@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from opulate.converter.control_flow import Step
+from opulate.converter.onnx_import.errors import TooLarge
 from opulate.graph import Node, Tensor
 
 if TYPE_CHECKING:
     from opulate.converter.onnx_import.values import Value
+
+_MOST_WORK = 500_000
 
 
 @dataclass
@@ -27,6 +30,15 @@ class Tape:
     """The model's."""
     keeps_float64: bool = False
     """Whether float64 stays as it is, rather than narrowing to float32."""
+    coarse: set[Tensor] = field(default_factory=set)
+    """What is computed from dequantised values."""
+    work: int = 0
+
+    def spend(self, operations: int) -> None:
+        """Functions that call each other, and windows that unroll, can multiply without bound."""
+        self.work += operations
+        if self.work > _MOST_WORK:
+            raise TooLarge(f"the model expands to over {_MOST_WORK:,} operations")
 
     def fresh_name(self, label: str = "") -> str:
         label = label or self.label

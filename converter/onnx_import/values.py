@@ -20,6 +20,7 @@ from opulate.graph import QuantParam, Tensor
 from opulate.graph.builder import make_node
 from opulate.schema.dtypes import BOOL, FLOAT32, INT32, Array, DType, Shape
 from opulate.schema.errors import ConversionError
+from opulate.schema.limits import current_limits
 
 INT64: DType = np.dtype(np.int64)
 FLOAT64: DType = np.dtype(np.float64)
@@ -224,13 +225,15 @@ def emit(
     `fold` computes it from the inputs' arrays. `moves` says that it only rearranges elements,
     so that it can follow the pieces of a shape too.
     """
+    TAPE.get().spend(1)
     dtype = inputs[0].dtype if dtype is None else dtype
     size = size_of(shape)
     if size == 0 and shape is not None and min(shape) == 0:
         return const(np.zeros(shape, dtype))
     arrays = [value.data for value in inputs if value.data is not None]
-    is_small = size is None or size <= max(_MOST_FOLDED, sum(array.size for array in arrays))
-    if fold and is_small and len(arrays) == len(inputs):
+    given = sum({id(array): array.size for array in arrays}.values())
+    if fold and len(arrays) == len(inputs) and (size or 0) <= max(_MOST_FOLDED, given):
+        current_limits().check_tensor([size or 0], np.dtype(dtype).itemsize)
         folded = const(np.asarray(fold(*arrays)).astype(dtype, copy=False))
         folded.grid = inputs[0].grid if moves else ()
         return folded
@@ -252,6 +255,8 @@ def record(
     operands, results = [v.tensor for v in inputs], [v.tensor for v in outputs]
     for position, tensor in enumerate(results):
         tensor.name = f"{name}:{position}"
+    if not tape.coarse.isdisjoint(operands):
+        tape.coarse.update(results)
     tape.steps.append(make_node(op, operands, results, attrs, name))
 
 

@@ -34,7 +34,6 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 """The importers were written against the operators' definitions up to this version."""
 
-_MOST_NODES = 1_000_000  # functions that call each other can multiply without bound
 _MOST_DEPTH = 48
 
 
@@ -47,7 +46,6 @@ class Walker:
         self.failures: dict[str, str] = {}
         self.stand_ins: set[Value] = set()
         """Values that follow from a failure, so that a fault of theirs may be no real one."""
-        self.visited = 0
 
     def graph(self, graph: onnx.GraphProto, outer: Scope, *inputs: Any) -> list[Any]:
         """The outputs of `graph`, given its inputs that have no initializer."""
@@ -71,13 +69,10 @@ class Walker:
         return [look_up(entry.name, scope) for entry in graph.output]
 
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
-        self.visited += len(nodes)
-        if self.visited > _MOST_NODES or scope.depth > _MOST_DEPTH:
-            raise TooLarge(
-                f"its functions and graphs nest over {_MOST_DEPTH} deep, "
-                f"or expand to over {_MOST_NODES:,} nodes"
-            )
+        if scope.depth > _MOST_DEPTH:
+            raise TooLarge(f"the model's functions and graphs nest over {_MOST_DEPTH} deep")
         tape = TAPE.get()
+        tape.spend(len(nodes))
         outer_label = tape.label
         for position, node in in_order(nodes):
             name = scope.path + (node.name or f"{node.op_type}_{position}")

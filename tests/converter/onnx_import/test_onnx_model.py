@@ -131,6 +131,12 @@ def test_a_huge_constant_is_not_built():
         assert len(convert(model).to_bytes()) < 10_000
 
 
+def test_a_window_that_would_unroll_for_ever_is_refused():
+    text = "y = MaxPool<kernel_shape=[1000000000], dilations=[2]>(x)"
+    with pytest.raises(opulate.LimitError, match="expands to over"):
+        convert(model_of(text, dynamic=True, x=floats(1, 1, 4)))
+
+
 def test_damaged_files_give_opulate_s_errors():
     text = """c = Conv<strides=[2,1]>(x, w) p = MaxPool<kernel_shape=[2,2]>(c) r = Reshape(p, s)
         y, y1 = Split<axis=1>(r)"""

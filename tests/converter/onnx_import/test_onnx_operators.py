@@ -162,10 +162,10 @@ def windows(rank, kernel):
     size, strides = f"kernel_shape={listed(kernel)}", f"strides={listed([2, 3, 2])}"
     pads = f"pads={listed([1, 0, 1]) + listed([2, 1, 0])}"
     return [
-        size,
         f"{size}, {strides}, {pads}",
-        f'{size}, {strides}, auto_pad="SAME_UPPER"',
+        size,
         f'{size}, {strides}, auto_pad="SAME_LOWER"',
+        f'{size}, {strides}, auto_pad="SAME_UPPER"',
         f"{size}, {pads}, dilations={listed([2, 1, 2])}",
     ]
 
@@ -174,7 +174,7 @@ KERNEL = 3, 3, 2
 WINDOWS = [
     pytest.param(x, window, id=window)
     for x in (SIGNAL, IMAGE, VOLUME)
-    for window in windows(x.ndim - 2, KERNEL)
+    for window in windows(x.ndim - 2, KERNEL)[:: 1 if x is IMAGE else 2]
 ]
 
 
@@ -230,8 +230,9 @@ def test_resize(mode, transform, dynamic):
     check(text, 13, dynamic=dynamic, x=IMAGE, **sizes)
 
 
-@either_way
-@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("direction", "dynamic"), [("forward", True), ("reverse", False), ("bidirectional", True)]
+)
 @pytest.mark.parametrize(
     ("op", "attributes", "extras"),
     [

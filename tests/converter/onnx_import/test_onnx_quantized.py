@@ -73,9 +73,21 @@ def test_onnxruntime_s_own_operators():
         y1 = com.microsoft.QLinearConcat<axis=1>(s, z, x, s, z, x, t, z)
         p = com.microsoft.QLinearGlobalAveragePool(x, s, z, s, z) f = Flatten(p)
         y2 = com.microsoft.QGemm<transB=1>(f, s, z, v, ws, wz, b, s, z)
+        y4 = com.microsoft.QLinearSoftmax<axis=1, opset=13>(x, s, z, unit, none)
         y3 = com.microsoft.QLinearAveragePool<kernel_shape=[2,2]>(x, s, z, s, z)"""
     x, v = integers(100, 140, 1, 4, 3, 3, dtype=np.uint8), integers(-50, 50, 4, 4, dtype=np.int8)
-    check(text, atol=1, x=x, v=v, t=0.02, z=np.uint8(120), **GRID, **BIAS)
+    check(
+        text,
+        atol=1,
+        x=x,
+        v=v,
+        t=0.02,
+        z=np.uint8(120),
+        unit=1 / 256,
+        none=np.uint8(0),
+        **GRID,
+        **BIAS,
+    )
 
 
 @pytest.mark.parametrize("depth", [8, 600, 5000])
