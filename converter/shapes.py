@@ -127,7 +127,8 @@ def annotate(
         tensor.shape = hint
     passed = set().union(*(s.passed for s in surveys))
     failed = {n for s in surveys for n in s.errors if s.is_certain(n)}
-    return Validity(skip | (failed - passed), frozenset(model.nodes) - passed)
+    idle = {node for node in model.nodes if not node.outputs}
+    return Validity(skip | idle | (failed - passed), frozenset(model.nodes) - passed)
 
 
 def _without_stale_extents(hint: Shape, examples: Sequence[TensorSpec]) -> Shape:

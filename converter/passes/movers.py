@@ -16,6 +16,7 @@ from opulate.converter.passes.operands import (
     inverse,
     is_quantized,
     permutation,
+    softmax_axis_of,
 )
 from opulate.converter.passes.redundant import unit_axes
 from opulate.converter.shapes import UNRANKED, is_static
@@ -44,15 +45,15 @@ def _elementwise(editor: Editor, node: Node, inputs: list[Operand], perm: Perm) 
 
 
 def _along_axis(editor: Editor, node: Node, inputs: list[Operand], perm: Perm) -> Moved:
-    axis = attr(node, "axis")
-    moved = [perm[a] for a in axis] if isinstance(axis, tuple) else perm[axis]
-    return editor.redo(node, inputs, axis=moved), perm
+    return editor.redo(node, inputs, axis=perm[attr(node, "axis")]), perm
 
 
 def _softmax(editor: Editor, node: Node, inputs: list[Operand], perm: Perm) -> Moved:
     """Only towards the last axis, along which it is fastest."""
-    axis = int(np.ravel(attr(node, "axis"))[0])
-    return _along_axis(editor, node, inputs, perm) if perm[axis] == len(perm) - 1 else None
+    last = len(perm) - 1
+    if perm[softmax_axis_of(node)] != last:
+        return None
+    return editor.redo(node, inputs, axis=[last] if node.op == "Softmax" else last), perm
 
 
 def _reduce(editor: Editor, node: Node, inputs: list[Operand], perm: Perm) -> Moved:

@@ -45,6 +45,12 @@ def activation_of(node: Node) -> str:
     return str(node.primitive.attrs.get("activation_type", "NO_ACTIVATION"))
 
 
+def softmax_axis_of(node: Node) -> int:
+    """Softmax has a list of which only the first counts, and LogSoftmax a number."""
+    axis = attr(node, "axis")
+    return -1 if axis is None else int(np.ravel(axis)[0])
+
+
 def is_unfused(node: Node) -> bool:
     return activation_of(node) == "NO_ACTIVATION"
 

@@ -70,7 +70,7 @@ def legalize(model: Model, *, has_true_hints: bool = False) -> list[Fault]:
 
 
 def _faults(model: Model, validity: Validity) -> Iterator[Fault]:
-    context = Context(model)
+    context = Context(model, validity.invalid)
     by_op = {
         op: [f for f in FORMS if isinstance(f, Form) and (op in f.ops or ANY in f.ops)]
         for op in {node.op for node in model.nodes}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from opulate.converter.passes.operands import integers
 from opulate.graph import Model, Node, Tensor
@@ -15,12 +16,13 @@ _NHWC_RESULTS = ("Conv2DFusion", "Conv2dTransposeFusion")
 
 
 class Context:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, invalid: Collection[Node]) -> None:
         self._producers = {tensor: node for node in model.nodes for tensor in node.outputs}
         self._readers = defaultdict(list)
         self._labels: dict[Tensor, str] = {}
         for node in model.nodes:
-            self._pass_label_on(model, node)
+            if node not in invalid:
+                self._pass_label_on(model, node)
             for tensor in node.inputs:
                 self._readers[tensor].append(node)
 
@@ -30,6 +32,9 @@ class Context:
     def producer(self, tensor: Tensor, *ops: str) -> Node | None:
         node = self._producers.get(tensor)
         return node if node and node.op in ops else None
+
+    def is_computed(self, tensor: Tensor) -> bool:
+        return tensor in self._producers
 
     def label(self, tensor: Tensor) -> str:
         """The layout that the official runtime takes `tensor` to have.

@@ -9,6 +9,7 @@ import numpy as np
 from opulate.converter.passes.editor import Editor, Operand, Replacement
 from opulate.converter.passes.operands import attr, integers, operand
 from opulate.converter.shapes import UNRANKED, is_static
+from opulate.converter.target.context import Context
 from opulate.converter.target.pieces import (
     END,
     around_axis,
@@ -39,6 +40,24 @@ def reshape_to_scalar(editor: Editor, node: Node) -> Replacement:
 )
 def reshape_scalar(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [editor.unsqueeze(node.inputs[0], [0]), node.inputs[1]])
+
+
+def _follows_square_transpose(context: Context, node: Node) -> bool:
+    x = node.inputs[0]
+    source = context.producer(x, "Transpose")
+    if source is None or len(context.readers(x)) > 1 or not context.is_computed(source.inputs[0]):
+        return False
+    return is_static(x.shape) and x.shape == source.inputs[0].shape
+
+
+@form(
+    "Reshape",
+    "drops the Transpose before it, because that keeps the shape",
+    given=_follows_square_transpose,
+)
+def keep_transpose(editor: Editor, node: Node) -> Replacement:
+    x = node.inputs[0]
+    return editor.redo(node, [editor.unsqueeze(x, [len(x.shape)]), node.inputs[1]])
 
 
 def _flattens_at_an_end(node: Node) -> bool:

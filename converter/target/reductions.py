@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from opulate.converter.passes.editor import Editor, Replacement
-from opulate.converter.passes.operands import attr, integers, is_float, operand
+from opulate.converter.passes.operands import attr, integers, is_float, operand, softmax_axis_of
 from opulate.converter.shapes import UNRANKED, is_static
 from opulate.converter.target.context import Context
 from opulate.converter.target.pieces import (
@@ -106,23 +106,24 @@ def mean_by_sum(editor: Editor, node: Node) -> Replacement:
     return editor.elementwise("DivFusion", total, math.prod(extents))
 
 
-def _axis(node: Node) -> int:
-    return int(np.ravel(attr(node, "axis"))[0])
+@form("Softmax", "needs `axis` in the file", lambda n: attr(n, "axis") is None)
+def state_axis(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, axis=[-1])
 
 
 @form("Softmax LogSoftmax", "refuses a rank above 5", lambda n: rank_above(n, 5))
 def softmax_in_rank_3(editor: Editor, node: Node) -> Replacement:
     x = node.inputs[0]
-    if not (shape := around_axis(x.shape, _axis(node))):
+    if not (shape := around_axis(x.shape, softmax_axis_of(node))):
         return None
     axis = [1] if node.op == "Softmax" else 1
     (y,) = redo_as(editor, node, [editor.reshape(x, shape)], shape, axis=axis)
     return reshape_like(editor, y, x)
 
 
-@form("Softmax LogSoftmax", "refuses an axis below -1", lambda n: _axis(n) < -1)
+@form("Softmax LogSoftmax", "refuses an axis below -1", lambda n: softmax_axis_of(n) < -1)
 def softmax_axis(editor: Editor, node: Node) -> Replacement:
-    axes = counted_forwards(node, [_axis(node)])
+    axes = counted_forwards(node, [softmax_axis_of(node)])
     return editor.redo(node, axis=axes if node.op == "Softmax" else axes[0]) if axes else None
 
 
@@ -137,7 +138,7 @@ def _expects_nan(context: Context, node: Node) -> bool:
 
 @form("Softmax", "fails on a row that is all -inf, instead of giving NaN", given=_expects_nan)
 def softmax_of_masked_rows(editor: Editor, node: Node) -> Replacement:
-    x, axes = node.inputs[0], counted_forwards(node, [_axis(node)])
+    x, axes = node.inputs[0], counted_forwards(node, [softmax_axis_of(node)])
     if not axes or x.shape == UNRANKED:
         return None
     (y,) = editor.redo(node, [editor.elementwise("Maximum", x, np.finfo(np.float32).min)])

@@ -28,6 +28,11 @@ def dynamic_where(d):
     return d.add("Where", condition, x, -np.inf)
 
 
+def square_transpose(d):
+    x = d.add("Abs", d.feed(np.float32([[1, 2], [3, 4]])))
+    return d.add("Reshape", d.add("Transpose", x, [1, 0]), [4])
+
+
 def namesakes(d):
     a, b = (d.add("Abs", d.feed(np.float32([value])), name="same") for value in (-1, -2))
     return d.add("AddFusion", a, b)
@@ -49,6 +54,7 @@ CASES = {
     "masked softmax": (masked_softmax, [[False, False], [True, True]]),
     "label": (convolution_after_nchw_label, np.full([1, 2, 2, 1], 2)),
     "dynamic where": (dynamic_where, [[1, 2], [-np.inf, -np.inf]]),
+    "square transpose": (square_transpose, [1, 3, 2, 4]),
     "namesakes": (namesakes, [3]),
 }
 
