@@ -23,9 +23,9 @@ from opulate.registry.specs import DYNAMIC_INT8, round_half_away
 from opulate.schema.dtypes import INT8, UINT8, Array, Shape, computed_as, dtype_of
 
 _ENTRIES = "scales", "zero points", "mean corrections", "variance corrections"
-_FLAT_RANGE = 0.01
+FLAT_RANGE = 0.01
 """What the device takes for the range of data that has none."""
-_FARTHEST_ZERO_POINT = 32_000
+FARTHEST_ZERO_POINT = 32_000
 
 
 @reg_populate("QuantDTypeCast")
@@ -135,11 +135,11 @@ def dynamic_quant(params: DynamicQuantParameter, x: Array, *, out: Array | None)
     low, high = x.min(axes, keepdims=True), x.max(axes, keepdims=True)
     peak = np.maximum(-low, high).astype(np.float64)
     if params.symmetric:
-        scale = np.where(peak == 0, _FLAT_RANGE, peak) / 127
+        scale = np.where(peak == 0, FLAT_RANGE, peak) / 127
         zero_point = np.zeros_like(scale)
     else:
-        scale = np.where(high == low, _FLAT_RANGE, high - low).astype(np.float64) / 255
-        scale = np.maximum(scale, peak / _FARTHEST_ZERO_POINT)
+        scale = np.where(high == low, FLAT_RANGE, high - low).astype(np.float64) / 255
+        scale = np.maximum(scale, peak / FARTHEST_ZERO_POINT)
         zero_point = np.nan_to_num(round_half_away(-128 - low / scale))
     steps = x / scale.astype(x.dtype) + zero_point.astype(x.dtype)
     y["q"] = round_half_away(steps).clip(-128, 127)

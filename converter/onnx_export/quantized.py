@@ -13,8 +13,8 @@ from opulate.converter.onnx_export.table import reg_onnx_export
 from opulate.converter.onnx_export.value import Packed, Value
 from opulate.graph import Model, Node, weights
 from opulate.kernels.quantize import (
-    _FARTHEST_ZERO_POINT,
-    _FLAT_RANGE,
+    FARTHEST_ZERO_POINT,
+    FLAT_RANGE,
     DynamicQuantParameter,
     FakeQuantParameter,
     QuantDTypeCastParameter,
@@ -108,12 +108,12 @@ def dynamic_quant(params: DynamicQuantParameter, graph: OnnxGraph, x: Value) -> 
     low, high = (reduce(op, x, axes, keep=True) for op in ("ReduceMin", "ReduceMax"))
     peak = graph.cast(graph.op("Max", -low, high), np.float64)
     span = peak if params.symmetric else graph.cast(high - low, np.float64)
-    span = graph.op("Where", graph.op("Equal", span, 0), _FLAT_RANGE, span)
+    span = graph.op("Where", graph.op("Equal", span, 0), FLAT_RANGE, span)
     zero_point: Value | int = 0
     if params.symmetric:
         scale = span / 127
     else:
-        scale = graph.op("Max", span / 255, peak / _FARTHEST_ZERO_POINT)
+        scale = graph.op("Max", span / 255, peak / FARTHEST_ZERO_POINT)
         zero_point = graph.cast(round_away(-128 - graph.cast(low, np.float64) / scale), x.dtype)
     scale = graph.cast(scale, x.dtype)
     steps = clip(round_away(x / scale + zero_point), -128, 127)

@@ -128,7 +128,8 @@ def stencil_task(
     }
     if weights is not None:
         arguments |= {"weights": weights, "weights.channel": weights.strides[0] // lanes}
-    is_large = height * strides[1] > _CACHE_BYTES
+    # Windows that are far apart leave most of the input unread, so fetching it all would not pay.
+    is_large = height * strides[1] > _CACHE_BYTES and strides[2] <= 2 * strides[4]
     fresh = min(strides[1] // strides[3], window_height, 2) * is_large
     kernel = StencilKernel(
         combine,

@@ -50,6 +50,12 @@ def test_softmax_takes_masks_and_passes_nan_on():
     np.testing.assert_allclose(compiled("Softmax", x), wanted, rtol=1e-6)
 
 
+def test_a_huge_stride_makes_no_huge_kernel():
+    x = np.arange(7 * 9 * 3, dtype=np.float32).reshape(1, 7, 9, 3)
+    pooled = compiled("MaxPoolFusion", x, kernel_size=2, strides=2**31 - 1)
+    np.testing.assert_array_equal(pooled, x[:, 1:2, 1:2])
+
+
 def test_long_sums_keep_their_digits():
     x = np.random.default_rng(0).random((1, 2_000_003), np.float32)
     total = compiled("ReduceFusion", x, [1], mode="ReduceSum")
