@@ -18,6 +18,7 @@ _NHWC_RESULTS = ("Conv2DFusion", "Conv2dTransposeFusion")
 class Context:
     def __init__(self, model: Model, invalid: Collection[Node]) -> None:
         self._producers = {tensor: node for node in model.nodes for tensor in node.outputs}
+        self._outputs = set(model.outputs)
         self._readers = defaultdict(list)
         self._labels: dict[Tensor, str] = {}
         for node in model.nodes:
@@ -35,6 +36,11 @@ class Context:
 
     def is_computed(self, tensor: Tensor) -> bool:
         return tensor in self._producers
+
+    def is_private(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is made for one node alone."""
+        is_shared = len(self.readers(tensor)) > 1 or tensor in self._outputs
+        return self.is_computed(tensor) and not is_shared
 
     def label(self, tensor: Tensor) -> str:
         """The layout that the official runtime takes `tensor` to have.

@@ -24,7 +24,7 @@ from opulate.converter.target.pieces import (
 from opulate.converter.target.table import form
 from opulate.graph import Node
 
-form("ExpandDims", "needs the axis as a constant", lambda n: is_computed(n, 1))
+form("ExpandDims Squeeze", "needs the axes as a constant", lambda n: is_computed(n, 1))
 
 
 @form("Reshape", "hangs on an empty shape", lambda n: n.inputs[1].shape == (0,))
@@ -127,7 +127,7 @@ def _tiles_some_axes(node: Node) -> bool:
 
 @form("TileFusion", "crashes unless `dims` lists every axis in order", _tiles_some_axes)
 def tile_every_axis(editor: Editor, node: Node) -> Replacement:
-    if (multiples := integers(node, 1)) is None:
+    if (multiples := integers(node, 1)) is None or not rank(node):
         return None
     full = np.ones(len(node.inputs[0].shape), np.int32)
     full[list(attr(node, "dims"))] = multiples

@@ -85,7 +85,13 @@ def maximum_by_minimum(editor: Editor, node: Node) -> Replacement:
     "miscomputes sums of int32 squares and magnitudes",
     lambda n: has_type(n, "int32") and attr(n, "mode") in ("ReduceSumSquare", "ReduceASum"),
 )
-def sum_integers(editor: Editor, node: Node) -> Replacement:
+@form(
+    "ReduceFusion",
+    "overwrites the input of a sum of squares or magnitudes",
+    lambda n: attr(n, "mode") in ("ReduceSumSquare", "ReduceASum"),
+    given=lambda context, n: not context.is_private(n.inputs[0]),
+)
+def sum_of_terms(editor: Editor, node: Node) -> Replacement:
     terms = editor.elementwise(
         "Abs" if attr(node, "mode") == "ReduceASum" else "Square", node.inputs[0]
     )

@@ -84,8 +84,15 @@ def _is_misread(node: Node) -> bool:
             (s.step < 0 and not _is_in_range(s, shape[axis])) or 0 <= shape[axis] < -s.start
             for axis, s in cuts.slices.items()
         )
-    is_plain = all(_is_in_range(s, shape[axis]) for axis, s in cuts.slices.items())
-    return not is_plain or len(node.inputs) == 3 or bool(masks["ellipsis_mask"] or cuts.added)
+    if len(node.inputs) == 3 or masks["ellipsis_mask"] or cuts.added:
+        return True
+    if masks["shrink_axis_mask"] & masks["begin_mask"]:
+        return True
+    # The runtime looks at the end and the stride of a shrunk axis too.
+    ends, steps = integers(node, 2) or [], integers(node, 3) or []
+    if any(steps[axis] < 0 or 0 <= shape[axis] < abs(ends[axis]) for axis in cuts.shrunk):
+        return True
+    return not all(_is_in_range(entry, shape[axis]) for axis, entry in cuts.slices.items())
 
 
 @form(

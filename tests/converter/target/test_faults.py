@@ -33,6 +33,11 @@ def square_transpose(d):
     return d.add("Reshape", d.add("Transpose", x, [1, 0]), [4])
 
 
+def overwritten_input(d):
+    x = d.feed(np.float32([-2, 3]))
+    return d.add("AddFusion", x, d.add("ReduceFusion", x, [0], mode="ReduceSumSquare"))
+
+
 def namesakes(d):
     a, b = (d.add("Abs", d.feed(np.float32([value])), name="same") for value in (-1, -2))
     return d.add("AddFusion", a, b)
@@ -55,6 +60,7 @@ CASES = {
     "label": (convolution_after_nchw_label, np.full([1, 2, 2, 1], 2)),
     "dynamic where": (dynamic_where, [[1, 2], [-np.inf, -np.inf]]),
     "square transpose": (square_transpose, [1, 3, 2, 4]),
+    "overwritten input": (overwritten_input, [11, 16]),
     "namesakes": (namesakes, [3]),
 }
 

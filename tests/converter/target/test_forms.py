@@ -5,13 +5,15 @@ import pytest
 import opulate
 from opulate.converter.target import FORMS, find_faults, legalize
 from support.device import needs_device, run_on_device
-from support.forms import GENERATORS, mismatch, sample
+from support.forms import GENERATORS, make_dynamic, mismatch, sample
 
 
 def legalized_samples(name, seeds):
     for seed in seeds:
         if drawn := sample(name, seed):
             model, feeds, expected = drawn
+            if seed % 4 == 3:
+                make_dynamic(model)
             faults = legalize(model)
             yield seed, opulate.load(model.to_bytes()), faults, feeds, expected
 
