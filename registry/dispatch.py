@@ -85,14 +85,15 @@ def infer(site: Site) -> tuple[TensorSpec, ...] | None:
     inputs = [_as_float(spec) for spec in site.inputs] if as_floats else site.inputs
     try:
         rule.value.check_input_count(len(inputs))
-        specs = _each_output(site, rule.value(site, inputs))
+        specs = _as_list(rule.value(site, inputs))
         if not all(isinstance(spec, TensorSpec) for spec in specs):
             raise KernelError(f"expected it to return TensorSpec, found {specs!r}")
-        for spec in specs:
+        for spec in specs:  # the kernel makes them all, even those that the node leaves out
             if min(spec.shape, default=0) < 0:
                 raise ModelError(f"the result would have the negative shape {list(spec.shape)}")
             current_limits().check_tensor(spec.shape, spec.dtype.itemsize)
-        return tuple(map(_quantized if as_floats else labelled, specs, site.outputs))
+        finish = _quantized if as_floats else labelled
+        return tuple(map(finish, _each_output(site, specs), site.outputs))
     except ValueNeeded:
         return None
     except Exception as error:
@@ -193,9 +194,13 @@ def _choose_kernel(site: Site, providers: Sequence[str]) -> tuple[str, Entry[Ker
     raise UnsupportedError(f"{site}: {site.params.why_no_kernel or 'it has no numpy kernel'}")
 
 
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
 def _each_output(site: Site, result: Any) -> list[Any]:
     """One item for each output of the node, which may leave out an operator's last ones."""
-    items = list(result) if isinstance(result, list | tuple) else [result]
+    items = _as_list(result)
     if len(items) < len(site.outputs):
         raise ModelError(f"it has {len(site.outputs)} outputs, but the operator gives {len(items)}")
     return [np.asarray(i) if isinstance(i, np.generic) else i for i in items[: len(site.outputs)]]
