@@ -2,12 +2,14 @@
 
 import random
 
+import numpy as np
 import pytest
 from fuzz.mutate import damage
 from fuzz.rare_models import rare_models
 from fuzz.targets import TARGETS, TIGHT
 
 from opulate import OpulateError
+from opulate.testing import check_operator
 
 
 @pytest.mark.parametrize(
@@ -29,3 +31,10 @@ def test_the_seeds_themselves_run():
         TARGETS["run"].attempt(model.to_bytes(), TIGHT)
     for data in TARGETS["weights"].seeds():
         TARGETS["weights"].attempt(data, TIGHT)
+
+
+@pytest.mark.parametrize("stride", [20_000, 2**31 - 1])
+def test_compiled_code_does_not_grow_with_a_stride(stride):
+    x = np.arange(2 * 7 * 9 * 4, dtype=np.float32).reshape(2, 7, 9, 4)
+    window = {"kernel_size": [2, 2], "strides": [stride, stride], "pad_mode": "SAME"}
+    check_operator("MaxPoolFusion", x, attrs=window, expected=x[:, 1:2, 1:2])
