@@ -277,7 +277,7 @@ def cut(x: Value, axis: int, start: int | Value, stop: int | Value | None, step:
             first, last, extent = taken.start, taken.stop, len(taken)
             fold = lambda a, *_: a[(slice(None),) * axis + (span,)]  # noqa: E731
         bounds = [const(first), const(last)]
-    operands = [vector([item]) for item in (*bounds, axis, min(step, INT32_MAX))]
+    operands = [vector([item]) for item in (*bounds, const(axis), const(min(step, INT32_MAX)))]
     shape = replaced(x.shape, axis, extent)
     return emit("StridedSlice", x, *operands, shape=shape, fold=fold, moves=True)
 

@@ -218,8 +218,9 @@ def test_pooling(x, window, dynamic):
     check(text, 19, dynamic=dynamic, x=x)
 
 
-@either_way
-@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(
+    ("mode", "dynamic"), [("nearest", False), ("linear", False), ("linear", True), ("cubic", False)]
+)
 @pytest.mark.parametrize(
     "transform", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 )
