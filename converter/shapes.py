@@ -209,11 +209,10 @@ class _Surveyor:
         if source and source.op in ("Switch", "SwitchLayer") and source.inputs:
             selector, *choices = source.inputs
             value = self._spec(selector)
-            if source.op == "Switch" and value and value.value is not None and value.size == 1:
-                # The other branch may make no sense for these shapes.
+            is_known = value and value.value is not None and selector not in self.found.varying
+            if source.op == "Switch" and value and is_known and value.size == 1:
+                # The other branch is never taken, and may make no sense for these shapes.
                 choices = choices[:1] if np.all(value.value) else choices[1:]
-                if selector in self.found.varying:
-                    self.found.varying.update(t for g in self.model.subgraphs[1:] for t in g.inputs)
         for tensor in choices:
             partial = producers.get(tensor)
             if partial and partial.op == "PartialFusion" and partial not in self.skip:

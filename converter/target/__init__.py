@@ -18,8 +18,8 @@ __all__ = ["FORMS", "Fault", "find_faults", "legalize"]
 
 # Where several forms match a node, the first that has a rewrite for it is rewritten first.
 _FAMILIES = (
-    *("quantized", "primitives", "arithmetic", "reductions", "normalization", "layout", "slices"),
-    *("indexing", "convolution", "images", "matrices", "types", "container"),
+    *("quantized", "primitives", "arithmetic", "broadcasting", "reductions", "normalization"),
+    *("layout", "slices", "indexing", "convolution", "images", "matrices", "types", "container"),
 )
 _MOST_ROUNDS = 12  # a rewrite may use forms that need rewriting in turn
 

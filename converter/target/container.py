@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 import numpy as np
 
 from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.converter.passes.operands import attr
-from opulate.converter.shapes import UNRANKED, Validity, is_single
+from opulate.converter.shapes import Validity
 from opulate.converter.target.table import ANY, file_form, form
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.model import WRITTEN_VERSION
 from opulate.graph.names import unique_names
 from opulate.graph.weights import has_scale
-from opulate.schema.dtypes import OBJECT
 
 
 def _reads_no_input(model: Model) -> bool:
@@ -126,18 +123,3 @@ def pass_a_token(model: Model) -> None:
             if node.inputs:
                 token = model.subgraphs[attr(node, "sub_graph_index")].inputs[0]
                 token.shape, token.dtype = node.inputs[0].shape, node.inputs[0].dtype
-
-
-def _gets_several_ranks(model: Model) -> bool:
-    ranks: dict[tuple[int, int], set[int]] = defaultdict(set)
-    for node in model.nodes:
-        for position, tensor in enumerate(node.inputs if node.op == "PartialFusion" else ()):
-            if tensor.shape != UNRANKED and tensor.dtype != OBJECT and not is_single(tensor):
-                ranks[attr(node, "sub_graph_index"), position].add(len(tensor.shape))
-    return any(len(found) > 1 for found in ranks.values())
-
-
-file_form(
-    "may refuse branches whose results differ in rank; fixed input shapes often settle them",
-    _gets_several_ranks,
-)

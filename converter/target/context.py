@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
-from opulate.converter.passes.operands import integers
+from opulate.converter.passes.operands import ARITHMETIC, COMPARISONS, integers
+from opulate.converter.shapes import have_same_rank
 from opulate.graph import Model, Node, Tensor
 
-_RELABELLING: dict[tuple[str, tuple[int, ...]], str] = {
-    ("NCHW", (0, 2, 3, 1)): "NHWC",
-    ("NHWC", (0, 3, 1, 2)): "NCHW",
+_RELABELLING: dict[tuple[int, ...], dict[str, str]] = {
+    (0, 2, 3, 1): {"NCHW": "NHWC"},
+    (0, 3, 1, 2): {"NHWC": "NCHW"},
+    (0, 2, 1): {"NCHW": "NHWC", "NHWC": "NCHW"},
 }
 _NHWC_RESULTS = ("Conv2DFusion", "Conv2dTransposeFusion")
 
@@ -20,7 +22,7 @@ class Context:
         self._producers = {tensor: node for node in model.nodes for tensor in node.outputs}
         self._outputs = set(model.outputs)
         self._readers = defaultdict(list)
-        self._labels: dict[Tensor, str] = {}
+        self._labels: dict[Tensor, set[str]] = {}
         for node in model.nodes:
             if node not in invalid:
                 self._pass_label_on(model, node)
@@ -42,23 +44,36 @@ class Context:
         is_shared = len(self.readers(tensor)) > 1 or tensor in self._outputs
         return self.is_computed(tensor) and not is_shared
 
-    def label(self, tensor: Tensor) -> str:
-        """The layout that the official runtime takes `tensor` to have.
+    def labels(self, tensor: Tensor) -> set[str]:
+        """The layouts that the official runtime may take `tensor` to have.
 
-        It ignores the label stored with a computed tensor: a result inherits that of the first
-        input, and the two usual transposes switch it.
+        It ignores the label stored with a computed tensor: a result inherits that of an input,
+        and the usual transposes switch it.
         """
-        return self._labels.get(tensor) or ("NCHW" if tensor.format == "NCHW" else "NHWC")
+        return self._labels.get(tensor) or {"NCHW" if tensor.format == "NCHW" else "NHWC"}
 
     def _pass_label_on(self, model: Model, node: Node) -> None:
-        if not node.inputs:
-            return
         if node.op == "PartialFusion":
             for graph in model.subgraphs[node.primitive.attrs["sub_graph_index"] :][:1]:
                 for parameter, argument in zip(graph.inputs, node.inputs, strict=False):
-                    if self._labels.get(parameter) != "NCHW":
-                        self._labels[parameter] = self.label(argument)
-        label = "NHWC" if node.op in _NHWC_RESULTS else self.label(node.inputs[0])
+                    self._labels[parameter] = self._labels.get(parameter, set()) | self.labels(
+                        argument
+                    )
+        labels = set().union(*map(self.labels, _label_sources(node))) or {"NHWC"}
         if node.op == "Transpose":
-            label = _RELABELLING.get((label, tuple(integers(node, 1) or ())), label)
-        self._labels.update(dict.fromkeys(node.outputs, label))
+            switched = _RELABELLING.get(tuple(integers(node, 1) or ()), {})
+            labels = {switched.get(label, label) for label in labels}
+        self._labels.update(dict.fromkeys(node.outputs, labels))
+
+
+def _label_sources(node: Node) -> list[Tensor]:
+    if node.op in _NHWC_RESULTS:
+        return []
+    if node.op == "MatMulFusion":
+        return node.inputs[: 1 if node.inputs[1].is_constant else 2]
+    if node.op in ("Where", "Select") and len(node.inputs) > 1:
+        return node.inputs[1:2]
+    if node.op in (*ARITHMETIC, *COMPARISONS):
+        first = node.inputs[0]
+        return node.inputs if first.is_constant or not have_same_rank(*node.inputs) else [first]
+    return node.inputs[:1]

@@ -42,7 +42,7 @@ def state_format(editor: Editor, node: Node) -> Replacement:
 @form(
     f"{CONVOLUTIONS} {POOLS} {_BLOCKS} Resize LRN",
     "refuses an input that it takes to be NCHW",
-    given=lambda context, n: context.label(n.inputs[0]) == "NCHW",
+    given=lambda context, n: "NCHW" in context.labels(n.inputs[0]),
 )
 def relabel_input(editor: Editor, node: Node) -> Replacement:
     """Only a Transpose to NHWC changes the label. This one leaves the elements in order."""

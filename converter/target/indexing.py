@@ -8,7 +8,7 @@ from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import attr, integers
 from opulate.converter.shapes import UNRANKED, is_static
 from opulate.converter.target.context import Context
-from opulate.converter.target.pieces import counted_forwards, cut, has_type, is_computed, rank
+from opulate.converter.target.pieces import counted_forwards, cut, has_type, rank
 from opulate.converter.target.primitives import NO_KERNEL
 from opulate.converter.target.table import form
 from opulate.graph import Node, Tensor
@@ -106,11 +106,7 @@ def constant_as_floats(editor: Editor, node: Node) -> Replacement:
     return editor.cast(y, computed_as(dtype_of(attr(node, "data_type"))))
 
 
-@form(
-    "Fill",
-    "needs an int32 value as a constant",
-    lambda n: has_type(n, "int32") and is_computed(n, 0),
-)
+@form("Fill", "may fail on an int32 value", lambda n: has_type(n, "int32"))
 def fill_by_broadcasting(editor: Editor, node: Node) -> Replacement:
     value, shape = node.inputs
     return editor.redo(node, [editor.reshape(value, (1,)), shape], op="BroadcastTo")

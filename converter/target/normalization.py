@@ -91,9 +91,7 @@ def scale(editor: Editor, node: Node) -> Replacement:
 @form(
     "InstanceNorm",
     "takes the channels along another axis than the file's label says",
-    given=lambda context, n: (
-        (context.label(n.inputs[0]) == "NCHW") != (n.inputs[0].format == "NCHW")
-    ),
+    given=lambda context, n: context.labels(n.inputs[0]) != {n.inputs[0].format},
 )
 def instance_norm(editor: Editor, node: Node) -> Replacement:
     x, *parameters = node.inputs

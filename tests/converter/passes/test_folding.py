@@ -65,3 +65,21 @@ def test_subgraphs_are_optimised_and_settled_branches_inlined():
         assert ops(settled) == [op]
         for model in (open_ended, settled):
             onnx_text.assert_same(onnx_text.run(model, feeds), onnx_text.run_source(source, feeds))
+
+
+def test_a_rank_is_not_taken_from_the_branch_that_a_guessed_size_picks():
+    text = """
+        size = Shape <start = 1> (x)
+        is_five = Equal(size, five)
+        t = If(is_five) <
+            then_branch = a () => (r) { r = Unsqueeze(x, zero) },
+            else_branch = b () => (s) { s = Neg(x) }
+        >
+        shape = Shape(t)
+        y = Size(shape)
+    """
+    constants = {"five": np.array([5]), "zero": np.array([0])}
+    model = onnx_text.convert(
+        onnx_text.model_of(text, dynamic=True, x=onnx_text.floats(2, 1), **constants)
+    )
+    assert [onnx_text.run(model, [onnx_text.floats(2, width)]) for width in (5, 6)] == [[3], [2]]

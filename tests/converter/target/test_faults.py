@@ -22,6 +22,11 @@ def convolution_after_nchw_label(d):
     return d.add("Conv2DFusion", x, np.ones([1, 1, 1, 2]))
 
 
+def convolution_after_rank_3_transpose(d):
+    x = d.add("Transpose", d.feed(np.ones([1, 2, 3], "f4")), [0, 2, 1])
+    return d.add("Conv2DFusion", d.add("Unsqueeze", x, axis=1), np.ones([1, 1, 1, 2]))
+
+
 def dynamic_where(d):
     condition, x = d.feed([[True], [False]]), d.feed(np.float32([[1, 2]]))
     condition.shape = x.shape = (-1, -1)
@@ -58,6 +63,7 @@ CASES = {
     ),
     "masked softmax": (masked_softmax, [[False, False], [True, True]]),
     "label": (convolution_after_nchw_label, np.full([1, 2, 2, 1], 2)),
+    "label in rank 3": (convolution_after_rank_3_transpose, np.full([1, 1, 3, 1], 2)),
     "dynamic where": (dynamic_where, [[1, 2], [-np.inf, -np.inf]]),
     "square transpose": (square_transpose, [1, 3, 2, 4]),
     "overwritten input": (overwritten_input, [11, 16]),
