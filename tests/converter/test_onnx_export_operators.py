@@ -10,6 +10,7 @@ import opulate
 pytest.importorskip("onnxruntime")
 
 from support.exported import assert_exports_alike
+from support.oracles import unless_old
 
 some = settings(max_examples=30)
 
@@ -85,6 +86,7 @@ def test_convolutions(op, size, kernel, group, biases, attrs, extra):
     check_if_valid(op, normal(2, *size, 4), *operands, group=group, **attrs)
 
 
+@unless_old("onnxruntime", "folds a Pad into a pool that it then refuses")
 @some
 @given(
     op=st.sampled_from(["MaxPoolFusion", "AvgPoolFusion"]),

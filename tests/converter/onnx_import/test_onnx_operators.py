@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.onnx_text import check, floats, integers
+from support.oracles import unless_old
 
 END = np.iinfo(np.int64).max
 IMAGE, VOLUME, SIGNAL = floats(2, 4, 7, 6), floats(2, 4, 5, 6, 4), floats(2, 4, 9)
@@ -208,6 +209,7 @@ def test_transposed_convolution(x, window, dynamic):
 
 @either_way
 @pytest.mark.parametrize(("x", "window"), WINDOWS)
+@unless_old("onnxruntime", "divides by the wrong count under ceil_mode")
 def test_pooling(x, window, dynamic):
     rounded = f"{window}, ceil_mode=1" if "strides" in window else window
     text = f"""y = MaxPool<{window}>(x) y1 = AveragePool<{rounded}>(x)
