@@ -17,7 +17,7 @@ from opulate.converter.passes.operands import (
 from opulate.converter.shapes import is_static
 from opulate.converter.target.convolution import is_grouped
 from opulate.converter.target.images import POOLS, has_empty_window
-from opulate.converter.target.pieces import rank, rank_above
+from opulate.converter.target.pieces import rank
 from opulate.converter.target.reductions import reduced_axes
 from opulate.converter.target.table import ANY, form
 from opulate.graph import Node, Tensor
@@ -150,9 +150,9 @@ _int8(
 _int8("Transpose Unsqueeze ExpandDims StridedSlice PadFusion", "does not rescale int8", _rescales)
 _int8(
     "PadFusion",
-    "pads int8 only with zeros, and up to rank 4",
+    "pads int8 only with zeros, and only in rank 4",
     lambda n: (
-        rank_above(n, 4)
+        rank(n) != 4
         or attr(n, "padding_mode") != "CONSTANT"
         or attr(n, "constant_value")
         or len(n.inputs) > 2
