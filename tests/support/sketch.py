@@ -302,8 +302,8 @@ def integer_pooling(s):
 
 
 FLOAT_KINDS = [
-    convolution, winograd, depthwise, expansion, transposed_convolution, matrix_product, attention, lstm,
-    full_connection, pooling, resize, along_an_axis, element_wise, movement,
+    convolution, winograd, depthwise, expansion, transposed_convolution, matrix_product,
+    attention, lstm, full_connection, pooling, resize, along_an_axis, element_wise, movement,
 ]  # fmt: skip
 INTEGER_KINDS = [integer_convolution, integer_product, integer_pooling]
 
