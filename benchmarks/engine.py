@@ -51,7 +51,10 @@ def onnxruntime(path, threads, inputs):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    feeds = {spec.name: inputs[i] for i, spec in enumerate(session.get_inputs())}
+    feeds = {
+        spec.name: inputs[i].astype(np.int64) if "int64" in spec.type else inputs[i]
+        for i, spec in enumerate(session.get_inputs())
+    }
     return lambda: session.run(None, feeds)
 
 

@@ -12,6 +12,7 @@ from opulate.converter.source_runtimes import RUNTIME_NAMES, rounds_coarsely, ru
 from opulate.graph import Model, Tensor
 from opulate.graph.names import unique_names
 from opulate.graph.trace import declared_spec
+from opulate.kernels.random import RandomNormalParameter, RandomOfShapeParameter
 from opulate.runtime import Session
 from opulate.schema.dtypes import OBJECT, Array, Shape
 from opulate.schema.errors import InputError, LimitError, OpulateError, UnsupportedError
@@ -87,12 +88,22 @@ def verify(
         session = Session(model, "numpy")
         for feeds in [inputs] if inputs is not None else _trial_inputs(model, seed, boundary):
             try:
-                return _trial(session, model, source, boundary, replace(blank, inputs=feeds))
+                result = _trial(session, model, source, boundary, replace(blank, inputs=feeds))
+                return _unless_random(result, model)
             except InputError as error:
                 reasons.append(str(error))
     except (UnsupportedError, LimitError) as error:
         reasons = [str(error)]
     return replace(blank, why_not=reasons[0])
+
+
+def _unless_random(result: Verification, model: Model) -> Verification:
+    """No two runtimes draw the same numbers, so a difference then shows nothing."""
+    kinds = RandomNormalParameter, RandomOfShapeParameter
+    random = [node for node in model.nodes if isinstance(node.params, kinds)]
+    if random and result.has_failed and not result.failure:
+        return replace(result, outputs=(), why_not=f"{random[0]} draws random numbers")
+    return result
 
 
 def _trial(

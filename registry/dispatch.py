@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from opulate.registry.control import Invoke
+from opulate.registry.control import Closure, Invoke
 from opulate.registry.deferred import import_deferred
 from opulate.registry.parameter import OpParameter
 from opulate.registry.register import KERNELS, NUMPY, SHAPE_RULES, Kernel, ParameterClass
@@ -168,6 +168,8 @@ class Evaluator:
             result = runner(inputs, None)
             if isinstance(result, Invoke):
                 return result
+            if isinstance(result, Closure) and len(site.outputs) == 1:
+                return [result]
             return checked_results(site, result, has_shapes=specs is not None)
         except Exception as error:
             raise blame(site, self.kernel.owner, "kernel", error)  # noqa: B904

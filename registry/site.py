@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from opulate.registry.parameter import OpParameter
 from opulate.registry.specs import TensorSpec
@@ -14,6 +14,16 @@ T = TypeVar("T")
 
 Call: TypeAlias = Callable[[], object]
 """A step bound to its buffers, ready to run."""
+
+
+@runtime_checkable
+class Relocatable(Protocol):
+    """A linked call that can use other memory in place of some of its buffers."""
+
+    def __call__(self) -> object: ...
+
+    def relocator(self, buffers: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
+        """A function that names, for the next call only, a contiguous stand-in for each buffer."""
 
 
 class Decline(Exception):

@@ -12,6 +12,7 @@ import numpy as np
 
 from opulate.graph import Model, Node, Subgraph, Tensor
 from opulate.registry import Closure, Invoke
+from opulate.registry.dispatch import Evaluator
 from opulate.runtime.schedule import Scheduler
 from opulate.runtime.select import read_only
 from opulate.runtime.stages import Stage, Stages
@@ -129,7 +130,7 @@ class Executor:
                 raise ModelError(
                     f"{call}: it has {len(call.outputs)} outputs, but gets back {len(results)}"
                 )
-            frame.receive(call.outputs, results)
+            frame.receive(call.outputs, [_protected(value) for value in results])
 
     def _value(self, tensor: Tensor, values: dict[Tensor, Any]) -> Any:
         return values[tensor] if tensor in values else self.tracer.constant_output(tensor).value
@@ -152,7 +153,7 @@ class Executor:
         while True:
             stage, values = frame.stage, frame.values
             assert stage
-            if stage.last_node or budget.plans:
+            if stage.unplanned or budget.plans:
                 budget.admit(frame, stage)
             values.update(stage.constants)
             if watcher:
@@ -161,19 +162,32 @@ class Executor:
                 inputs = [values[tensor] for tensor in stage.inputs]
                 watch = partial(watcher.step, stage) if watcher else None
                 outputs = stage.program.run(inputs, watch)
-                values.update(zip(stage.outputs, outputs, strict=True))
-            node, evaluator = stage.last_node, stage.evaluator
-            if node is None or evaluator is None:
+                for tensor, output in zip(stage.outputs, outputs, strict=True):
+                    # Only the run's last results stay writeable, to be handed over as they are.
+                    values[tensor] = _protected(output) if stage.unplanned else output
+            if not stage.unplanned:
                 return None
-            operands = zip(node.inputs, evaluator.site.inputs, strict=True)
-            inputs = [_protected(values.get(tensor, spec.value)) for tensor, spec in operands]
-            result = watcher.unplanned(node, evaluator, inputs) if watcher else evaluator(inputs)
-            if isinstance(result, Invoke) or (result and isinstance(result[0], Closure)):
-                # The rule has passed this stage's shapes, and has no result's shape to add.
-                evaluator.has_rule = False
-            if isinstance(result, Invoke):
-                return result
-            frame.receive(node.outputs, [_protected(value) for value in result])
+            for node, evaluator in stage.unplanned:
+                result = _evaluate(node, evaluator, values, watcher)
+                if isinstance(result, Invoke):
+                    return result
+                values.update(zip(node.outputs, result, strict=False))
+                if result and hasattr(result[0], "nbytes"):
+                    budget.admit(frame, stage)
+            frame.receive(node.outputs, result)
+
+
+def _evaluate(
+    node: Node, evaluator: Evaluator, values: dict[Tensor, Any], watcher: Watcher | None
+) -> list[Any] | Invoke:
+    operands = zip(node.inputs, evaluator.site.inputs, strict=True)
+    inputs = [values.get(tensor, spec.value) for tensor, spec in operands]
+    result = watcher.unplanned(node, evaluator, inputs) if watcher else evaluator(inputs)
+    if isinstance(result, Invoke) or (result and isinstance(result[0], Closure)):
+        # The rule has passed this stage's shapes, and has no result's shape to add.
+        evaluator.has_rule = False
+        return result
+    return [_protected(value) for value in result]
 
 
 def _held_by(graph: Subgraph) -> set[Tensor]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections import defaultdict
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,10 +14,11 @@ import numpy as np
 from opulate.kernels.aligned import ALIGNMENT, aligned_zeros
 from opulate.registry import Border, Buffers, TensorSpec
 from opulate.runtime.select import Choice
-from opulate.schema.dtypes import UINT8, Array, Shape
+from opulate.schema.dtypes import FLOAT32, UINT8, Array, Shape
 from opulate.schema.limits import current_limits
 
 _NO_BORDER = Border()
+_COSTLY_COPY_BYTES = 1 << 18
 
 
 @dataclass(eq=False)
@@ -33,8 +35,10 @@ class MemoryPlan:
     def __init__(
         self,
         choices: Sequence[Choice],
-        inputs: Iterable[TensorSpec],
+        inputs: Collection[TensorSpec],
         outputs: Collection[TensorSpec],
+        *,
+        may_relocate: bool = False,
     ) -> None:
         self.borders: dict[TensorSpec, Border] = {}
         for choice in choices:
@@ -51,6 +55,8 @@ class MemoryPlan:
         for spec in outputs:
             self.blocks[spec].last = len(choices)
 
+        self.relocatable = self._set_apart([*inputs, *outputs]) if may_relocate else []
+        """Large inputs and outputs, whose place a caller's own array can take."""
         self.size = _assign_offsets(dict.fromkeys([*self.blocks.values(), *self.scratch.values()]))
         current_limits().check("max_memory_bytes", self.size, "the size in bytes of its buffers")
 
@@ -67,6 +73,20 @@ class MemoryPlan:
         for spec in choice.outputs:
             self.blocks[spec] = _Block(self._size(spec), time, time)
         self.scratch[choice] = _Block(choice.step.scratch_bytes, time, time)
+
+    def _set_apart(self, ends: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """Give them addresses that nothing else has, so that an address tells its tensor."""
+        users = Counter(self.blocks[spec] for spec in ends)
+        chosen = [
+            spec
+            for spec in ends
+            # Kernels may read a little past the end of bytes, which only the arena allows.
+            if spec.dtype == FLOAT32 and spec.nbytes >= _COSTLY_COPY_BYTES
+            if users[self.blocks[spec]] == 1 and not any(self.border(spec))
+        ]
+        for spec in chosen:
+            self.blocks[spec].first, self.blocks[spec].last = -1, sys.maxsize
+        return chosen
 
     def border(self, spec: TensorSpec) -> Border:
         return self.borders.get(spec, _NO_BORDER)

@@ -12,7 +12,7 @@ import numpy as np
 
 from opulate.registry import Provider, TensorSpec
 from opulate.registry.dispatch import blame
-from opulate.registry.site import Call
+from opulate.registry.site import Call, Relocatable
 from opulate.runtime.blas import blas_threads
 from opulate.runtime.memory import Arena, MemoryPlan
 from opulate.runtime.select import Choice
@@ -46,7 +46,9 @@ class Program:
         self.threads = threads
         self.samples = samples
         """The batch size, if the steps are for one sample and run once for each."""
-        self.memory = MemoryPlan(choices, inputs, outputs)
+        linkers = {_linker(choice) for choice in choices}
+        is_one_call = len(linkers) == 1 and None not in linkers
+        self.memory = MemoryPlan(choices, inputs, outputs, may_relocate=is_one_call)
         self.blas_threads = self._blas_threads()
         self.idle = [_Instance(self)]
 
@@ -66,13 +68,13 @@ class Program:
             instance = _Instance(self)
         with blas_threads(self.blas_threads) if self.blas_threads else nullcontext():
             if self.samples is None:
-                results = [output.copy() for output in instance.run(values, watcher)]
+                results = [np.empty(spec.shape, spec.dtype) for spec in self.outputs]
+                instance.run(values, results, watcher)
             else:
                 results = [np.empty((self.samples, *s.shape[1:]), s.dtype) for s in self.outputs]
                 for n in range(self.samples):
-                    outputs = instance.run([value[n : n + 1] for value in values], watcher)
-                    for result, output in zip(results, outputs, strict=True):
-                        result[n : n + 1] = output
+                    given, wanted = ([a[n : n + 1] for a in ends] for ends in (values, results))
+                    instance.run(given, wanted, watcher)
         self.idle.append(instance)
         return results
 
@@ -99,6 +101,12 @@ class _Instance:
                     raise blame(choice.site, choice.owner, "prepare step", error)  # noqa: B904
         self.joined = list(self._link(list(self.bound)))
         self.separate: dict[Choice, Call] = {}
+        self.relocatable: list[int] = []
+        """Positions among the inputs and then the outputs."""
+        calls, ends = [call for _, call in self.joined], [*program.inputs, *program.outputs]
+        if program.memory.relocatable and calls and isinstance(calls[0], Relocatable):
+            self.relocatable = [ends.index(spec) for spec in program.memory.relocatable]
+            self.relocate = calls[0].relocator([arena.view(ends[i]) for i in self.relocatable])
 
     def _link(self, choices: Sequence[Choice]) -> Iterator[tuple[Choice, Call]]:
         """One call for each run of steps that their provider can join."""
@@ -112,15 +120,35 @@ class _Instance:
             else:
                 yield from ((choice, self.bound[choice]) for choice in run)
 
-    def run(self, values: Sequence[Array], watcher: StepWatcher | None) -> list[Array]:
-        for buffer, value in zip(self.inputs, values, strict=True):
-            np.copyto(buffer, value)
+    def run(
+        self, values: Sequence[Array], results: Sequence[Array], watcher: StepWatcher | None
+    ) -> None:
+        inputs, outputs = self.inputs, self.outputs
+        if self.relocatable:
+            inputs, outputs = self._relocated([*values, *results], watcher is None)
+        for buffer, value in zip(inputs, values, strict=True):
+            if buffer is not value:
+                np.copyto(buffer, value)
         if watcher is None:
             for choice, call in self.joined:
                 _call(choice, call)
         else:
             self._run_watched(watcher)
-        return self.outputs
+        for result, buffer in zip(results, outputs, strict=True):
+            if result is not buffer:
+                np.copyto(result, buffer)
+
+    def _relocated(
+        self, arrays: Sequence[Array], is_allowed: bool
+    ) -> tuple[list[Array], list[Array]]:
+        """The input and output buffers of this run: the caller's `arrays`, where they will do."""
+        buffers = [*self.inputs, *self.outputs]
+        for position in self.relocatable:
+            flags = arrays[position].flags
+            if is_allowed and flags.c_contiguous and flags.aligned:
+                buffers[position] = arrays[position]
+        self.relocate([buffers[position] for position in self.relocatable])
+        return buffers[: len(self.inputs)], buffers[len(self.inputs) :]
 
     def _run_watched(self, watcher: StepWatcher) -> None:
         if not self.separate:

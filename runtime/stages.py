@@ -35,15 +35,19 @@ class Stage:
     folded: dict[Node, list[Any]] = field(default_factory=dict)
     constants: dict[Tensor, Any] = field(default_factory=dict)
     """The constants that are still needed after the program."""
-    last_node: Node | None = None
-    """Run unplanned after the program. None if the subgraph ends with the program."""
-    evaluator: Evaluator | None = None
+    unplanned: list[tuple[Node, Evaluator]] = field(default_factory=list)
+    """Run after the program. All but the last give objects, which have no shape to wait for."""
     end: int = 0
     """Where the next stage starts."""
     live: dict[Tensor, TensorSpec] = field(default_factory=dict)
     """What the next stage inherits."""
     identity: object = field(default_factory=object)
     """Stands for the stage in the keys of its successors, without keeping its memory."""
+
+    @property
+    def last_node(self) -> Node | None:
+        """None if the subgraph ends with the program."""
+        return self.unplanned[-1][0] if self.unplanned else None
 
 
 class Stages:
@@ -69,7 +73,7 @@ class Stages:
         self, previous: Stage | None, tensors: Sequence[Tensor], values: Sequence[Any]
     ) -> Stage:
         """The stage that follows `previous`, now that `tensors` have turned out to be `values`."""
-        shapes = tuple((getattr(v, "shape", None), getattr(v, "dtype", None)) for v in values)
+        shapes = tuple([(getattr(v, "shape", None), getattr(v, "dtype", None)) for v in values])
         key = previous and previous.identity, shapes
         with self.lock:
             cache = self.cache[previous.end if previous else 0]
@@ -91,10 +95,10 @@ class Stages:
     def _plan(self, start: int, specs: dict[Tensor, TensorSpec], is_settled: bool) -> Stage:
         stage, given = Stage(), dict(specs)
         stop = self._trace(stage, start, specs)
-        stage.end = stop + 1
+        stage.end = stop + max(len(stage.unplanned), 1)
         needed = {t: spec for t, spec in specs.items() if self.last_use.get(t, -1) >= stop}
         stage.constants = {t: spec.value for t, spec in needed.items() if spec.value is not None}
-        stage.live = {t: spec for t, spec in needed.items() if self.last_use[t] > stop}
+        stage.live = {t: spec for t, spec in needed.items() if self.last_use[t] >= stage.end}
         if stage.nodes:
             read = {spec for site in stage.nodes for spec in site.inputs if spec.value is None}
             written = {spec for site in stage.nodes for spec in site.outputs}
@@ -117,14 +121,34 @@ class Stages:
             values = [spec.value for spec in site.outputs]
             if is_known and values and all(value is not None for value in values):
                 stage.folded[node] = values
-            elif is_known and all(s.dtype != OBJECT for s in (*site.inputs, *site.outputs)):
+            elif is_known and not _handles_objects(site):
                 site.outputs = tuple(spec.with_value(None) for spec in site.outputs)
                 specs.update(zip(node.outputs, site.outputs, strict=True))
                 stage.nodes[site] = node
             else:
-                for tensor in node.outputs:
-                    specs.pop(tensor, None)
-                providers = [provider.name for provider in self.scheduler.providers]
-                stage.last_node, stage.evaluator = node, Evaluator(site, providers)
+                self._add_unplanned(stage, position, specs)
                 return position
         return len(self.graph.nodes)
+
+    def _add_unplanned(self, stage: Stage, start: int, specs: dict[Tensor, TensorSpec]) -> None:
+        """The node at `start`, and those after it that need no new plan: a branch is one stage."""
+        providers = [provider.name for provider in self.scheduler.providers]
+        for position in range(start, len(self.graph.nodes)):
+            node = self.graph.nodes[position]
+            site, is_known = self.scheduler.tracer.advance(node, specs, fold=False)
+            if position > start and not _handles_objects(site):
+                _forget(node, specs)
+                break
+            stage.unplanned.append((node, Evaluator(site, providers)))
+            if not is_known or any(s.shape or s.dtype != OBJECT for s in site.outputs):
+                break
+        _forget(stage.unplanned[-1][0], specs)
+
+
+def _handles_objects(site: Site) -> bool:
+    return any(spec.dtype == OBJECT for spec in (*site.inputs, *site.outputs))
+
+
+def _forget(node: Node, specs: dict[Tensor, TensorSpec]) -> None:
+    for tensor in node.outputs:
+        specs.pop(tensor, None)

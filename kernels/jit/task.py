@@ -77,6 +77,14 @@ class Task:
             bounds = [edge for dimension in window for edge in (dimension.start, dimension.end)]
             yield Part(self.code.address, address, bounds)
 
+    def pointers_into(self, buffer: Array) -> Iterator[tuple[Array, int, int]]:
+        """Each argument that points into `buffer`: where it is kept, and how far in it points."""
+        for index, argument in enumerate(self.arguments.values()):
+            if isinstance(argument, np.ndarray):
+                offset = argument.ctypes.data - buffer.ctypes.data
+                if 0 <= offset < buffer.nbytes:
+                    yield self.words, index, offset
+
     def _split(self, threads: int) -> list[Window]:
         threads = min(threads, 1 + self.cycles // _CYCLES_TO_SHARE)
         if threads == 1:
@@ -122,6 +130,9 @@ class Chain(Task):
         self.tasks = list(tasks)  # they own what the records point to
         records = part_records([part for task in self.tasks for part in task.parts(1)])
         super().__init__(ChainKernel(), {"parts": records}, Window.over([len(records)]), cycles=0)
+
+    def pointers_into(self, buffer: Array) -> Iterator[tuple[Array, int, int]]:
+        return (use for task in self.tasks for use in task.pointers_into(buffer))
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from opulate.kernels.jit import compiler
 from opulate.kernels.jit.ir import BIT, I64, POINTER, Function, Type, Value, Variable
 from opulate.kernels.jit.target import Target, current_target
 from opulate.kernels.jit.task import PART_BYTES, Job, emit_call, look_ahead, part_records
+from opulate.schema.dtypes import Array
 
 # Records are words of 8 bytes, padded to whole cache lines so that threads do not share one.
 _PHASE_PARTS, _PHASE_COUNT, _PHASE_DONE, _PHASE_WORDS = 0, 1, 8, 16
@@ -139,8 +140,22 @@ class NativeProgram:
             _latest.ctypes.data,
             _yield_address(),
         )
+        self.borrowed: Sequence[Array] = ()
         self.address = self.header.ctypes.data
         self.entry = _team_entry(current_target())[0]
+
+    def relocator(self, buffers: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
+        tasks = [task for job in self.jobs for tasks in job.phases for task in tasks]
+        uses = [[use for task in tasks for use in task.pointers_into(b)] for b in buffers]
+
+        def relocate(arrays: Sequence[Array]) -> None:
+            self.borrowed = arrays
+            for array, pointers in zip(arrays, uses, strict=True):
+                start = array.ctypes.data
+                for words, index, offset in pointers:
+                    words[index] = start + offset
+
+        return relocate
 
     def __call__(self) -> None:
         serial = next(_serials)
@@ -150,6 +165,7 @@ class NativeProgram:
             self.entry(self.address, None, serial * _TICKETS_PER_RUN)
         finally:
             self.header[0] = serial  # releases the workers even if Ctrl-C came before the call
+        self.borrowed = ()  # not after Ctrl-C, when a worker may still be writing there
 
 
 @cache

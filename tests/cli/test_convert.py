@@ -97,6 +97,14 @@ def test_it_says_when_the_isolated_runtime_is_missing(convert, monkeypatch):
     assert Path("net.ms").exists()
 
 
+def test_random_numbers_cannot_be_verified(convert):
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        noise (float[8] x) => (float[8] y) { n = RandomNormalLike(x)  y = Add(x, n) }"""
+    onnx.save(onnx.parser.parse_model(text), "noise.onnx")
+    assert "draws random numbers" in convert("noise.onnx")
+    assert Path("noise.ms").exists()
+
+
 def test_custom_nodes_need_asking_and_are_named(convert):
     graph = single("Custom:Roll", fed(floats(4)), to=out(name="rolled"))
     Path("roll.tflite").write_bytes(graph.to_bytes())

@@ -120,6 +120,23 @@ def test_a_large_batch_is_run_a_sample_at_a_time(backend):
     assert {len(step.spans) for step in session.profile([x], runs=1)} == {3}
 
 
+def test_large_arrays_are_used_where_they_are_and_left_as_they_were(backend):
+    builder, shape = opulate.Builder(), (1, 300, 400)
+    a, b = builder.input("a", shape), builder.input("b", shape)
+    total = builder.add("AddFusion", a, builder.add("Reshape", b, [300, 400]))
+    turned, flat = builder.add("Transpose", total, [0, 2, 1]), builder.add("Reshape", a, [-1])
+    session, runs = Session(builder.finish(total, turned, flat), backend), []
+    for seed, layout in enumerate([np.asarray, np.asfortranarray, np.asarray]):
+        feeds = [layout(image(*shape, seed=seed + n)) for n in (0, 10)]
+        runs.append(session.run(feeds))
+        session.profile([x * 0 for x in feeds], runs=1)
+        np.testing.assert_array_equal(feeds[1], image(*shape, seed=seed + 10))
+    for seed, results in enumerate(runs):
+        p, q = (image(*shape, seed=seed + n) for n in (0, 10))
+        for got, wanted in zip(results.values(), [p + q, (p + q).mT, p.ravel()], strict=True):
+            np.testing.assert_array_equal(got, wanted)
+
+
 def test_shapes_may_depend_on_values_in_the_middle(backend):
     builder = opulate.Builder()
     values, _ = builder.add_multi("Unique", builder.input("x", (6,)), outputs=2)
