@@ -174,7 +174,7 @@ class Executor:
                 values.update(zip(node.outputs, result, strict=False))
                 if result and hasattr(result[0], "nbytes"):
                     budget.admit(frame, stage)
-            frame.receive(node.outputs, result)
+            frame.receive(node.outputs, [values[tensor] for tensor in node.outputs])
 
 
 def _evaluate(
