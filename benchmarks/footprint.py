@@ -20,9 +20,10 @@ from speed import inputs_for
 import opulate
 
 _FIRST_RESULT = """
-import sys, numpy, opulate
+import os, sys, numpy, opulate
 model = opulate.load(sys.argv[1])
 opulate.Session(model).run([numpy.zeros(model.inputs[0].shape, "float32")])
+os._exit(0)  # the result is there; tidying up takes a while longer
 """
 
 

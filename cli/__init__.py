@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import atexit
 import gc
 import importlib
 import re
@@ -105,7 +106,9 @@ def _opulate(context: click.Context) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit code: 1 for a fault, 2 for wrong usage."""
     if arguments is None:
-        gc.freeze()  # what is imported lasts as long as the process, so never search it for garbage
+        # What is imported lasts as long as the process, so never search it for garbage.
+        gc.freeze()
+        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
