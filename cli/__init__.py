@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import atexit
+import dataclasses
 import gc
 import importlib
 import re
