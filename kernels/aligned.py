@@ -13,6 +13,11 @@ from opulate.schema.limits import current_limits
 ALIGNMENT = 64
 
 
+def aligned_size(size: int) -> int:
+    """`size` bytes, rounded up so that what follows them starts on a cache line too."""
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def aligned_zeros(shape: Shape, dtype: npt.DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     current_limits().check("max_memory_bytes", size, f"the size in bytes of shape {list(shape)}")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opulate.kernels.aligned import ALIGNMENT, aligned_zeros
+from opulate.kernels.aligned import aligned_size, aligned_zeros
 from opulate.registry import Border, Buffers, TensorSpec
 from opulate.runtime.select import Choice
 from opulate.schema.dtypes import FLOAT32, UINT8, Array, Shape
@@ -144,15 +144,11 @@ def _assign_offsets(blocks: Iterable[_Block]) -> int:
     gaps, size = _Gaps(), 0
     for time in sorted(born.keys() | dying.keys()):
         for block in born[time]:
-            block.offset = gaps.take(_rounded(block.size))
-            size = max(size, block.offset + _rounded(block.size))
+            block.offset = gaps.take(aligned_size(block.size))
+            size = max(size, block.offset + aligned_size(block.size))
         for block in dying[time]:
-            gaps.give_back(block.offset, block.offset + _rounded(block.size))
+            gaps.give_back(block.offset, block.offset + aligned_size(block.size))
     return size
-
-
-def _rounded(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 class _Gaps:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opulate.kernels.aligned import ALIGNMENT
+from opulate.kernels.aligned import aligned_size
 from opulate.kernels.conv import Conv2DParameter
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
 from opulate.kernels.jit.fill import fill_border_tasks
@@ -125,7 +125,7 @@ def _band_shapes(layers: Sequence[_Layer], rows: int) -> list[Shape]:
 
 def _band_sizes(layers: Sequence[_Layer], rows: int) -> Iterator[int]:
     for layer, shape in zip(layers[1:], _band_shapes(layers, rows), strict=True):
-        yield math.ceil(math.prod(shape) * layer.node.x.dtype.itemsize / ALIGNMENT) * ALIGNMENT
+        yield aligned_size(math.prod(shape) * layer.node.x.dtype.itemsize)
 
 
 def _bytes_of(layers: Sequence[_Layer], rows: int) -> int:

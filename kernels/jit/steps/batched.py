@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from opulate.kernels.aligned import ALIGNMENT
+from opulate.kernels.aligned import aligned_size
 from opulate.kernels.fused import activation_bounds
 from opulate.kernels.jit import gemm
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
@@ -54,7 +54,7 @@ class _Product:
         *batch, depth, self.columns = self.params.oriented(self.a.shape, self.b.shape)[1]
         self.padded = *batch, depth, gemm.padded_columns(self.columns, FLOAT_PRODUCT)
         needs_copy = self.params.transpose_b or self.padded[-1] != self.columns
-        self.scratch_bytes = _whole_lines(4 * math.prod(self.padded)) * needs_copy
+        self.scratch_bytes = aligned_size(4 * math.prod(self.padded)) * needs_copy
         require_addressable(self.scratch_bytes)
 
     def left(self, a: Array) -> Array:
@@ -74,10 +74,6 @@ class _Product:
 
     def _for_each_batch(self, matrices: Array) -> Array:
         return np.broadcast_to(matrices, (*self.formula.shape[:-2], *matrices.shape[-2:]))
-
-
-def _whole_lines(size: int) -> int:
-    return math.ceil(size / ALIGNMENT) * ALIGNMENT
 
 
 def batched_step(site: Site) -> Step:
@@ -119,7 +115,7 @@ class _Attention:
             or 4 * math.prod(shape) < _SCORE_BYTES
         ):
             raise Decline("there are too few or too many slices")
-        self.slice_bytes = _whole_lines(4 * min(rows, shape[-2]) * shape[-1])
+        self.slice_bytes = aligned_size(4 * min(rows, shape[-2]) * shape[-1])
 
     def step(self) -> Step:
         operand_bytes = self.scores.scratch_bytes + self.mix.scratch_bytes
