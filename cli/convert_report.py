@@ -98,7 +98,7 @@ class Report:
 
     def faults(self, faults: Sequence[Fault]) -> None:
         for fault in faults:
-            if fault.rule.severity == "slow":
+            if fault.rule.severity == "note":
                 self.note(str(fault))
                 continue
             self._document["opulate_only"].append(str(fault))

@@ -104,8 +104,8 @@ def convert_fully(
             passes.optimize(model, inference)
         lower_to_int8(model, inference)
         faults = legalize(model, inference)
-        if kind.rounds_coarsely(data):
-            store_narrowly(model)
+        if any(narrowness := kind.narrowness(data)):
+            store_narrowly(model, halves=narrowness.has_halves)
             if wide := left_wide(model):
                 warnings.warn(_WIDE_NOTE.format(wide[0], len(wide) - 1), stacklevel=3)
         rename_nodes(model)

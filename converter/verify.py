@@ -149,7 +149,7 @@ def run_beside(
         return replace(found, inputs=inputs or ())
     excuses_rounding = tolerance is None and not random_nodes(model)
     if tolerance is None:
-        tolerance = COARSE_TOLERANCE if kind.rounds_coarsely(data) else TOLERANCE
+        tolerance = COARSE_TOLERANCE if any(kind.narrowness(data)) else TOLERANCE
     blank = Verification(kind.runtime, tolerance)
     reasons = []
     try:

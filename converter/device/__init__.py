@@ -75,7 +75,7 @@ def legalize(model: Model, earlier: Inference | None = None, rules: Rules = RULE
     else:
         faults = list(_faults(model, inference, rules))
     forget_unknown_hints(model)
-    return [fault for fault in faults if fault.rule.severity != "slow"]
+    return [fault for fault in faults if fault.rule.severity != "note"]
 
 
 def _faults(model: Model, inference: Inference, rules: Rules) -> Iterator[Fault]:

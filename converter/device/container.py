@@ -112,6 +112,17 @@ rule(
 )
 
 
+# Widened weights are remembered by their address, even after their model has been freed.
+rule(
+    ANY,
+    "may misread float16 constants, this node's among them, when a process loads its second "
+    "model with the Python package",
+    lambda n: any(t.is_constant and t.dtype == np.float16 for t in n.inputs),
+    severity="note",
+    is_said_once=True,
+)
+
+
 def _bare_partials(model: Model) -> list[Node]:
     partials = (node for node in model.nodes if node.op == "PartialFusion")
     return [node for node in partials if not node.inputs and model.inputs]

@@ -276,6 +276,49 @@ def dilate_weight(editor: Editor, node: Node[FilterParameter]) -> Replacement:
     return editor.redo(node, inputs, dilation=[1, 1], kernel_size=reach(node))
 
 
+def _crops(node: Node[Conv2dTransposeParameter], axis: int) -> tuple[int, int]:
+    """What the padding takes off the start and the end of the height (0) or the width (1)."""
+    params = node.params
+    if params.pad_mode == "SAME":
+        excess = reach(node)[axis] - params.stride[axis]
+        return max(excess, 0) // 2, excess - max(excess, 0) // 2
+    before, after = params.pad_list[2 * axis : 2 * axis + 2]
+    return (0, 0) if params.pad_mode == "VALID" else (before, after)
+
+
+def _crops_past_its_input(node: Node[Conv2dTransposeParameter]) -> bool:
+    """The loops over the border cover each pixel that starts in the padding, even past the last."""
+    if not (is_depthwise(node) and is_static(node.inputs[1].shape)):
+        return False
+    for axis, extent in enumerate(node.inputs[0].shape[1:3] or (-1, -1)):
+        (before, after), step = _crops(node, axis), node.params.stride[axis]
+        lacking = before + after - reach(node)[axis] - node.params.output_paddings[axis]
+        least = max(lacking // step + 2, 1)  # that leaves a result
+        if before > step * (extent if extent >= 0 else least):
+            return True
+    return False
+
+
+@rule(
+    "Conv2dTransposeFusion",
+    "reads past a depthwise image that is small beside its padding",
+    lambda n: is_static(n.inputs[0].shape[1:3] or UNRANKED) and _crops_past_its_input(n),
+)
+@rule(
+    "Conv2dTransposeFusion",
+    "reads past a depthwise image that turns out small beside its padding",
+    lambda n: not is_static(n.inputs[0].shape[1:3] or UNRANKED) and _crops_past_its_input(n),
+    severity="risk",
+)
+def crop_afterwards(editor: Editor, node: Node[Conv2dTransposeParameter]) -> Replacement:
+    befores, afters = zip(_crops(node, 0), _crops(node, 1), strict=True)
+    ends = np.subtract(node.params.output_paddings, afters)
+    (y,) = editor.redo(node, pad_mode="PAD", pad_list=[0] * 4, output_paddings=ends.clip(min=0))
+    for axis, (start, end) in enumerate(zip(befores, ends.tolist(), strict=True)):
+        y = emit.cut(y, 1 + axis, start, end if end < 0 else None)
+    return y
+
+
 def _overruns_its_channels(node: Node[Conv2dTransposeParameter]) -> bool:
     """On x86 a large image takes a Winograd kernel, whose buffers are in blocks of 8 channels."""
     (x, weight, *_), params = node.inputs, node.params
@@ -315,9 +358,9 @@ def _grows_past_kernel(node: Node[Conv2dTransposeParameter]) -> bool:
 def explicit_same(editor: Editor, node: Node[Conv2dTransposeParameter]) -> Replacement:
     if not is_static(node.inputs[1].shape):
         return None
-    excess = np.subtract(reach(node), node.params.stride)
-    extra = np.add(node.params.output_paddings, (-excess).clip(min=0))
-    pads = [side for total in excess.clip(min=0) for side in (total // 2, total - total // 2)]
+    crops = np.array([_crops(node, 0), _crops(node, 1)])
+    extra = np.subtract(node.params.output_paddings, crops[:, 1].clip(max=0))
+    pads = crops.clip(min=0).ravel()
     return editor.redo(node, pad_mode="PAD", pad_list=pads, output_paddings=extra)
 
 

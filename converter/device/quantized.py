@@ -215,6 +215,6 @@ rule(
     "is very slow at int8 products on x86: this node and others like it take 10 to 140 times "
     "their float time",
     _is_slow,
-    severity="slow",
+    severity="note",
     is_said_once=True,
 )

@@ -20,8 +20,8 @@ from opulate.graph import Model, Node
 SEEN_ON = "2.0.0"
 ANY = "*"
 
-Severity: TypeAlias = Literal["error", "risk", "slow"]
-"""It fails; it fails on some data or processors; it is right, but far slower than it might be."""
+Severity: TypeAlias = Literal["error", "risk", "note"]
+"""It fails; it fails on some data or processors; it is right on a device, but has a catch."""
 
 
 @dataclass(eq=False)

@@ -38,24 +38,19 @@ class Grid(NamedTuple):
     zero_point: Array
 
 
-def store_narrowly(model: Model, *, halves: bool = True) -> None:
+def store_narrowly(model: Model, *, halves: bool) -> None:
     """Store, in place and without loss, each weight as int8, or else as float16 if it `halves`."""
     if not any(map(_is_large, model.tensors)):
         return
     with proven_hints(model) as inference:
         for editor in editors(model, inference):
             editor.sweep(_Narrowing())
-    exact = {}
     for tensor in model.tensors if halves else ():
         if _is_large(tensor) and (values := tensor.data) is not None:
             with np.errstate(over="ignore"):
                 half = values.astype(np.float16)
             if np.array_equal(half, values):
-                exact[tensor] = half
-    # Counts and masks show no float16 source, and the official runtime may misread that type.
-    if any((half != np.round(half)).any() for half in exact.values()):
-        for tensor, half in exact.items():
-            tensor.data = half
+                tensor.data = half
 
 
 def left_wide(model: Model) -> list[Node]:

@@ -50,6 +50,13 @@ def ports_of(inputs: Mapping[str, Tensor]) -> dict[str, Port]:
     return {k: Port(None if x.shape == UNRANKED else x.shape, x.dtype) for k, x in inputs.items()}
 
 
+class Narrowness(NamedTuple):
+    """The ways in which a model computes with fewer bits than float32 has."""
+
+    is_quantized: bool = False
+    has_halves: bool = False
+
+
 class Choices(NamedTuple):
     """What some formats' files leave for the caller to say."""
 
@@ -102,8 +109,7 @@ class SourceFormat(ABC):
     def outline(self, data: bytes) -> Outline: ...
 
     @abstractmethod
-    def rounds_coarsely(self, data: bytes) -> bool:
-        """Whether the model computes anything in fewer bits than float32 has."""
+    def narrowness(self, data: bytes) -> Narrowness: ...
 
     @abstractmethod
     def run(

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opulate.converter.importing import Imported
-from opulate.converter.sources.base import Framework, Inputs, Outline, Step, in_order, ports_of
+from opulate.converter.sources.base import (
+    Framework,
+    Inputs,
+    Narrowness,
+    Outline,
+    Step,
+    in_order,
+    ports_of,
+)
 from opulate.inputs.text import decode_text
 from opulate.schema.dtypes import FLOAT32, Array, Shape
 from opulate.schema.errors import FileError, UnsupportedError, in_file, printable
@@ -42,8 +50,8 @@ class Caffe(Framework):
         steps = [Step(x.name, x.type, x.bottoms, x.tops) for x in net.layers_for(outputs)]
         return Outline(ports_of(net.inputs), outputs, steps)
 
-    def rounds_coarsely(self, data: bytes) -> bool:
-        return False
+    def narrowness(self, data: bytes) -> Narrowness:
+        return Narrowness()
 
     def run(
         self, data: bytes, path: Path | None, inputs: Inputs, intermediates: bool, optimized: bool

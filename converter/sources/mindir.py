@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opulate.converter.importing import Imported
-from opulate.converter.sources.base import Framework, Inputs, Outline, in_order, ports_of
+from opulate.converter.sources.base import (
+    Framework,
+    Inputs,
+    Narrowness,
+    Outline,
+    in_order,
+    ports_of,
+)
 from opulate.schema.dtypes import Array, Shape
 
 if TYPE_CHECKING:
@@ -34,8 +41,8 @@ class Mindir(Framework):
         file = _file(data)
         return Outline(ports_of(file.ports()), file.output_names(file.output_count()))
 
-    def rounds_coarsely(self, data: bytes) -> bool:
-        return _file(data).has_halves()
+    def narrowness(self, data: bytes) -> Narrowness:
+        return Narrowness(has_halves=_file(data).has_halves())
 
     def run(
         self, data: bytes, path: Path | None, inputs: Inputs, intermediates: bool, optimized: bool

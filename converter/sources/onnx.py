@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from opulate.converter.importing import Imported
-from opulate.converter.sources.base import Inputs, Outline, Port, SourceFormat, Step, in_order
+from opulate.converter.sources.base import (
+    Inputs,
+    Narrowness,
+    Outline,
+    Port,
+    SourceFormat,
+    Step,
+    in_order,
+)
 from opulate.converter.sources.onnx_pieces import run_in_pieces
 from opulate.schema.dtypes import Array, Shape
 from opulate.schema.errors import FormatError, import_extra
@@ -56,14 +64,14 @@ class Onnx(SourceFormat):
         ]
         return outline
 
-    def rounds_coarsely(self, data: bytes) -> bool:
+    def narrowness(self, data: bytes) -> Narrowness:
         onnx, graph = import_extra("onnx", "onnx"), _graph(data)
         types = {tensor.data_type for tensor in graph.initializer}
         types |= {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-        return bool(types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}) or any(
-            "quantize" in node.op_type.lower()
-            or node.op_type.startswith(("QLinear", "MatMulNBits"))
-            for node in graph.node
+        ops = {node.op_type.lower() for node in graph.node}
+        return Narrowness(
+            any("quantize" in op or op.startswith(("qlinear", "matmulnbits")) for op in ops),
+            bool(types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}),
         )
 
     def run(

@@ -11,7 +11,7 @@ import numpy as np
 
 from opulate.converter.hints import annotate
 from opulate.converter.importing import Imported
-from opulate.converter.sources.base import Inputs, Outline, Port, SourceFormat, in_order
+from opulate.converter.sources.base import Inputs, Narrowness, Outline, Port, SourceFormat, in_order
 from opulate.graph import Model
 from opulate.graph.names import unique_names
 from opulate.registry.lowering import find_lowering
@@ -87,8 +87,8 @@ class _Registered(SourceFormat):
         inputs = dict(zip(unique_names(model.inputs, "input"), ports, strict=True))
         return Outline(inputs, unique_names(model.outputs, "output"))
 
-    def rounds_coarsely(self, data: bytes) -> bool:
-        return any(tensor.quant for tensor in self._model(data).tensors)
+    def narrowness(self, data: bytes) -> Narrowness:
+        return Narrowness(is_quantized=any(tensor.quant for tensor in self._model(data).tensors))
 
     def run(
         self, data: bytes, path: Path | None, inputs: Inputs, intermediates: bool, optimized: bool

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opulate.converter.importing import Imported
-from opulate.converter.sources.base import Framework, Inputs, Outline, Step, in_order, ports_of
+from opulate.converter.sources.base import (
+    Framework,
+    Inputs,
+    Narrowness,
+    Outline,
+    Step,
+    in_order,
+    ports_of,
+)
 from opulate.schema.dtypes import Array, Shape
 
 if TYPE_CHECKING:
@@ -47,8 +55,9 @@ class Tensorflow(Framework):
         named = {str(ref): port for ref, port in inputs.items()}
         return Outline(ports_of(named), list(map(str, outputs)), steps)
 
-    def rounds_coarsely(self, data: bytes) -> bool:
-        return _graph(data).rounds_coarsely()
+    def narrowness(self, data: bytes) -> Narrowness:
+        graph = _graph(data)
+        return Narrowness(graph.is_quantized(), graph.has_halves())
 
     def run(
         self, data: bytes, path: Path | None, inputs: Inputs, intermediates: bool, optimized: bool

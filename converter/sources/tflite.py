@@ -14,7 +14,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opulate.converter.importing import Imported
-from opulate.converter.sources.base import Inputs, Outline, Port, SourceFormat, Step, in_order
+from opulate.converter.sources.base import (
+    Inputs,
+    Narrowness,
+    Outline,
+    Port,
+    SourceFormat,
+    Step,
+    in_order,
+)
 from opulate.registry import Quantization
 from opulate.schema.dtypes import Array, Shape
 from opulate.schema.errors import import_extra
@@ -73,8 +81,8 @@ class Tflite(SourceFormat):
             outline.steps.append(Step(f"{op}-{index}", op, inputs, outputs))
         return outline
 
-    def rounds_coarsely(self, data: bytes) -> bool:
-        return _file(data).is_quantized()
+    def narrowness(self, data: bytes) -> Narrowness:
+        return Narrowness(is_quantized=_file(data).is_quantized())
 
     def run(
         self, data: bytes, path: Path | None, inputs: Inputs, intermediates: bool, optimized: bool

@@ -131,12 +131,16 @@ class FrozenGraph(Graph):
         super().__init__(proto.nodes)
         self.functions = {f.signature.name: _function(f) for f in proto.library.functions}
 
-    def rounds_coarsely(self) -> bool:
-        """Whether anything is computed in fewer bits than float32 has."""
+    def is_quantized(self) -> bool:
+        return any("FakeQuant" in node.op for node in self._nodes_with_functions())
+
+    def has_halves(self) -> bool:
+        attributes = (a for node in self._nodes_with_functions() for a in node.proto.attributes)
+        return any(_DTYPES.get(a.value.type) in ("f2", "bfloat16") for a in attributes)
+
+    def _nodes_with_functions(self) -> list[Node]:
         graphs = self, *(function.body for function in self.functions.values())
-        nodes = [node for graph in graphs for node in graph.nodes.values()]
-        types = {_DTYPES.get(a.value.type) for node in nodes for a in node.proto.attributes}
-        return bool(types & {"f2", "bfloat16"}) or any("FakeQuant" in node.op for node in nodes)
+        return [node for graph in graphs for node in graph.nodes.values()]
 
 
 def _function(proto: Message) -> Function:

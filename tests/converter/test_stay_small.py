@@ -137,6 +137,13 @@ def test_float16_weights():
     stays_small(text, x=floats(2, 64), w=floats(64, 96).astype(np.float16))
 
 
+def test_a_source_without_float16_gets_none():
+    text = "q = QuantizeLinear(x, s) f = DequantizeLinear(q, s) y = Mul(f, halves)"
+    halves = np.arange(1024, dtype=np.float32) / 2
+    model = check(text, x=floats(1024), s=np.float32(0.1), halves=halves)
+    assert not any(tensor.dtype == np.float16 for tensor in model.tensors)
+
+
 def test_a_tied_embedding_is_stored_once():
     text = "e = Gather(w, x) t = Transpose(w) y = MatMul(e, t)"
     stays_small(text, x=integers(0, 96, 2, 3), w=floats(96, 96))

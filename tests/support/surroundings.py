@@ -46,6 +46,14 @@ def conv(x, weight, **attrs):
     return make
 
 
+def deconv(shape, *open_axes, **attrs):
+    def make(d):
+        x, weight = opened(d.x(shape), *open_axes), d.values([shape[3], 7, 7, 1])
+        return d.add("Conv2dTransposeFusion", x, weight, group=shape[3], **attrs)
+
+    return make
+
+
 def on_nothing(make):
     """`make(d, rows, values)` on an empty selection, with a spare element for the output."""
 
@@ -180,6 +188,8 @@ CASES = {
     "sometimes, dilated: an image that is small": conv(
         [1, 3, 2, 1], [16, 1, 3, 1], dilation=3, pad_list=[0, 0, 4, 4]
     ),
+    "sometimes: a depthwise image that is small": deconv([1, 1, 5, 9], pad_list=[4, 2, 0, 0]),
+    "sometimes: a depthwise image that turns out": deconv([1, 3, 1, 9], 2, pad_mode="SAME"),
     "sometimes, a row: AVX-512": conv([1, 1, 12001, 1], [1, 1, 130, 1], pad_mode="SAME"),
     "sometimes, an image: AVX-512": conv([1, 2, 8200, 17], [3, 1, 2, 17]),
     "a part of a Split": lambda d: d.add(
@@ -228,4 +238,5 @@ WARNINGS = {
     "output with no elements": lambda d: d.add("Where", d.feed([True, False])),
     "the first shape that it meets": growing_state,
     "very slow": int8_products,
+    "its second model": lambda d: d.x([2]) * Tensor.constant(np.float16([0.5, 3])),
 }

@@ -23,7 +23,7 @@ def run(model, feeds):
 
 
 def failing(model):
-    return [f for f in find_faults(model, try_rewrites=True) if f.rule.severity != "slow"]
+    return [f for f in find_faults(model, try_rewrites=True) if f.rule.severity != "note"]
 
 
 @pytest.mark.parametrize("words", CASES)
@@ -76,7 +76,7 @@ def test_what_runs_is_no_error(make):
 
 
 @pytest.mark.parametrize(
-    "words", ["a decoder's first step", "output with no elements", "very slow"]
+    "words", ["a decoder's first step", "output with no elements", "very slow", "its second model"]
 )
 def test_a_warning_is_given_once_and_is_no_error(words):
     (finding,) = opulate.check(build(words)[0], target="mindspore-lite").findings

@@ -26,7 +26,7 @@ def test_rewrites_keep_the_values(name):
         outputs = opulate.Session(model, backend="numpy").run(feeds)
         assert list(outputs) == [f"y{i}" for i in range(len(expected))]
         assert mismatch(list(outputs.values()), expected, tolerance=1e-5) is None, seed
-        left = [fault for fault in find_faults(model) if fault.rule.severity != "slow"]
+        left = [fault for fault in find_faults(model) if fault.rule.severity != "note"]
         assert len(left) == len(faults), seed
 
 
