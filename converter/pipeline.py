@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opulate.converter import boundary, passes
-from opulate.converter.device import Fault, find_faults, legalize
+from opulate.converter.device import Fault, keep_portable, legalize
 from opulate.converter.device.container import rename_nodes
 from opulate.converter.hints import proven_hints
 from opulate.converter.passes.int8 import lower_to_int8
@@ -106,6 +106,7 @@ def convert_fully(
         faults = legalize(model, inference)
         if any(narrowness := kind.narrowness(data)):
             store_narrowly(model, halves=narrowness.has_halves)
+            faults = legalize(model)  # again, since nodes now compute some of the weights
             if wide := left_wide(model):
                 warnings.warn(_WIDE_NOTE.format(wide[0], len(wide) - 1), stacklevel=3)
         rename_nodes(model)
@@ -122,9 +123,7 @@ def optimize(model: Model) -> Model:
     result = model.copy()
     with proven_hints(result) as inference:
         passes.optimize(result, inference)
-    known = {fault.rule for fault in find_faults(model)}
-    if any(fault.rule not in known for fault in find_faults(result)):
-        legalize(result)  # what ran on a device still has to
+    keep_portable(model, result)
     return result
 
 

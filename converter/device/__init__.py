@@ -20,7 +20,7 @@ from opulate.graph.defaults import stated
 from opulate.graph.inference import Inference
 from opulate.graph.tensor import has_scale
 
-__all__ = ["RULES", "Fault", "find_faults", "legalize"]
+__all__ = ["RULES", "Fault", "find_faults", "keep_portable", "legalize"]
 
 # Where several rules match a node, the first that has a rewrite for it is rewritten first.
 _FAMILIES = (
@@ -76,6 +76,13 @@ def legalize(model: Model, earlier: Inference | None = None, rules: Rules = RULE
         faults = list(_faults(model, inference, rules))
     forget_unknown_hints(model)
     return [fault for fault in faults if fault.rule.severity != "note"]
+
+
+def keep_portable(original: Model, changed: Model) -> None:
+    """Legalize `changed` if it has a kind of fault that `original` lacks."""
+    known = {fault.rule for fault in find_faults(original)}
+    if any(fault.rule not in known for fault in find_faults(changed)):
+        legalize(changed)
 
 
 def _faults(model: Model, inference: Inference, rules: Rules) -> Iterator[Fault]:

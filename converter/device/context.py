@@ -11,7 +11,7 @@ from opulate.converter.device.vanishing import Vanishing
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.inference import Inference
 from opulate.schema.dims import is_same, symbols_in
-from opulate.schema.dtypes import UNRANKED
+from opulate.schema.dtypes import UNRANKED, Shape
 
 
 class Context:
@@ -39,20 +39,24 @@ class Context:
         node = self._producers.get(tensor)
         return node if node and node.op in ops else None
 
+    def shape(self, tensor: Tensor) -> Shape:
+        """With its open extents as expressions."""
+        return self._inference.spec(tensor).shape
+
     def may_change_shape(self, node: Node) -> bool:
         """Whether it is in a loop, and its input has an extent that the model's do not settle."""
-        shape = self._inference.spec(node.inputs[0]).shape
+        shape = self.shape(node.inputs[0])
         is_settled = shape != UNRANKED and all(all(symbols_in(extent)) for extent in shape)
         return not is_settled and self.loading.is_in_a_loop(node)
 
     def are_aligned(self, tensors: Sequence[Tensor]) -> bool:
         """Whether `tensors` have one shape at every size."""
-        first, *others = (self._inference.spec(tensor).shape for tensor in tensors)
+        first, *others = (self.shape(tensor) for tensor in tensors)
         return first != UNRANKED and all(is_same(first, shape) for shape in others)
 
     def is_tail_of(self, tail: Tensor, whole: Tensor) -> bool:
         """Whether the shape of `whole` ends in that of `tail`, but for leading ones."""
-        short, long = (self._inference.spec(tensor).shape for tensor in (tail, whole))
+        short, long = (self.shape(tensor) for tensor in (tail, whole))
         if UNRANKED in (tail.shape, whole.shape) or len(short) > len(long):
             return False
         ones = next((axis for axis, extent in enumerate(tail.shape) if extent != 1), len(short))
@@ -60,8 +64,8 @@ class Context:
 
     def has_extent_of(self, tensor: Tensor, other: Tensor, axis: int) -> bool:
         """Whether that axis of `other` is open, and some axis of `tensor` is always as long."""
-        extent = self._inference.spec(other).shape[axis]
-        shape = self._inference.spec(tensor).shape
+        extent = self.shape(other)[axis]
+        shape = self.shape(tensor)
         return other.shape[axis] < 0 and any(is_same([extent], [own]) for own in shape)
 
     def is_output(self, tensor: Tensor) -> bool:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from opulate.converter import emit
-from opulate.converter.device.helpers import counted_forwards, is_computed, rank
+from opulate.converter.device.context import Context
+from opulate.converter.device.helpers import counted_forwards, has_type, is_computed, rank
 from opulate.converter.device.rules import rule
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.graph import Node, Tensor
 from opulate.graph.lowering import lower_in
-from opulate.kernels.operators.matmul import FullConnectionParameter
+from opulate.kernels.operators.conv import Conv2DParameter
+from opulate.kernels.operators.matmul import FullConnectionParameter, MatMulParameter
 from opulate.kernels.operators.splice import SpliceParameter
-from opulate.schema.dims import is_static
+from opulate.schema.dims import is_nonnegative, is_same, is_static
+from opulate.schema.dtypes import UNRANKED
 
+_PRODUCTS = "MatMulFusion FullConnection Conv2DFusion"
+_BLOCK_DEPTH = 1500
 _HIDDEN_STEP = {"LSTM": 8, "GRU": 16}
 
 
@@ -44,6 +50,51 @@ def connect_rows(editor: Editor, node: Node[FullConnectionParameter]) -> Replace
 @rule("FullConnection", "refuses a vector", lambda n: rank(n) == 1 and not n.params.use_axis)
 def connect_one_row(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [emit.unsqueeze(node.inputs[0], [0]), *node.inputs[1:]])
+
+
+def _may_be_one_long_row(context: Context, node: Node) -> bool:
+    """One row meets a computed operand in blocks, and the step from block to block is wrong."""
+    params, (a, b, y) = node.params, map(context.shape, (*node.inputs[:2], node.outputs[0]))
+    if not is_computed(node, 1) or not has_type(node, "float32") or UNRANKED in (a, b):
+        return False
+    if isinstance(params, MatMulParameter):
+        (*_, rows, depth), (*_, same_depth, columns) = params.oriented(a, b)
+    else:
+        if isinstance(params, Conv2DParameter) and not is_same([*b[1:3], *params.stride], [1] * 4):
+            return False
+        rows, depth, same_depth, columns = math.prod(y[:-1]), b[-1], b[-1], b[0]
+    # In self-attention the depth grows with the rows, so one row is never long.
+    blocks = _BLOCK_DEPTH, _BLOCK_DEPTH * rows
+    is_short = any(is_nonnegative(most - n) for most in blocks for n in (depth, same_depth))
+    return not (is_short or is_nonnegative(rows - 2) or is_same([columns], [1]))
+
+
+@rule(
+    _PRODUCTS,
+    "is wrong for one row of over 1,500 elements, unless the other operand is a constant",
+    lambda n: is_static(n.inputs[0].shape),
+    given=_may_be_one_long_row,
+)
+@rule(
+    _PRODUCTS,
+    "is wrong if this turns out to multiply one row of over 1,500 elements, as a decoder's does",
+    lambda n: not is_static(n.inputs[0].shape),
+    given=_may_be_one_long_row,
+    severity="risk",
+)
+def with_spare_rows(editor: Editor, node: Node[Any]) -> Replacement:
+    x, *others = node.inputs
+    if node.op == "FullConnection":
+        rows = emit.reshape(x, (-1, emit.dim(others[0], 1)))
+        (y,) = editor.redo(node, [emit.pad_axis(rows, 0, 0, 2), *others], use_axis=False)
+        kept = emit.dims(x)[: node.params.axis] if node.params.use_axis else [-1]
+        return emit.reshape(emit.cut(y, 0, 0, -2), [*kept, emit.dim(others[0], 0)])
+    if min(x.ndim, others[0].ndim) < 2:
+        return None
+    axis = -1 if node.op == "MatMulFusion" and node.params.transpose_a else -2
+    spare = 1 if x.shape[axis] == 1 else 2  # an open extent may be 0
+    (y,) = editor.redo(node, [emit.pad_axis(x, axis, 0, spare), *others])
+    return emit.cut(y, -2, 0, -spare)
 
 
 def _may_have_batch(node: Node) -> bool:

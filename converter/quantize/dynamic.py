@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from opulate.converter.device import keep_portable
 from opulate.converter.hints import proven_hints
 from opulate.converter.lowering.weights import DYNAMIC
 from opulate.converter.passes.int8 import is_matrix_product, lower_to_int8, weight_axis
@@ -34,7 +35,7 @@ def quantize_dynamic(
     It needs no samples. Embeddings, convolutions and LSTMs get int8 weights and compute in float.
     Weights stay float as they do in `quantize_weights`.
     """
-    model = float_copy(model, skip)
+    original, model = model, float_copy(model, skip)
     for tensor, uses in float_constants(model):
         values, axes = tensor.data, {_axis(node, at) for node, at in uses}
         assert values is not None
@@ -55,6 +56,7 @@ def quantize_dynamic(
     with proven_hints(model) as inference:
         lower_to_int8(model, inference)
     store_narrowly(model, halves=False)
+    keep_portable(original, model)
     return model
 
 

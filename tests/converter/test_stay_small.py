@@ -132,6 +132,12 @@ def test_weights_alone_are_quantised(op, shape, axis):
     stays_small(text, atol=1e-4, x=floats(1, 16, 32, 32), w=w, s=SCALES[: shape[axis]])
 
 
+def test_one_long_row_meets_a_widened_weight():
+    w = integers(-100, 128, 2048, 96, dtype=np.int8)
+    text = "f = DequantizeLinear<axis=1>(w, s) y = MatMul(x, f)"
+    stays_small(text, atol=1e-3, x=floats(1, 2048), w=w, s=SCALES)
+
+
 def test_float16_weights():
     text = "f = Cast<to=1>(w) y = MatMul(x, f)"
     stays_small(text, x=floats(2, 64), w=floats(64, 96).astype(np.float16))

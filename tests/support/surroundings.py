@@ -192,6 +192,16 @@ CASES = {
     "sometimes: a depthwise image that turns out": deconv([1, 3, 1, 9], 2, pad_mode="SAME"),
     "sometimes, a row: AVX-512": conv([1, 1, 12001, 1], [1, 1, 130, 1], pad_mode="SAME"),
     "sometimes, an image: AVX-512": conv([1, 2, 8200, 17], [3, 1, 2, 17]),
+    "MatMul: wrong for one row": lambda d: d.add(
+        "MatMulFusion", d.x([2, 1501, 1]), d.x([2, 1501, 8]), transpose_a=True
+    ),
+    "FullConnection: wrong for one row": lambda d: d.add(
+        "FullConnection", d.x([1, 1, 40, 40]), d.x([8, 1600]), use_axis=True, axis=2
+    ),
+    "convolution: wrong for one row": conv([1, 1, 1, 1600], lambda d: d.x([8, 1, 1, 1600])),
+    "as a decoder's does": lambda d: d.add(
+        "MatMulFusion", opened(d.x([2, 1, 1600]), 1, 2), opened(d.x([2, 1600, 8]), 1)
+    ),
     "a part of a Split": lambda d: d.add(
         "ReduceFusion",
         d.builder.add_multi("Split", d.x([1, 8]), outputs=2, output_num=2, axis=1)[0],

@@ -83,6 +83,13 @@ def test_a_warning_is_given_once_and_is_no_error(words):
     assert words in finding.message and not finding.is_certain and not finding.is_fixable
 
 
+def test_self_attention_needs_no_spare_rows():
+    builder = opulate.Builder()
+    x = builder.input("x", (1, -1, 8))
+    scores = builder.add("MatMulFusion", x, x, transpose_b=True)
+    assert find_faults(builder.finish(builder.add("MatMulFusion", scores, x))) == []
+
+
 def test_a_label_that_spreads_is_avoided_at_its_source():
     d = Draw(0)
     y = d.add("Unsqueeze", d.add("Transpose", d.x([1, 2, 3]), [0, 2, 1]), axis=1)
