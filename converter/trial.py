@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,9 @@ from opulate.graph.names import unique_names
 from opulate.runtime import Session
 from opulate.schema.dtypes import Array
 
+_SEVERAL_THREADS = 3
+"""It divides fewer sizes than 2 or 4, and the faults are in the remainders."""
+
 
 class Trial(NamedTuple):
     version: str
@@ -26,7 +29,7 @@ class Trial(NamedTuple):
     """Completes the sentence "MindSpore Lite 2.0.0 ...". Empty if nothing is wrong."""
     node: Node | None = None
     is_excused: bool = False
-    """Whether the problem is only that rounding or random numbers keep the outputs apart."""
+    """Whether the problem is only one of rounding, of random numbers or of several threads."""
 
     @property
     def has_failed(self) -> bool:
@@ -51,7 +54,16 @@ def try_on(
     judge = _Judge(runtime, usual if tolerance is None else tolerance)
     wanted = _results(model, feeds)
     if not (problem := judge.problem(model, feeds, wanted, data)):
-        return Trial(runtime.version)
+        judge.threads = _SEVERAL_THREADS
+        if not (problem := judge.problem(model, feeds, wanted, data)):
+            return Trial(runtime.version)
+        text, node = _blame(judge.first_fault, model, feeds) or (problem.text, None)
+        return Trial(
+            runtime.version,
+            f"is right on one thread, but on {judge.threads} {text}",
+            node,
+            is_excused=True,
+        )
     if problem.share is not None and random_nodes(model):
         excuse = "runs it, but its values cannot be compared, since it draws random numbers"
         return Trial(runtime.version, excuse, is_excused=True)
@@ -60,17 +72,28 @@ def try_on(
         others = _results(model, nudged(feeds))
         errors = output_errors(wanted, model.outputs, others, model.outputs)
         is_noisy = problem.share <= NOISE_MARGIN * max(error.share for error in errors)
+    if blamed := _blame(judge.own_fault if is_noisy else judge.first_fault, model, feeds):
+        return Trial(runtime.version, *blamed)
+    reason = "no node does so apart from the whole"
+    if is_noisy:
+        reason = "the model amplifies rounding as much by itself, and no node is at fault"
+    return Trial(runtime.version, f"{problem.text}; {reason}", is_excused=is_noisy)
+
+
+def _blame(
+    search: Callable[[Model, Sequence[Array]], tuple[Node, _Problem] | None],
+    model: Model,
+    feeds: Sequence[Array],
+) -> tuple[str, Node] | None:
+    """What goes wrong at the node that `search` finds in some subgraph, and that node."""
     twin = model.copy()
     originals = dict(zip(twin.nodes, model.nodes, strict=True))
     for tensor, name in zip(twin.tensors, unique_names(twin.tensors, "tensor"), strict=True):
         tensor.name = name  # any may become an output
     for stretch, given in _stretches(twin, feeds):
-        if found := (judge.own_fault if is_noisy else judge.first_fault)(stretch, given):
-            return Trial(runtime.version, found[1].text, originals[found[0]])
-    reason = "no node does so apart from the whole"
-    if is_noisy:
-        reason = "the model amplifies rounding as much by itself, and no node is at fault"
-    return Trial(runtime.version, f"{problem.text}; {reason}", is_excused=is_noisy)
+        if found := search(stretch, given):
+            return found[1].text, originals[found[0]]
+    return None
 
 
 def _results(model: Model, feeds: Sequence[Array]) -> list[Array]:
@@ -87,13 +110,14 @@ class _Problem(NamedTuple):
 class _Judge:
     runtime: OfficialRuntime
     tolerance: float
+    threads: int = 1
 
     def problem(
         self, model: Model, feeds: Sequence[Array], wanted: list[Array], data: bytes | None = None
     ) -> _Problem | None:
         stored = [x.astype(t.dtype, copy=False) for x, t in zip(feeds, model.inputs, strict=True)]
         try:
-            found = self.runtime.run(data or model, stored)
+            found = self.runtime.run(data or model, stored, self.threads)
         except DeviceError as error:
             return _Problem(str(error))
         if len(found) != len(wanted):

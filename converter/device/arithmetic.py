@@ -119,6 +119,12 @@ def _misreads_exp(node: Node[ExpParameter]) -> bool:
 
 
 @rule("ExpFusion", "ignores `base` when `scale` is 1, and `scale` beside a `shift`", _misreads_exp)
+@rule(
+    "ExpFusion",
+    "mixes up the elements on several threads, given a `scale` or a `shift`",
+    lambda n: n.params.scale != 1 or n.params.shift,
+    severity="risk",
+)
 def exp(editor: Editor, node: Node[ExpParameter]) -> Replacement:
     log = 1 if node.params.base == -1 else math.log(node.params.base)
     scaled = node.inputs[0] * (node.params.scale * log)

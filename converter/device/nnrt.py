@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opulate.converter import emit
-from opulate.converter.device import arithmetic, matrices, normalization, primitives
+from opulate.converter.device import arithmetic, matrices, normalization, primitives, reshaping
 from opulate.converter.device.helpers import spelled
 from opulate.converter.device.quantized import through_float
 from opulate.converter.device.rules import ANY, DeviceRule, FileRule
@@ -71,14 +71,6 @@ def _floor_div(editor: Editor, node: Node) -> Replacement:
     return emit.floor(a / b) if is_float(a) else emit.add("DivFusion", a - a % b, b)
 
 
-def _reverse(editor: Editor, node: Node[Any]) -> Replacement:
-    y = node.inputs[0]
-    for axis in node.params.axis:
-        extent = emit.dim(y, axis)
-        y = emit.gather(y, extent - 1 - emit.arange(extent), axis)
-    return y
-
-
 def _filled_like(editor: Editor, node: Node) -> Replacement:
     x = node.inputs[0]
     kind, value = type_id_of(computed_as(x.dtype)), float(node.op == "OnesLike")
@@ -114,7 +106,7 @@ _EQUIVALENTS: dict[str, Rule] = {
     "LpNormalization": normalization.lp_normalize,
     "OnesLike": _filled_like,
     "RealDiv": lambda editor, node: editor.redo(node, op="DivFusion"),
-    "ReverseV2": _reverse,
+    "ReverseV2": reshaping.reverse_by_gathering,
     "Size": _size,
     "SpaceToBatch": _blocks,
     "Splice": matrices.splice,

@@ -35,6 +35,8 @@ from opulate.kernels.operators.norm import (
 from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
+_SHORT_ROW = 3
+
 
 def _has_wide_parameters(node: Node[LayerNormParameter]) -> bool:
     axes = counted_forwards(node, [node.params.begin_params_axis, node.params.begin_norm_axis])
@@ -103,6 +105,26 @@ def _is_centred(context: Context, node: Node) -> bool:
     difference = context.producer(node.inputs[0], "SubFusion")
     mean = difference and context.producer(difference.inputs[1], "ReduceFusion")
     return bool(difference and mean and mean.inputs[0] is difference.inputs[0])
+
+
+def _may_have_short_rows(node: Node[LayerNormParameter]) -> bool:
+    """A few values may lie close together by chance, however large they are."""
+    row = node.inputs[0].shape[node.params.begin_norm_axis :]
+    is_short = math.prod(max(extent, 1) for extent in row) <= _SHORT_ROW
+    return is_short and rank(node) is not None and len(node.outputs) == 1 and not is_quantized(node)
+
+
+@rule(
+    "LayerNormFusion",
+    "takes the variance in one pass, which is wrong for a short row of large values",
+    _may_have_short_rows,
+    given=lambda context, n: not _is_centred(context, n),
+    severity="risk",
+)
+def centre_rows(editor: Editor, node: Node[LayerNormParameter]) -> Replacement:
+    x = node.inputs[0]
+    mean = emit.reduce("Mean", x, range(node.params.begin_norm_axis % x.ndim, x.ndim), keep=True)
+    return editor.redo(node, [x - mean, *node.inputs[1:]])
 
 
 @rule(

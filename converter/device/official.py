@@ -66,7 +66,7 @@ class OfficialRuntime(ExitStack):
             self.close()
             raise InputError(f"{name} cannot run mindspore_lite: {printable(lines[-1])}")
 
-    def run(self, model: Model | bytes, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, model: Model | bytes, inputs: Sequence[Array], threads: int = 1) -> list[Array]:
         if any(value.dtype.kind in "OSU" for value in inputs):
             raise UnsupportedError("the Python package of MindSpore Lite takes no strings")
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
@@ -75,7 +75,7 @@ class OfficialRuntime(ExitStack):
                 model.to_bytes() if isinstance(model, Model) else model
             )
             np.savez(folder / "inputs.npz", *(np.array(value, order="C") for value in inputs))
-            print(folder.name, file=self._server.stdin, flush=True)
+            print(threads, folder.name, file=self._server.stdin, flush=True)
             if not (reply := self._reply(self._seconds + 10)):
                 raise UnsupportedError("the process that runs mindspore_lite has ended")
             if code := int(reply):

@@ -10,7 +10,6 @@ import numpy as np
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import (
-    around_axis,
     counted_forwards,
     is_computed,
     is_late,
@@ -165,13 +164,13 @@ def broadcast_with_ones(editor: Editor, node: Node[BroadcastToParameter]) -> Rep
 
 
 @rule("ReverseV2", "refuses a rank above 4", lambda n: rank_above(n, 4))
-def reverse_in_rank_3(editor: Editor, node: Node[ReverseParameter]) -> Replacement:
-    x = y = node.inputs[0]
+@rule("ReverseV2", "writes out of bounds unless its threads divide the size", severity="risk")
+def reverse_by_gathering(editor: Editor, node: Node[ReverseParameter]) -> Replacement:
+    y = node.inputs[0]
     for axis in node.params.axis:
-        if not (shape := around_axis(x.shape, axis)):
-            return None
-        (y,) = editor.redo(node, [emit.reshape(y, shape)], axis=[1])
-    return emit.reshape_like(y, x)
+        extent = emit.dim(y, axis)
+        y = emit.gather(y, extent - 1 - emit.arange(extent), axis)
+    return y
 
 
 rule("ReverseSequence", "is wrong for a rank above 5", lambda n: rank_above(n, 5))

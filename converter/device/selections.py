@@ -104,7 +104,7 @@ def add_a_zero(editor: Editor, node: Node) -> Replacement:
 
 
 @rule(
-    "TileFusion OneHot ReverseV2",
+    "TileFusion OneHot",
     f"fails {_EMPTY}",
     given=lambda context, n: context.vanishing.axes(n.inputs[0]),
     severity="risk",
@@ -120,10 +120,9 @@ def on_a_spare_row(editor: Editor, node: Node[Any]) -> Replacement:
     moved = axes
     if node.op == "OneHot":
         moved = [axis + (axis >= node.params.axis % y.ndim) for axis in axes]
-    flipped = [axis % x.ndim for axis in node.params.axis] if node.op == "ReverseV2" else []
     (y,) = editor.redo(node, [_with_spare(x, axes), *node.inputs[1:]])
     for axis in moved:
-        y = emit.cut(y, axis, 1, None) if axis in flipped else emit.cut(y, axis, 0, -1)
+        y = emit.cut(y, axis, 0, -1)
     return y
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from opulate.converter import emit
+from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import (
-    counted_forwards,
     is_computed,
     rank,
     rank_above,
@@ -18,7 +18,7 @@ from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node, Tensor
 from opulate.kernels.operators.slicing import CropParameter, SliceParameter, StridedSliceParameter
-from opulate.schema.dims import is_static
+from opulate.schema.dims import is_same
 from opulate.schema.dtypes import UNRANKED
 
 
@@ -97,9 +97,11 @@ def _is_misread(node: Node[StridedSliceParameter]) -> bool:
     if masks["shrink_axis_mask"] & masks["begin_mask"]:
         return True
     # The runtime looks at the end and the stride of a shrunk axis too.
-    ends, steps = integers(node, 2) or [], integers(node, 3) or []
-    if any(steps[axis] < 0 or 0 <= shape[axis] < abs(ends[axis]) for axis in cuts.shrunk):
-        return True
+    starts, ends, steps = (integers(node, position) or [] for position in (1, 2, 3))
+    for axis in cuts.shrunk:
+        least = shape[axis] if shape[axis] >= 0 else max(starts[axis] + 1, -starts[axis])
+        if steps[axis] < 0 or least < abs(ends[axis]):
+            return True
     return not all(_is_in_range(entry, shape[axis]) for axis, entry in cuts.slices.items())
 
 
@@ -197,24 +199,22 @@ def slice_by_gathers(editor: Editor, node: Node) -> Replacement:
     return emit.squeeze(x, shrunk)
 
 
-def _crops_oddly(node: Node[CropParameter]) -> bool:
+def _crops_oddly(context: Context, node: Node[CropParameter]) -> bool:
     axis, offsets = node.params.axis, node.params.offsets
     is_short = len(offsets) != 4 - axis and any(offsets)
-    kept = [tensor.shape[:axis] for tensor in node.inputs]
-    return rank_is_not(node, 4) or axis < 0 or is_short or kept[0] != kept[1]
+    kept = [context.shape(tensor)[:axis] for tensor in node.inputs]
+    return rank_is_not(node, 4) or axis < 0 or is_short or not is_same(*kept)
 
 
 @rule(
     "Crop",
     "needs rank 4, an axis from 0 up, an offset for each axis, and equal extents before them",
-    _crops_oddly,
+    given=_crops_oddly,
 )
 def crop(editor: Editor, node: Node[CropParameter]) -> Replacement:
-    x, reference = node.inputs
-    first = counted_forwards(node, [node.params.axis])
-    if not first or x.shape == UNRANKED or not is_static(reference.shape[first[0] :]):
-        return None
-    axes, offsets = range(first[0], len(x.shape)), list(node.params.offsets or [0])
+    y, reference = node.inputs
+    axes, offsets = range(node.params.axis % y.ndim, y.ndim), list(node.params.offsets or [0])
     starts = offsets * len(axes) if len(offsets) == 1 else offsets
-    slices = {a: slice(s, s + reference.shape[a], 1) for a, s in zip(axes, starts, strict=False)}
-    return _sliced(x, slices)
+    for axis, start in zip(axes, starts, strict=False):
+        y = emit.cut(y, axis, start, emit.dim(reference, axis) + start)
+    return y

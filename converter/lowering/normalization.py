@@ -13,6 +13,12 @@ def _are_constant(*values: Tensor) -> bool:
     return all(value.data is not None for value in values)
 
 
+def _standardized_channels(x: Tensor, epsilon: float) -> Tensor:
+    """Centred first: a channel's mean is often far from zero, where a device's layer norm fails."""
+    axes = range(2, x.ndim)
+    return emit.standardized(x - emit.reduce("Mean", x, axes, keep=True), axes, epsilon)
+
+
 def batch_moments(x: Tensor) -> list[Tensor]:
     """Each channel's mean and variance over the batch, as in training."""
     axes = [0, *range(2, x.ndim)]
@@ -33,12 +39,12 @@ def batch_norm(
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     if x.ndim == 4 and _are_constant(scale, bias):
         return on_image("InstanceNorm", x, scale, bias, epsilon=epsilon)
-    normal = emit.standardized(x, range(2, x.ndim), epsilon)
+    normal = _standardized_channels(x, epsilon)
     return normal * emit.along(scale, 1, x.ndim) + emit.along(bias, 1, x.ndim)
 
 
 def group_norm(x: Tensor, groups: int, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    normal = emit.standardized(emit.reshape(x, [0, groups, -1]), [2], epsilon)
+    normal = _standardized_channels(emit.reshape(x, [0, groups, -1]), epsilon)
     normal = emit.reshape(normal, emit.shape_of(x))
     return normal * emit.along(scale, 1, x.ndim) + emit.along(bias, 1, x.ndim)
 

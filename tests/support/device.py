@@ -22,6 +22,6 @@ def _runtime():
     return runtime
 
 
-def run_on_device(model, inputs):
+def run_on_device(model, inputs, threads=1):
     """The outputs of `model` for the arrays `inputs`, as a list."""
-    return _runtime().run(model, list(map(np.asarray, inputs)))
+    return _runtime().run(model, list(map(np.asarray, inputs)), threads)

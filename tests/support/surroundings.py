@@ -136,6 +136,7 @@ def int8_products(d):
 
 
 SPLICE = {"context": [0, 1], "output_dim": 4}
+LAST_AXIS = {"begin_norm_axis": -1, "begin_params_axis": -1}
 NOTHING = "selects nothing"
 
 CASES = {
@@ -233,7 +234,20 @@ CASES = {
     f"Tile: {NOTHING}": on_nothing(lambda d, rows, x: d.add("TileFusion", x, [1, 2])),
     f"Tile along it: {NOTHING}": on_nothing(lambda d, rows, x: d.add("TileFusion", x, [3, 2])),
     f"OneHot: {NOTHING}": on_nothing(lambda d, rows, x: d.add("OneHot", rows, 3, 1.0, 0.0, axis=0)),
-    f"Reverse: {NOTHING}": on_nothing(lambda d, rows, x: d.add("ReverseV2", x, axis=[0, 1])),
+    "nothing: its threads divide": on_nothing(
+        lambda d, rows, x: d.add("ReverseV2", x, axis=[0, 1])
+    ),
+    "sometimes: its threads divide": lambda d: d.add("ReverseV2", d.x([5, 13]), axis=[-1]),
+    "on several threads: mixes up": lambda d: d.add("ExpFusion", d.x([17]), scale=0.5),
+    "a short row": lambda d: d.add(
+        "LayerNormFusion", d.feed(d.values([1, 2]) / 99 + 900), [1.0, 2.0], [0.0, 1.0], **LAST_AXIS
+    ),
+    "open shrunk axis: misreads bounds": lambda d: d.add(
+        "StridedSlice", opened(d.x([2, 3]), 0), [0], [9], [1], shrink_axis_mask=1
+    ),
+    "open Crop: equal extents": lambda d: d.add(
+        "Crop", opened(d.x([3, 1, 3, 5]), 0), opened(d.x([2, 1, 3, 4]), 0, 3), axis=3, offsets=[1]
+    ),
     f"AddN: {NOTHING}": on_nothing(lambda d, rows, x: d.add("AddN", x, x)),
     f"product: {NOTHING}": on_nothing(
         lambda d, rows, x: d.add("ReduceFusion", x + 1, [0], mode="ReduceProd")

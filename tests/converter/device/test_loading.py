@@ -11,9 +11,9 @@ from support.passes import ops
 from support.surroundings import CASES, build
 
 
-def is_right_on_device(model, feeds, expected):
+def is_right_on_device(model, feeds, expected, threads=1):
     try:
-        return mismatch(run_on_device(model, feeds), expected) is None
+        return mismatch(run_on_device(model, feeds, threads), expected) is None
     except DeviceError:
         return False
 
@@ -32,11 +32,12 @@ def test_the_fault_is_real_and_the_rewrite_mends_it(words):
     expected = run(model, feeds)
     found = [fault for fault in failing(model) if words.split(": ")[-1] in fault.rule.text]
     assert found and found[0].is_fixable
+    threads = 3 if "threads" in words else 1
     if PYTHON and not words.startswith("sometimes"):
-        assert not is_right_on_device(model, feeds, expected)
+        assert not is_right_on_device(model, feeds, expected, threads)
     assert legalize(model) == []
     assert mismatch(run(model, feeds), expected, tolerance=1e-4) is None
-    assert not PYTHON or is_right_on_device(model, feeds, expected)
+    assert not PYTHON or is_right_on_device(model, feeds, expected, threads)
 
 
 @pytest.mark.parametrize("words", [words for words in CASES if "selects nothing" in words])

@@ -110,3 +110,13 @@ def test_a_run_shows_what_no_rule_foresees(is_branched):
     assert (finding.kind, finding.node, finding.is_certain) == ("run", "norm", True)
     report = opulate.check(model, runtime=PYTHON, inputs=[BRIGHT - 2000, *feeds[1:]])
     assert report.ok and report.ran_on
+
+
+@needs_device
+def test_a_fault_on_several_threads_is_a_warning():
+    builder = opulate.Builder()
+    x = builder.add("Abs", builder.input("x", (17,)))
+    model = builder.finish(y=-builder.add("ExpFusion", x, scale=0.5, name="exp"))
+    report = opulate.check(model, runtime=PYTHON)
+    (finding,) = (finding for finding in report.findings if finding.kind == "run")
+    assert report.ok and finding.node == "exp" and "one thread, but on 3" in finding.message
