@@ -263,10 +263,15 @@ def state_padding(editor: Editor, node: Node[Conv2DParameter]) -> Replacement:
     return one_node_per_group(editor, node)
 
 
+def _spreads_each_channel(node: Node[FilterParameter]) -> bool:
+    """The depthwise transposed kernel also serves for one channel to one."""
+    return node.inputs[1].shape[::3] == (node.params.group, 1)
+
+
 @rule(
     "Conv2dTransposeFusion",
     "refuses dilation in a depthwise transposed convolution",
-    lambda n: is_depthwise(n) and n.params.dilation != (1, 1),
+    lambda n: _spreads_each_channel(n) and n.params.dilation != (1, 1),
 )
 def dilate_weight(editor: Editor, node: Node[FilterParameter]) -> Replacement:
     if (weight := floats(node.inputs[1])) is None:
@@ -288,7 +293,7 @@ def _crops(node: Node[Conv2dTransposeParameter], axis: int) -> tuple[int, int]:
 
 def _crops_past_its_input(node: Node[Conv2dTransposeParameter]) -> bool:
     """The loops over the border cover each pixel that starts in the padding, even past the last."""
-    if not (is_depthwise(node) and is_static(node.inputs[1].shape)):
+    if not (_spreads_each_channel(node) and is_static(node.inputs[1].shape)):
         return False
     for axis, extent in enumerate(node.inputs[0].shape[1:3] or (-1, -1)):
         (before, after), step = _crops(node, axis), node.params.stride[axis]

@@ -21,7 +21,7 @@ from opulate.graph import Node, Tensor
 from opulate.graph.tensor import has_scale
 from opulate.kernels.operators.matmul import MatMulParameter
 from opulate.kernels.operators.reduce import ReduceParameter
-from opulate.schema.dims import is_static
+from opulate.schema.dims import is_static, symbols_in
 from opulate.schema.dtypes import INT32, UNRANKED
 from opulate.schema.errors import Undetermined
 
@@ -194,8 +194,9 @@ def _extends_a_cache(context: Context, node: Node[Any]) -> bool:
         return False
     caches = [x for x in model.inputs if context.has_extent_of(x, node.inputs[0], axis)]
     grown = [y.shape for y in model.outputs if context.has_extent_of(y, node.outputs[0], axis)]
-    is_computed = any(context.is_computed(x) for x in node.inputs[1:])
-    return is_computed and any(len(x.shape) > 2 and x.shape in grown for x in caches)
+    past, *news = (set(symbols_in(context.shape(x)[axis])) for x in node.inputs)
+    is_new = any(map(context.is_computed, node.inputs[1:])) and all(map(past.isdisjoint, news))
+    return is_new and any(len(x.shape) > 2 and x.shape in grown for x in caches)
 
 
 rule(

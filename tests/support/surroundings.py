@@ -70,6 +70,11 @@ def masked_product(d):
     return d.add("Unsqueeze", opened(d.x([1, 5, 2]), 1) * mask, axis=1)
 
 
+def shared_view(d):
+    view = d.add("Unsqueeze", opened(d.x([24, 1]), 1), axis=[0])
+    return view * -view
+
+
 def limited_classes(d):
     corners = np.float32([[[4 * i, 0, 4 * i + 1, 1] for i in range(5)]])
     rows = d.add("NonMaxSuppression", d.feed(corners), d.x([1, 3, 5]), [2], [0.5], [-1.0])
@@ -191,6 +196,7 @@ CASES = {
     ),
     "sometimes: a depthwise image that is small": deconv([1, 1, 5, 9], pad_list=[4, 2, 0, 0]),
     "sometimes: a depthwise image that turns out": deconv([1, 3, 1, 9], 2, pad_mode="SAME"),
+    "one channel: refuses dilation": deconv([1, 3, 3, 1], dilation=2),
     "sometimes, a row: AVX-512": conv([1, 1, 12001, 1], [1, 1, 130, 1], pad_mode="SAME"),
     "sometimes, an image: AVX-512": conv([1, 2, 8200, 17], [3, 1, 2, 17]),
     "MatMul: wrong for one row": lambda d: d.add(
@@ -202,6 +208,10 @@ CASES = {
     "convolution: wrong for one row": conv([1, 1, 1, 1600], lambda d: d.x([8, 1, 1, 1600])),
     "as a decoder's does": lambda d: d.add(
         "MatMulFusion", opened(d.x([2, 1, 1600]), 1, 2), opened(d.x([2, 1600, 8]), 1)
+    ),
+    "sometimes: is resized": shared_view,
+    "sometimes, an output: is resized": lambda d: d.add(
+        "Transpose", opened(d.x([1, 24, 1]), 2), [0, 2, 1]
     ),
     "a part of a Split": lambda d: d.add(
         "ReduceFusion",

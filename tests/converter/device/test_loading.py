@@ -1,11 +1,13 @@
 """Faults of what the official runtime knows at load, of empty tensors, and of large sizes."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
 import opulate
 from opulate.converter.device import find_faults, legalize
-from support.device import PYTHON, DeviceError, run_on_device
+from support.device import PYTHON, DeviceError, needs_device, run_on_device
 from support.forms import Draw, mismatch
 from support.passes import ops
 from support.surroundings import CASES, build
@@ -89,6 +91,32 @@ def test_self_attention_needs_no_spare_rows():
     x = builder.input("x", (1, -1, 8))
     scores = builder.add("MatMulFusion", x, x, transpose_b=True)
     assert find_faults(builder.finish(builder.add("MatMulFusion", scores, x))) == []
+
+
+RESIZING = """
+import sys, numpy as np, mindspore_lite as lite
+context, model = lite.Context(), lite.Model()
+context.target = ["cpu"]
+model.build_from_file(sys.argv[1], lite.ModelType.MINDIR_LITE, context)
+for width in (900, 1, 30, 900):
+    x = np.random.rand(24, width).astype("f4")
+    model.resize(model.get_inputs(), [list(x.shape)])
+    inputs = model.get_inputs()
+    inputs[0].set_data_from_numpy(x)
+    assert np.allclose(model.predict(inputs)[0].get_data_to_numpy(), -x * x)
+"""
+
+
+@needs_device
+def test_a_model_survives_being_resized_between_runs(tmp_path):
+    opulate.fix(build("sometimes: is resized")[0]).save(tmp_path / "net.ms")
+    subprocess.run([PYTHON, "-c", RESIZING, tmp_path / "net.ms"], check=True, timeout=60)
+
+
+def test_doubling_a_tensor_is_no_cache():
+    builder = opulate.Builder()
+    x = builder.input("x", (1, -1, 4))
+    assert find_faults(builder.finish(builder.add("Concat", x, -x, axis=1))) == []
 
 
 def test_a_label_that_spreads_is_avoided_at_its_source():
