@@ -132,7 +132,7 @@ def exp(editor: Editor, node: Node[ExpParameter]) -> Replacement:
     return emit.exp(shifted)
 
 
-@rule("Cos", "is off by up to 2e-3", lambda n: not is_quantized(n))
+@rule("Cos", "is off by up to 2e-3", lambda n: not is_quantized(n), severity="risk")
 def cos(editor: Editor, node: Node) -> Replacement:
     """1 - 2 sin(x/2)^2: halving is exact, which adding a quarter turn is not."""
     sine = emit.sin(node.inputs[0] * 0.5)
@@ -228,6 +228,12 @@ def logic_on_bools(editor: Editor, node: Node) -> Replacement:
     "PReLUFusion",
     "refuses a shape that it does not know at load, or a rank other than 4",
     given=lambda context, n: rank(n) != 4 or is_late(context, n),
+)
+@rule(
+    "PReLUFusion",
+    "looks for the channels on axis 1 of an input that it takes to be NCHW",
+    lambda n: not emit.is_single(n.inputs[1]),
+    given=lambda context, n: "NCHW" in context.loading.labels(n.inputs[0]),
 )
 def prelu(editor: Editor, node: Node) -> Replacement:
     x, slope = node.inputs

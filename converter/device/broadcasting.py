@@ -66,10 +66,10 @@ def where(editor: Editor, node: Node) -> Replacement:
 
 
 def _shaped_operands(node: Node) -> list[Tensor]:
-    """Where also takes one of its branches as a scalar."""
+    """Where also takes its branches as scalars."""
     condition, *branches = node.inputs
     shaped = [tensor for tensor in branches if tensor.shape]
-    return [condition, *shaped] if node.op == "Where" and shaped else node.inputs
+    return [condition, *shaped] if node.op == "Where" else node.inputs
 
 
 rule(

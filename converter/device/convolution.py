@@ -76,7 +76,7 @@ def relabel_weight(editor: Editor, node: Node) -> Replacement:
 
 def _has_window_in_padding(node: Node[FilterParameter]) -> bool:
     spans = reach(node)
-    if spans == [1, 1] and node.params.group <= 1 and (not is_quantized(node)):
+    if spans == [1, 1] and not is_depthwise(node) and not is_quantized(node):
         return False  # the pointwise kernel pads a copy
     return any(
         amount >= span > 0
@@ -357,8 +357,9 @@ def _grows_past_kernel(node: Node[Conv2dTransposeParameter]) -> bool:
 
 @rule(
     "Conv2dTransposeFusion",
-    "fails when SAME meets `output_paddings`, or a stride wider than the kernel",
+    "can go out of bounds when SAME meets `output_paddings`, or a stride wider than the kernel",
     lambda n: n.params.pad_mode == "SAME" and _grows_past_kernel(n),
+    severity="risk",
 )
 def explicit_same(editor: Editor, node: Node[Conv2dTransposeParameter]) -> Replacement:
     if not is_static(node.inputs[1].shape):

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.passes.editor import Editor
 from opulate.graph import Node, Tensor
 from opulate.graph.emit import Operand
-from opulate.schema.dims import is_static
-from opulate.schema.dtypes import UNRANKED, Shape, computed_as
+from opulate.schema.dtypes import UNRANKED, computed_as
 
 
 def spelled(node: Node, name: str) -> Any:
@@ -61,12 +60,11 @@ def counted_forwards(node: Node, axes: Sequence[int], more: int = 0) -> list[int
     return None if (count := rank(node)) is None else [axis % (count + more) for axis in axes]
 
 
-def around_axis(shape: Shape, axis: int) -> Shape | None:
-    """`shape` as three extents: before, along and after `axis`. None if that is not known."""
-    axis %= len(shape)
-    parts = shape[:axis], shape[axis : axis + 1], shape[axis + 1 :]
-    extents = tuple(math.prod(part) if is_static(part) else -1 for part in parts)
-    return extents if extents.count(-1) < 2 and 0 not in extents else None
+def around_axis(x: Tensor, axis: int) -> Tensor:
+    """`x` with three extents: before, along and after `axis`."""
+    axis, extents = emit.axis_of(x, axis), emit.dims(x)
+    before, after = emit.product(extents[:axis]), emit.product(extents[axis + 1 :])
+    return emit.reshape(x, [before, extents[axis], after])
 
 
 def unfused(editor: Editor, node: Node, inputs: Sequence[Operand], **changes: Any) -> Tensor:

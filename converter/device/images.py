@@ -78,7 +78,7 @@ def _as_nhwc(x: Tensor) -> Tensor:
 
 
 @rule(
-    POOLS,
+    "AvgPoolFusion",
     "applies the padding to a global pool",
     lambda n: n.params.global_ and (n.params.pad_mode == "SAME" or any(spelled(n, "pad") or ())),
 )

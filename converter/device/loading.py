@@ -42,6 +42,9 @@ class Loading:
         """Whether a kernel that is prepared at load finds the shape of `tensor` there."""
         return tensor not in self._late
 
+    def knows_rank(self, tensor: Tensor) -> bool:
+        return self.knows_shape(tensor) or tensor in self._model.inputs
+
     def follows_a_call(self, node: Node) -> bool:
         return node in self._called
 
@@ -101,8 +104,7 @@ class Loading:
         """Arithmetic follows its second operand if the first has data, or the lower rank."""
 
         def rank(x: Tensor) -> int:
-            is_blank = moment == "load" and x in self._late and x not in self._model.inputs
-            return 1 if is_blank else len(x.shape)
+            return 1 if moment == "load" and not self.knows_rank(x) else len(x.shape)
 
         def choose(a: Tensor, b: Tensor) -> Sequence[Tensor]:
             if moment == "run" or a.is_constant:

@@ -40,7 +40,11 @@ _SHORT_ROW = 3
 
 def _has_wide_parameters(node: Node[LayerNormParameter]) -> bool:
     axes = counted_forwards(node, [node.params.begin_params_axis, node.params.begin_norm_axis])
-    return axes is not None and axes[0] < axes[1]
+    return (
+        axes is not None
+        and axes[0] < axes[1]
+        and any(n != 1 for n in node.inputs[0].shape[: axes[0]])
+    )
 
 
 @rule("LayerNormFusion", "refuses a rank above 4", lambda n: rank_above(n, 4))

@@ -11,10 +11,10 @@ import numpy as np
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.convolution import is_depthwise, is_grouped
-from opulate.converter.device.helpers import look_alike, rank
+from opulate.converter.device.helpers import rank
 from opulate.converter.device.images import POOLS, has_empty_window
 from opulate.converter.device.reductions import reduced_axes
-from opulate.converter.device.rules import ANY, rule
+from opulate.converter.device.rules import ANY, Severity, rule
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized, is_unfused, scale_of
 from opulate.graph import Node, Tensor
@@ -56,8 +56,13 @@ def _dequantized(editor: Editor, node: Node, position: int) -> Tensor:
     return emit.dequantize(x)
 
 
-def _int8(ops: str, text: str, when: Callable[[Node[Any]], object] = lambda node: True) -> None:
-    rule(ops, text, lambda node: is_quantized(node) and when(node))(through_float)
+def _int8(
+    ops: str,
+    text: str,
+    when: Callable[[Node[Any]], object] = lambda node: True,
+    severity: Severity = "error",
+) -> None:
+    rule(ops, text, lambda n: is_quantized(n) and when(n), severity=severity)(through_float)
 
 
 def _rescales(node: Node) -> bool:
@@ -77,11 +82,8 @@ def _mixes_types(node: Node) -> bool:
     return node.op in _KERNELS and any(t.dtype.kind == "f" for t in (*node.inputs, *node.outputs))
 
 
-def _miscomputes_activation(node: Node) -> bool:
-    kind = activation_of(node)
-    if kind in ("RELU", "RELU6"):
-        return _rescales(node)
-    return kind not in ("TANH", "HSWISH")
+def _has_softmax_scale(node: Node) -> bool:
+    return scale_of(node.outputs[0]) == ((1 / 256, -128),)
 
 
 def _miscomputes_reduction(node: Node[ReduceParameter]) -> bool:
@@ -107,6 +109,23 @@ def _clips(node: Node) -> bool:
 
 def _is_late(context: Context, node: Node) -> bool:
     return not context.loading.knows_shape(node.outputs[0])
+
+
+def _is_prepared_too_early(context: Context, node: Node[Any]) -> bool:
+    if node.op == "ReduceFusion" and node.params.mode != "ReduceMean":
+        return not context.loading.knows_rank(node.inputs[0])
+    return _is_late(context, node)
+
+
+def _overflows_at_six(node: Node) -> bool:
+    ((scale, zero),) = scale_of(node.outputs[0]) or ((1, 0),)
+    return activation_of(node) == "RELU6" and 6 / scale + zero >= 127.5
+
+
+def _misreads_channels(context: Context, node: Node) -> bool:
+    """Its fast path for one value a channel counts the channels where the label says they are."""
+    is_nchw = "NCHW" in context.loading.labels(node.outputs[0])
+    return is_nchw and not context.are_aligned(node.inputs)
 
 
 def _broadcasts_inner_axis(context: Context, node: Node) -> bool:
@@ -150,22 +169,41 @@ rule("FullConnection", "has no dynamic form of this product", _is_dynamic)
 rule("DynamicQuant", "ignores `activation_channel`", lambda n: n.params.activation_channel)
 _int8(ANY, "has no kernel for this operator on quantised data", _lacks_kernel)
 _int8(ANY, "cannot mix int8 and float32 tensors in one node", _mixes_types)
-_int8("Activation", "refuses or miscomputes this int8 activation", _miscomputes_activation)
-_int8("MulFusion SubFusion DivFusion", "ignores an activation fused into int8", _clips)
-rule("DivFusion", "fails when an int8 divisor is zero", is_quantized, severity="risk")(
-    through_float
+_int8(
+    "Activation",
+    "refuses or miscomputes this int8 activation",
+    lambda n: activation_of(n) not in ("RELU", "RELU6", "SIGMOID", "TANH", "HSWISH"),
 )
-_int8("Softmax", "miscomputes int8 along an inner axis, and at many scales")
+_int8(
+    "Activation",
+    "miscomputes an int8 RELU or RELU6 that rescales, at some scales",
+    lambda n: activation_of(n) in ("RELU", "RELU6") and _rescales(n),
+    "risk",
+)
+_int8(
+    "Activation",
+    "has no entry for 127 in the table of an int8 SIGMOID",
+    lambda n: activation_of(n) == "SIGMOID",
+    "risk",
+)
+_int8(f"MulFusion SubFusion DivFusion {POOLS}", "ignores an activation fused into int8", _clips)
+_int8("DivFusion", "fails when an int8 divisor is zero", severity="risk")
+_int8(
+    "Softmax",
+    "takes an int8 result to have a scale of 1/256 and a zero point of -128",
+    lambda n: not _has_softmax_scale(n),
+)
+_int8("Softmax", "miscomputes int8 values that lie far apart", _has_softmax_scale, "risk")
 rule(
     "AddFusion SubFusion",
     "miscomputes int8 operands that need this broadcasting",
-    lambda n: is_quantized(n) and not look_alike(n.inputs),
+    lambda n: is_quantized(n) and is_static(n.outputs[0].shape),
     given=_misbroadcasts,
 )(through_float)
 rule(
     "AddFusion SubFusion",
     "miscomputes int8 operands if their open extents turn out to need broadcasting",
-    lambda n: is_quantized(n) and look_alike(n.inputs),
+    lambda n: is_quantized(n) and not is_static(n.outputs[0].shape),
     given=_misbroadcasts,
     severity="risk",
 )(through_float)
@@ -173,8 +211,17 @@ rule(
     "PadFusion ReduceFusion Conv2DFusion",
     "refuses or miscomputes this int8 operator unless it knows the shape at load",
     lambda n: is_quantized(n) and (n.op != "Conv2DFusion" or is_grouped(n)),
-    given=_is_late,
+    given=_is_prepared_too_early,
 )(through_float)
+rule(
+    "MulFusion",
+    "can misplace a factor for each channel in an int8 product that it takes to be NCHW",
+    lambda n: is_quantized(n) and len(n.outputs[0].shape) == 4,
+    given=_misreads_channels,
+    severity="risk",
+)(through_float)
+_int8("Activation", "wraps round in an int8 RELU6 whose range ends below 6", _overflows_at_six)
+_int8("Floor Ceil Round", "rounds an int8 value that is whole to the wrong side", severity="risk")
 _int8(
     "ArgMaxFusion ArgMinFusion",
     "cannot give the indices of int8 values",
@@ -183,7 +230,11 @@ _int8(
 _int8("AvgPoolFusion", "sums an int8 window in 16 bits, which overflow", _overflows_sum)
 _int8("ReduceFusion", "miscomputes this int8 reduction", _miscomputes_reduction)
 _int8("Resize", "refuses or miscomputes this int8 resizing", _miscomputes_resize)
-_int8("Conv2dTransposeFusion", "miscomputes int8 transposed convolution for some inputs")
+_int8(
+    "Conv2dTransposeFusion",
+    "miscomputes int8 transposed convolution for some inputs",
+    severity="risk",
+)
 _int8(
     "Conv2DFusion",
     "refuses a scale for each channel in a grouped int8 convolution",
@@ -191,8 +242,9 @@ _int8(
 )
 _int8(
     POOLS,
-    "miscomputes int8 pooling that rescales, clips, or has a window wholly in the padding",
-    lambda n: _rescales(n) or _clips(n) or (n.op == "MaxPoolFusion" and has_empty_window(n)),
+    "may miscompute int8 pooling that rescales, or has a window wholly in the padding",
+    lambda n: _rescales(n) or (n.op == "MaxPoolFusion" and has_empty_window(n)),
+    "risk",
 )
 _int8(
     "SpaceToBatch SpaceToBatchND",

@@ -120,7 +120,12 @@ def _is_integer_mean_in_steps(node: Node[ReduceParameter]) -> bool:
     return is_mean and len(reduced_axes(node) or ()) > 1
 
 
-@rule("ReduceFusion", "truncates an int32 mean after each axis", _is_integer_mean_in_steps)
+@rule(
+    "ReduceFusion",
+    "truncates an int32 mean after each axis",
+    _is_integer_mean_in_steps,
+    severity="risk",
+)
 def mean_by_sum(editor: Editor, node: Node[ReduceParameter]) -> Replacement:
     extents = tuple(node.inputs[0].shape[axis] for axis in reduced_axes(node) or ())
     if not is_static(extents) or node.params.coeff not in (0, 1):
@@ -132,11 +137,13 @@ def mean_by_sum(editor: Editor, node: Node[ReduceParameter]) -> Replacement:
 @rule(
     "CumSum",
     "miscomputes int32 in reverse along an inner axis",
-    lambda n: has_type(n, "int32") and n.params.reverse and not n.params.exclusive,
+    lambda n: has_type(n, "int32") and n.params.reverse,
     given=lambda context, n: integers(n, 1) not in ([-1], [len(n.inputs[0].shape) - 1]),
 )
-def add_own_term(editor: Editor, node: Node) -> Replacement:
-    return editor.redo(node, exclusive=True)[0] + node.inputs[0]
+def sum_forwards(editor: Editor, node: Node) -> Replacement:
+    axis = emit.one_int(node.inputs[1], "the axis")
+    (sums,) = editor.redo(node, [emit.flip(node.inputs[0], axis), node.inputs[1]], reverse=False)
+    return emit.flip(sums, axis)
 
 
 @rule("Softmax", "needs `axis` in the file", lambda n: spelled(n, "axis") is None)
@@ -149,9 +156,7 @@ def softmax_in_rank_3(
     editor: Editor, node: Node[SoftmaxParameter | LogSoftmaxParameter]
 ) -> Replacement:
     x = node.inputs[0]
-    if not (shape := around_axis(x.shape, node.params.along)):
-        return None
-    (y,) = editor.redo(node, [emit.reshape(x, shape)], axis=1)
+    (y,) = editor.redo(node, [around_axis(x, node.params.along)], axis=1)
     return emit.reshape_like(y, x)
 
 
@@ -216,8 +221,7 @@ rule("Unique", "pads the values of a tensor that is no vector", lambda n: rank_a
 )
 def rank_in_rank_3(editor: Editor, node: Node[ArgExtremeParameter]) -> Replacement:
     x, y = node.inputs[0], node.outputs[0]
-    shape = around_axis(x.shape, node.params.axis) if x.shape != UNRANKED else None
-    if not shape or y.shape.count(-1) > 1:
-        return None
-    results = editor.redo(node, [emit.reshape(x, shape)], axis=1, keep_dims=True)
-    return [emit.reshape(result, y.shape) for result in results]
+    axis, extents = emit.axis_of(x, node.params.axis), emit.dims(x)
+    kept = [y.shape[axis]] if y.ndim == x.ndim else []
+    results = editor.redo(node, [around_axis(x, axis)], axis=1, keep_dims=True)
+    return [emit.reshape(r, [*extents[:axis], *kept, *extents[axis + 1 :]]) for r in results]

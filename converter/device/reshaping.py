@@ -12,13 +12,12 @@ from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import (
     counted_forwards,
     is_computed,
-    is_late,
     rank,
     rank_above,
 )
 from opulate.converter.device.rules import rule
 from opulate.converter.passes.editor import Editor, Replacement
-from opulate.converter.passes.operands import integers, operand
+from opulate.converter.passes.operands import integers
 from opulate.graph import Node
 from opulate.kernels.operators.join import BroadcastToParameter, SplitParameter, TileParameter
 from opulate.kernels.operators.pad import PadParameter
@@ -96,6 +95,8 @@ def flatten(editor: Editor, node: Node[FlattenParameter]) -> Replacement:
 
 def _has_unordered_axes(node: Node[SqueezeParameter | UnsqueezeParameter]) -> bool:
     axes = list(node.params.axis)
+    if node.op == "Unsqueeze":
+        axes = counted_forwards(node, axes, len(axes)) or axes
     return len(axes) > 1 and (axes != sorted(axes) or axes[0] < 0)
 
 
@@ -184,9 +185,9 @@ def join_the_rest(editor: Editor, node: Node) -> Replacement:
 
 @rule(
     "Unstack",
-    "refuses an axis other than 0 unless it knows the shape at load",
+    "refuses an axis other than 0 unless it knows the rank at load",
     lambda n: n.params.axis != 0,
-    given=is_late,
+    given=lambda context, n: not context.loading.knows_rank(n.inputs[0]),
 )
 def unstack_by_gathering(editor: Editor, node: Node[Any]) -> Replacement:
     return [emit.gather(node.inputs[0], i, node.params.axis) for i in range(len(node.outputs))]
@@ -216,12 +217,3 @@ def pad_by_gathering(editor: Editor, node: Node[PadParameter]) -> Replacement:
             indices = np.pad(np.arange(y.shape[axis]), pair, mode)  # type: ignore[call-overload]
             y = emit.add("Gather", y, indices, [axis])
     return y
-
-
-@rule(
-    "PadFusion",
-    "refuses a value beside a mode that mirrors",
-    lambda n: operand(n, 2) and n.params.padding_mode != "CONSTANT",
-)
-def mirror_without_value(editor: Editor, node: Node) -> Replacement:
-    return editor.redo(node, node.inputs[:2])

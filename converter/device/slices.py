@@ -18,7 +18,7 @@ from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node, Tensor
 from opulate.kernels.operators.slicing import CropParameter, SliceParameter, StridedSliceParameter
-from opulate.schema.dims import is_same
+from opulate.schema.dims import is_same, is_static
 from opulate.schema.dtypes import UNRANKED
 
 
@@ -105,10 +105,23 @@ def _is_misread(node: Node[StridedSliceParameter]) -> bool:
     return not all(_is_in_range(entry, shape[axis]) for axis, entry in cuts.slices.items())
 
 
+def _is_plain(node: Node[StridedSliceParameter]) -> bool:
+    """Whether its bounds are known, and meet known extents one by one."""
+    skips_axes = node.params.ellipsis_mask or node.params.new_axis_mask
+    is_known = is_static(node.inputs[0].shape) and not is_computed(node, 1, 2, 3)
+    return is_known and len(node.inputs) < 5 and not skips_axes
+
+
 @rule(
     "StridedSlice",
-    "misreads bounds out of range, open bounds with a negative stride, an ellipsis or a new axis",
-    _is_misread,
+    "misreads bounds out of range, and open bounds with a negative stride",
+    lambda n: _is_plain(n) and _is_misread(n),
+)
+@rule(
+    "StridedSlice",
+    "misreads bounds that turn out to be out of range, and some ellipses and new axes",
+    lambda n: not _is_plain(n) and _is_misread(n),
+    severity="risk",
 )
 def strided_slice(editor: Editor, node: Node[StridedSliceParameter]) -> Replacement:
     if (cuts := _cuts(node)) is None:

@@ -80,6 +80,8 @@ def _lacks_kernel(node: Node[Any]) -> bool:
         return False
     if node.op == "ReduceFusion":
         return dtype.name not in {"ReduceAll": {"bool"}, "ReduceL2": _F}.get(node.params.mode, _FI)
+    if node.op == "Select" and emit.is_single(node.inputs[0]) and dtype.itemsize == 1:
+        return False  # it copies a whole branch
     takes = _FIB if node.op == "Where" and len(node.inputs) == 1 else _TAKES[node.op]
     return dtype.name not in takes
 

@@ -135,6 +135,18 @@ def cache(d):
     return [d.add("Concat", past, new, axis=1) for past in pasts]
 
 
+def int8_relu6(d):
+    x = d.q([64])
+    x.quant = d.scale(0.02)
+    return d.int8("Activation", x, quant=x.quant, activation_type="RELU6")
+
+
+def nchw_int8_product(d):
+    x, factors = d.q([1, 6, 16, 3]), d.q([1, 1, 1, 16])
+    (turned,) = d.int8("Transpose", x, TO_NCHW, quant=x.quant)
+    return d.int8("MulFusion", turned, factors, quant=d.scale(0.2))
+
+
 def int8_products(d):
     x = d.q([2, 4])
     return [d.int8("FullConnection", x, d.weights(x, [3, 4], 0)[0])[0] for _ in range(2)]
@@ -213,6 +225,12 @@ CASES = {
     "sometimes, an output: is resized": lambda d: d.add(
         "Transpose", opened(d.x([1, 24, 1]), 2), [0, 2, 1]
     ),
+    "channels on axis 1": lambda d: d.add(
+        "PReLUFusion", d.add("Transpose", d.x([1, 2, 3, 4]), TO_NCHW), d.values([3])
+    ),
+    "range ends below 6": int8_relu6,
+    "int8 product that it takes to be NCHW": nchw_int8_product,
+    "sometimes: to the wrong side": lambda d: d.int8("Floor", d.q([64])),
     "a part of a Split": lambda d: d.add(
         "ReduceFusion",
         d.builder.add_multi("Split", d.x([1, 8]), outputs=2, output_num=2, axis=1)[0],
