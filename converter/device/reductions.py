@@ -134,11 +134,27 @@ def mean_by_sum(editor: Editor, node: Node[ReduceParameter]) -> Replacement:
     return total / math.prod(extents)
 
 
+def _sums_inner_integers(node: Node) -> bool:
+    """Its first layer of sums is left unwritten past the last whole vector."""
+    is_last = integers(node, 1) in ([-1], [len(node.inputs[0].shape) - 1])
+    return has_type(node, "int32") and not is_last
+
+
+@rule(
+    "CumSum",
+    "miscomputes exclusive int32 sums along an inner axis",
+    lambda n: n.params.exclusive and _sums_inner_integers(n),
+    severity="risk",
+)
+def subtract_own_term(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, exclusive=False)[0] - node.inputs[0]
+
+
 @rule(
     "CumSum",
     "miscomputes int32 in reverse along an inner axis",
-    lambda n: has_type(n, "int32") and n.params.reverse,
-    given=lambda context, n: integers(n, 1) not in ([-1], [len(n.inputs[0].shape) - 1]),
+    lambda n: n.params.reverse and _sums_inner_integers(n),
+    severity="risk",
 )
 def sum_forwards(editor: Editor, node: Node) -> Replacement:
     axis = emit.one_int(node.inputs[1], "the axis")

@@ -70,7 +70,7 @@ def _is_in_range(entry: slice, extent: int) -> bool:
             and -extent - 1 <= entry.stop < extent
         )
     if extent < 0:
-        return entry.stop is None or entry.stop < 2**16
+        return entry.stop is None or entry.stop <= 1
     return all(-extent <= bound <= extent for bound in bounds)
 
 

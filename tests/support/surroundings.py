@@ -248,6 +248,12 @@ CASES = {
         "InstanceNorm", d.feed(d.values([1, 16, 16, 2]) + 900), [1.0] * 2, [0.0] * 2
     ),
     "int32 in reverse": lambda d: d.add("CumSum", d.x([3, 4, 17], "int32"), [1], reverse=True),
+    "sometimes: exclusive int32": lambda d: d.add(
+        "CumSum", d.x([3, 4, 17], "int32"), [1], exclusive=True
+    ),
+    "an open end: turn out to be out of range": lambda d: d.add(
+        "StridedSlice", opened(d.x([1, 3]), 0), [0], [9], [1]
+    ),
     "limit to the total": limited_classes,
     "open Splice: batch above 1": lambda d: d.add(
         "Splice", opened(d.x([2, 3, 2]), 0), forward_indexes=[0, 1, 1, 2], **SPLICE
