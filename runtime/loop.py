@@ -47,23 +47,13 @@ class Turn:
         self.repeats_if = fork.if_true.subgraph == subgraph
         closures = fork.if_true, fork.if_false
         self.again, self.exit = closures if self.repeats_if else closures[::-1]
-        if self.again.subgraph != subgraph or len(self.again.arguments) != len(given):
-            raise NoLoop
-        if not all(map(_can_follow, self.given, self.again.arguments)):
-            raise NoLoop
         self.condition, self.calls = fork.condition, len(branch.place.calls) + 1
         self.fillings = {s: s.value for s in self.again.arguments if isinstance(s.value, Filling)}
-        if not all(
-            s in given.values() or s in self.fillings
-            for s in self.exit.arguments
-            if s.dtype == OBJECT
-        ):
-            raise NoLoop
-        if any(filling.items in self.exit.arguments for filling in self.fillings.values()):
-            raise NoLoop
         added = (spec for f in self.fillings.values() for spec in (f.index, f.item))
         wanted = [self.condition, *self.again.arguments, *self.exit.arguments, *added]
-        if any(spec.elements is not None for spec in wanted) or not branch.sites:
+        if not (branch.sites and self._feeds_itself(subgraph) and self._leaves_whole_lists()):
+            raise NoLoop
+        if any(spec.elements is not None for spec in wanted):
             raise NoLoop
         self.inputs = [spec for spec in self.given if spec.dtype != OBJECT]
         # The inputs are among the outputs, so that those which never change outlast a turn.
@@ -76,6 +66,17 @@ class Turn:
 
     def at(self, sizes: Sizes, scheduler: Scheduler) -> Loop:
         return Loop(self, sizes)
+
+    def _feeds_itself(self, subgraph: int) -> bool:
+        arguments = self.again.arguments
+        is_same_call = self.again.subgraph == subgraph and len(arguments) == len(self.given)
+        return is_same_call and all(map(_can_follow, self.given, arguments))
+
+    def _leaves_whole_lists(self) -> bool:
+        """Whether each list that the loop ends with is untouched, or has the last turn's item."""
+        stale = [filling.items for filling in self.fillings.values()]
+        lists = (spec for spec in self.exit.arguments if spec.dtype == OBJECT)
+        return all((s in self.given or s in self.fillings) and s not in stale for s in lists)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from opulate.registry.dispatch import Evaluator
 from opulate.runtime.late import at_sizes, site_at_sizes
 from opulate.runtime.program import Program
 from opulate.runtime.schedule import Scheduler
-from opulate.runtime.trace import Trace
+from opulate.runtime.trace import Trace, is_foreseen
 from opulate.schema.sizes import Example, Sizes
 
 
@@ -44,9 +44,7 @@ class Outline:
         }
         """What the next stage inherits."""
         needed = place.left_behind | trace.needed
-        self.foreseen = {
-            t: s for t, s in needed.items() if s.value is not None or s.elements is not None
-        }
+        self.foreseen = {t: s for t, s in needed.items() if is_foreseen(s)}
         sources = {spec: tensor for tensor, spec in given.items()}
         self.passed_on = [
             (tensor, sources[spec]) for tensor, spec in needed.items() if spec in sources

@@ -122,7 +122,7 @@ class Trace:
 
     def _add(self, node: Node) -> bool:
         site, is_known = self._advance(node, fold=True)
-        if is_known and site.outputs and all(map(_is_foreseen, site.outputs)):
+        if is_known and site.outputs and all(map(is_foreseen, site.outputs)):
             self.folded[node] = [spec.value for spec in site.outputs]
         elif is_known and not _handles_objects(site):
             self._plan(site, node)
@@ -220,7 +220,7 @@ def _is_planned_object(spec: TensorSpec) -> bool:
     return spec.value is not None and not isinstance(spec.value, np.ndarray)
 
 
-def _is_foreseen(spec: TensorSpec) -> bool:
+def is_foreseen(spec: TensorSpec) -> bool:
     return spec.value is not None or spec.elements is not None
 
 

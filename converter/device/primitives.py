@@ -28,7 +28,7 @@ _TRAINING = (
     *("Assign", "AssignAdd", "SmoothL1Loss", "Adam", "AdamWeightDecay", "ApplyMomentum", "SGD"),
 )
 
-rule(_TRAINING, "has no training kernels in its inference runtime")
+rule(_TRAINING, "has no training kernels in its inference runtime", is_said_once=True)
 rule("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", UNREAD)
 rule("FftReal FftImag Rfft GenOP", UNREAD)
 rule("AudioSpectrogram Mfcc Attention LinSpace RandomStandardNormal UnsortedSegmentSum", NO_KERNEL)

@@ -19,7 +19,7 @@ from opulate.kernels.common.formulas import (
     unbroadcast,
     where,
 )
-from opulate.kernels.operators.slicing import StridedSliceParameter
+from opulate.kernels.operators.slicing import SliceMasks, StridedSliceParameter
 from opulate.registry import (
     OpParameter,
     TensorSpec,
@@ -186,13 +186,7 @@ def flatten_grad(params: FlattenGradParameter, graph: Graph, dy: Value, shape: V
 
 
 @reg_populate("StridedSliceGrad")
-class StridedSliceGradParameter(OpParameter):
-    begin_mask: int = 0
-    end_mask: int = 0
-    ellipsis_mask: int = 0
-    new_axis_mask: int = 0
-    shrink_axis_mask: int = 0
-
+class StridedSliceGradParameter(SliceMasks):
     @property
     def forward(self) -> StridedSliceParameter:
         return StridedSliceParameter(**dict(self))

@@ -21,6 +21,7 @@ from opulate.kernels.common.movement import MovementParameter, shares_one_scale
 from opulate.registry import (
     Buffers,
     Decline,
+    OpParameter,
     Site,
     Step,
     TensorSpec,
@@ -153,15 +154,19 @@ def slice_(params: SliceParameter, x: Array, begin: Array, size: Array) -> Array
     return _sliced(params, x, begin, size)
 
 
-@reg_populate("StridedSlice")
-class StridedSliceParameter(SlicingParameter):
-    """As in TensorFlow; or, with axes before the strides, as ONNX's Slice, which has no masks."""
+class SliceMasks(OpParameter):
+    """What StridedSlice shares with its gradient. Bit i is about entry i of the bounds."""
 
     begin_mask: int = 0
     end_mask: int = 0
     ellipsis_mask: int = 0
     new_axis_mask: int = 0
     shrink_axis_mask: int = 0
+
+
+@reg_populate("StridedSlice")
+class StridedSliceParameter(SlicingParameter, SliceMasks):
+    """As in TensorFlow; or, with axes before the strides, as ONNX's Slice, which has no masks."""
 
     @property
     def has_masks(self) -> bool:
