@@ -61,6 +61,25 @@ def layer_norm(editor: Editor, node: Node[LayerNormParameter]) -> Replacement:
     return emit.standardized(x, axes, node.params.epsilon) * gamma + beta
 
 
+def _may_get_one_thread(node: Node[LayerNormParameter]) -> bool:
+    """Its cost model gives little work to one thread, which then does only its share of rows."""
+    shape, axis = node.inputs[0].shape, node.params.begin_norm_axis
+    if not is_static(shape[axis:]) or set(shape[:axis]) <= {1} or is_quantized(node):
+        return False
+    width, least_rows = math.prod(shape[axis:]), max(abs(math.prod(shape[:axis])), 2)
+    return least_rows * width * (508 + width / 3) < 210_000
+
+
+rule(
+    "LayerNormFusion",
+    "leaves rows out of a layer norm as small as this may be, if its Python package has more "
+    "than one thread",
+    _may_get_one_thread,
+    severity="note",
+    is_said_once=True,
+)
+
+
 @rule(
     "BatchNorm FusedBatchNorm",
     "needs its statistics as constants",

@@ -296,5 +296,8 @@ WARNINGS = {
     "output with no elements": lambda d: d.add("Where", d.feed([True, False])),
     "the first shape that it meets": growing_state,
     "very slow": int8_products,
+    "leaves rows out": lambda d: d.add(
+        "LayerNormFusion", d.x([4, 32]), d.values([32]), d.values([32]), **LAST_AXIS
+    ),
     "its second model": lambda d: d.x([2]) * Tensor.constant(np.float16([0.5, 3])),
 }

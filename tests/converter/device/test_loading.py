@@ -10,7 +10,7 @@ from opulate.converter.device import find_faults, legalize
 from support.device import PYTHON, DeviceError, needs_device, run_on_device
 from support.forms import Draw, mismatch
 from support.passes import ops
-from support.surroundings import CASES, build
+from support.surroundings import CASES, LAST_AXIS, build
 
 
 def is_right_on_device(model, feeds, expected, threads=1):
@@ -79,11 +79,28 @@ def test_what_runs_is_no_error(make):
 
 
 @pytest.mark.parametrize(
-    "words", ["a decoder's first step", "output with no elements", "very slow", "its second model"]
+    "words",
+    [
+        "a decoder's first step",
+        "output with no elements",
+        "very slow",
+        "its second model",
+        "leaves rows out",
+    ],
 )
 def test_a_warning_is_given_once_and_is_no_error(words):
     (finding,) = opulate.check(build(words)[0], target="mindspore-lite").findings
     assert words in finding.message and not finding.is_certain and not finding.is_fixable
+
+
+@needs_device
+@pytest.mark.parametrize("shape", [(2, 160), (2, 195), (100, 4), (110, 4), (1, 8)])
+def test_the_note_on_small_layer_norms_is_true_both_ways(shape):
+    d = Draw(0)
+    affine = [d.values(shape[1:]) for _ in "ab"]
+    model = d.builder.finish(d.add("LayerNormFusion", d.x(shape), *affine, **LAST_AXIS))
+    is_right = is_right_on_device(model, d.feeds, run(model, d.feeds), threads=2)
+    assert is_right == (find_faults(model) == [])
 
 
 def test_self_attention_needs_no_spare_rows():
