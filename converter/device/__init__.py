@@ -26,7 +26,7 @@ __all__ = ["RULES", "Fault", "find_faults", "keep_portable", "legalize"]
 _FAMILIES = (
     *("quantized", "primitives", "arithmetic", "broadcasting", "reductions", "normalization"),
     *("reshaping", "slices", "indexing", "convolution", "images", "matrices", "types"),
-    *("selections", "aliasing", "container"),
+    *("selections", "resizing", "container"),
 )
 _MOST_ROUNDS = 12  # a rewrite may use rules that need rewriting in turn
 

@@ -87,7 +87,9 @@ def rule(
     return entry
 
 
-def file_rule(text: str, when: Callable[[Model], object]) -> FileRule:
-    entry = FileRule(text, when)
+def file_rule(
+    text: str, when: Callable[[Model], object], *, severity: Severity = "error"
+) -> FileRule:
+    entry = FileRule(text, when, severity=severity)
     RULES.append(entry)
     return entry

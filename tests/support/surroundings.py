@@ -75,6 +75,18 @@ def shared_view(d):
     return view * -view
 
 
+def half_read(d):
+    x = opened(d.x([24, 1]), 1)
+    half, _ = d.builder.add_multi("Split", d.add("Concat", x, x, axis=0), outputs=2, output_num=2)
+    return half * -half
+
+
+def open_gru(d):
+    weights = d.values([1, 48, 3]), d.values([1, 48, 16]), d.values([1, 96])
+    operands = opened(d.x([2, 1, 3]), 1), *weights, opened(d.x([1, 1, 16]), 1)
+    return d.builder.add_multi("GRU", *operands, outputs=2)
+
+
 def limited_classes(d):
     corners = np.float32([[[4 * i, 0, 4 * i + 1, 1] for i in range(5)]])
     rows = d.add("NonMaxSuppression", d.feed(corners), d.x([1, 3, 5]), [2], [0.5], [-1.0])
@@ -221,6 +233,7 @@ CASES = {
     "as a decoder's does": lambda d: d.add(
         "MatMulFusion", opened(d.x([2, 1, 1600]), 1, 2), opened(d.x([2, 1600, 8]), 1)
     ),
+    "sometimes: makes it grow": half_read,
     "sometimes: is resized": shared_view,
     "sometimes, an output: is resized": lambda d: d.add(
         "Transpose", opened(d.x([1, 24, 1]), 2), [0, 2, 1]
@@ -296,6 +309,7 @@ WARNINGS = {
     "output with no elements": lambda d: d.add("Where", d.feed([True, False])),
     "the first shape that it meets": growing_state,
     "very slow": int8_products,
+    "from 1 to more": open_gru,
     "leaves rows out": lambda d: d.add(
         "LayerNormFusion", d.x([4, 32]), d.values([32]), d.values([32]), **LAST_AXIS
     ),

@@ -10,7 +10,7 @@ from opulate.converter.device import find_faults, legalize
 from support.device import PYTHON, DeviceError, needs_device, run_on_device
 from support.forms import Draw, mismatch
 from support.passes import ops
-from support.surroundings import CASES, LAST_AXIS, build
+from support.surroundings import CASES, LAST_AXIS, WARNINGS, build
 
 
 def is_right_on_device(model, feeds, expected, threads=1):
@@ -78,16 +78,7 @@ def test_what_runs_is_no_error(make):
     assert not PYTHON or is_right_on_device(model, d.feeds, run(model, d.feeds))
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        "a decoder's first step",
-        "output with no elements",
-        "very slow",
-        "its second model",
-        "leaves rows out",
-    ],
-)
+@pytest.mark.parametrize("words", [words for words in WARNINGS if "first shape" not in words])
 def test_a_warning_is_given_once_and_is_no_error(words):
     (finding,) = opulate.check(build(words)[0], target="mindspore-lite").findings
     assert words in finding.message and not finding.is_certain and not finding.is_fixable
@@ -115,7 +106,7 @@ import sys, numpy as np, mindspore_lite as lite
 context, model = lite.Context(), lite.Model()
 context.target = ["cpu"]
 model.build_from_file(sys.argv[1], lite.ModelType.MINDIR_LITE, context)
-for width in (900, 1, 30, 900):
+for width in (1, 900, 1, 30, 9000):
     x = np.random.rand(24, width).astype("f4")
     model.resize(model.get_inputs(), [list(x.shape)])
     inputs = model.get_inputs()
@@ -125,8 +116,9 @@ for width in (900, 1, 30, 900):
 
 
 @needs_device
-def test_a_model_survives_being_resized_between_runs(tmp_path):
-    opulate.fix(build("sometimes: is resized")[0]).save(tmp_path / "net.ms")
+@pytest.mark.parametrize("words", ["is resized", "makes it grow"])
+def test_a_model_survives_being_resized_between_runs(words, tmp_path):
+    opulate.fix(build(f"sometimes: {words}")[0]).save(tmp_path / "net.ms")
     subprocess.run([PYTHON, "-c", RESIZING, tmp_path / "net.ms"], check=True, timeout=60)
 
 
