@@ -139,6 +139,29 @@ def cos(editor: Editor, node: Node) -> Replacement:
     return 1.0 - sine * 2.0 * sine
 
 
+def _is_truncated(context: Context, node: Node) -> bool:
+    """Whether the result, scaled and shifted by constants, is cut to a whole number."""
+    for reader in context.readers(node.outputs[0]):
+        if reader.op == "Floor" or (reader.op == "Cast" and reader.outputs[0].dtype.kind == "i"):
+            return True
+        is_linear = reader.op in ("MulFusion", "DivFusion", "AddFusion", "SubFusion")
+        has_constant = any(x.is_constant for x in reader.inputs)
+        if is_linear and has_constant and _is_truncated(context, reader):
+            return True
+    return False
+
+
+# No rewrite: a nudge upwards would also move the values that the source leaves just below.
+rule(
+    "Log",
+    "is low by a rounding error, so a result that should be whole is truncated to the number "
+    "below; T5's position buckets are wrong from a distance of 16",
+    given=_is_truncated,
+    severity="risk",
+    is_said_once=True,
+)
+
+
 @rule("Round Floor Ceil", "has no int32 kernel", lambda n: has_type(n, "int32"))
 def already_whole(editor: Editor, node: Node) -> Replacement:
     return node.inputs[0]

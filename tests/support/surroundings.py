@@ -81,6 +81,11 @@ def half_read(d):
     return half * -half
 
 
+def position_buckets(d):
+    octaves = d.add("Log", d.feed(np.float32([2, 4] * 16))) / np.log(np.float32(2))
+    return d.add("Cast", octaves, [34])
+
+
 def open_gru(d):
     weights = d.values([1, 48, 3]), d.values([1, 48, 16]), d.values([1, 96])
     operands = opened(d.x([2, 1, 3]), 1), *weights, opened(d.x([1, 1, 16]), 1)
@@ -309,6 +314,7 @@ WARNINGS = {
     "output with no elements": lambda d: d.add("Where", d.feed([True, False])),
     "the first shape that it meets": growing_state,
     "very slow": int8_products,
+    "the number below": position_buckets,
     "from 1 to more": open_gru,
     "leaves rows out": lambda d: d.add(
         "LayerNormFusion", d.x([4, 32]), d.values([32]), d.values([32]), **LAST_AXIS

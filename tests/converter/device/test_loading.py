@@ -94,6 +94,13 @@ def test_the_note_on_small_layer_norms_is_true_both_ways(shape):
     assert is_right == (find_faults(model) == [])
 
 
+@needs_device
+def test_whole_logarithms_are_truncated_wrongly():
+    model, feeds = build("the number below")
+    assert run(model, feeds)[0].tolist() == [1, 2] * 16
+    assert run_on_device(model, feeds)[0].tolist() == [0, 1] * 16
+
+
 def test_self_attention_needs_no_spare_rows():
     builder = opulate.Builder()
     x = builder.input("x", (1, -1, 8))
