@@ -141,13 +141,14 @@ def cos(editor: Editor, node: Node) -> Replacement:
 
 def _is_truncated(context: Context, node: Node) -> bool:
     """Whether the result, scaled and shifted by constants, is cut to a whole number."""
-    for reader in context.readers(node.outputs[0]):
+    pending = list(context.readers(node.outputs[0]))
+    while pending:
+        reader = pending.pop()
         if reader.op == "Floor" or (reader.op == "Cast" and reader.outputs[0].dtype.kind == "i"):
             return True
         is_linear = reader.op in ("MulFusion", "DivFusion", "AddFusion", "SubFusion")
-        has_constant = any(x.is_constant for x in reader.inputs)
-        if is_linear and has_constant and _is_truncated(context, reader):
-            return True
+        if is_linear and any(x.is_constant for x in reader.inputs):
+            pending += context.readers(reader.outputs[0])
     return False
 
 
