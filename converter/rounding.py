@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opulate.converter.compare import compare_sides
-from opulate.converter.compare.measure import LEAST_PEAK
+from opulate.converter.compare.measure import share_of_peak
 from opulate.converter.compare.result import TensorComparison
 from opulate.converter.compare.sides import ModelSide, SourceSide
 from opulate.converter.sources.base import SourceFile
@@ -48,7 +48,7 @@ def node_errors(
         assert row.difference
         if quant := own.quant.get(row.tensor):
             return float(row.difference.max_error / quant.scale[0] / 255)
-        return min(row.difference.relative_error, row.difference.max_error / LEAST_PEAK)
+        return share_of_peak(row.difference)
 
     return [NodeError(r.node, r.op, share(r)) for r in comparison.tensors if r.difference]
 

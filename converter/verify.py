@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opulate.converter.compare.measure import INCOMPARABLE, LEAST_PEAK, Difference, measure
+from opulate.converter.compare.measure import INCOMPARABLE, Difference, measure, share_of_peak
 from opulate.converter.rounding import NOISE_MARGIN, NodeError, node_errors, nudged
 from opulate.converter.sources import open_source
 from opulate.converter.sources.base import SourceFile
@@ -274,8 +274,7 @@ def _output_error(
         return OutputError(
             name, difference, count / wanted.size, f"{count} of {wanted.size} differ"
         )
-    share = min(difference.relative_error, difference.max_error / LEAST_PEAK)
-    return OutputError(name, difference, share)
+    return OutputError(name, difference, share_of_peak(difference))
 
 
 def _real(x: Array, tensor: Tensor) -> Array:

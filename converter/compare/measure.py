@@ -10,8 +10,11 @@ import numpy as np
 
 from opulate.schema.dtypes import Array, Shape
 
-LEAST_PEAK = 1e-3
+_LEAST_PEAK = 1e-3
 """A smaller tensor, such as the tail of a sigmoid, is mostly the rounding of larger numbers."""
+_MASKED_BELOW = -9000
+"""Models write -10,000, -1e9 or the lowest float for minus infinity, and add scores to it."""
+_MASK_GAP = 10
 
 _MOST_AXES_PERMUTED = 6
 _LAYOUT_NAMES: dict[tuple[int, ...], str] = {
@@ -42,7 +45,7 @@ INCOMPARABLE = Difference(math.inf, math.inf, math.nan, -math.inf)
 
 
 def measure(reference: Array, found: Array) -> Difference:
-    """The difference between two arrays of one size."""
+    """The difference between two arrays of one size: the worse of masked and other values."""
     if reference.dtype == object or found.dtype == object:
         is_same = list(map(_text, reference.flat)) == list(map(_text, found.flat))
         return Difference(0.0, 0.0, 1.0, math.inf) if is_same else INCOMPARABLE
@@ -52,6 +55,26 @@ def measure(reference: Array, found: Array) -> Difference:
         if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
             return INCOMPARABLE
         a, b = a[finite], b[finite]
+    if (masked := _masked(a)) is None:
+        return _difference(a, b)
+    parts = _difference(a[~masked], b[~masked]), _difference(a[masked], b[masked])
+    return max(parts, key=share_of_peak)
+
+
+def share_of_peak(difference: Difference) -> float:
+    """The relative error, but of a peak that counts as at least 0.001."""
+    return min(difference.relative_error, difference.max_error / _LEAST_PEAK)
+
+
+def _masked(x: Array) -> Array | None:
+    """Where a mask has put values far below all others. As the peak, they would hide any error."""
+    masked = x < _MASKED_BELOW
+    if not masked.any() or np.abs(x[~masked]).max(initial=0) > -x[masked].max() / _MASK_GAP:
+        return None
+    return masked
+
+
+def _difference(a: Array, b: Array) -> Difference:
     error, peak = float(np.abs(a - b).max(initial=0)), float(np.abs(a).max(initial=0))
     if error == 0:
         return Difference(0.0, 0.0, 1.0, math.inf)
