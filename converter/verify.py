@@ -157,7 +157,7 @@ def run_beside(
         for feeds in [inputs] if inputs is not None else _sample_inputs(model, seed, boundary):
             try:
                 pair = _Pair(session, model, source, boundary, replace(blank, inputs=feeds))
-                result = pair.run(excuses_rounding)
+                result = pair.run(excuses_rounding, has_random_inputs=inputs is None)
                 return _unless_random(result, model)
             except InputError as error:
                 reasons.append(str(error))
@@ -188,7 +188,7 @@ class _Pair:
     boundary: Boundary
     blank: Verification
 
-    def run(self, excuses_rounding: bool) -> Verification:
+    def run(self, excuses_rounding: bool, has_random_inputs: bool) -> Verification:
         """Raises `InputError` if the source can make nothing of these inputs."""
         blank, boundary = self.blank, self.boundary
         # Ours goes first: its limits stop a loop that these inputs would keep going for ever.
@@ -213,6 +213,9 @@ class _Pair:
         if any(y.dtype.kind == "f" and y.size and np.isnan(y).all() for y in plain):
             raise InputError(f"on {blank.runtime} an output is all NaN for these inputs")
         result = against(plain)
+        if has_random_inputs and not result.has_failed and not any(y.any() for y in plain):
+            # A detector finds nothing in noise, and so would a broken one.
+            raise InputError("every output is empty or zero for random inputs; give real ones")
         if not result.has_failed or result.failure:
             return result
         # A runtime's plain and fast kernels do not always agree, and either is the source's result.
