@@ -11,8 +11,8 @@ from opulate.converter.device import RULES, find_faults, legalize, nnrt
 from opulate.converter.device.float16 import LARGEST, find_overflows
 from opulate.converter.device.official import OfficialRuntime
 from opulate.converter.device.rules import SEEN_ON, Rules
+from opulate.converter.samples import accepted_inputs
 from opulate.converter.trial import try_on
-from opulate.converter.verify import accepted_inputs
 from opulate.graph import Model, Node, load
 from opulate.graph.calls import infer_model
 from opulate.graph.decode import UNREADABLE, load_leniently

@@ -20,9 +20,10 @@ from opulate.converter.pipeline import convert_fully
 from opulate.converter.quantize import ports
 from opulate.converter.quantize.loss import Loss
 from opulate.converter.quantize.recipe import Recipe
+from opulate.converter.samples import accepted_inputs
 from opulate.converter.sources.base import SourceFile, SourceFormat
 from opulate.converter.trial import Trial, try_on
-from opulate.converter.verify import Boundary, Verification, accepted_inputs, recoded, run_beside
+from opulate.converter.verify import Boundary, Verification, recoded, run_beside
 from opulate.graph import Model, load
 from opulate.inputs.arrays import by_name, gather_inputs, input_specs
 from opulate.inputs.images import ImageOptions

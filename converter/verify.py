@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from opulate.converter.compare.measure import INCOMPARABLE, Difference, measure, share_of_peak
 from opulate.converter.rounding import NOISE_MARGIN, NodeError, node_errors, nudged
+from opulate.converter.samples import sample_inputs
 from opulate.converter.sources import open_source
 from opulate.converter.sources.base import SourceFile
 from opulate.converter.sources.running import run_isolated
@@ -24,10 +25,9 @@ from opulate.kernels.operators.random import RandomNormalParameter, RandomOfShap
 from opulate.runtime import Session
 from opulate.runtime.feeds import bind_inputs
 from opulate.runtime.state import CarriedState
-from opulate.schema.dtypes import OBJECT, Array, Shape
+from opulate.schema.dtypes import Array
 from opulate.schema.errors import InputError, LimitError, OpulateError, UnsupportedError, in_file
 from opulate.schema.files import Source
-from opulate.schema.limits import current_limits
 
 TOLERANCE = 1e-3
 COARSE_TOLERANCE = 0.05
@@ -35,8 +35,6 @@ COARSE_TOLERANCE = 0.05
 
 _COARSE_NODE_TOLERANCE = 0.0125
 """For one node of such a source: three steps of int8."""
-_SAMPLE_EXTENTS = ((2, 32, 32), (1, 32, 32), (1, 224, 224), (3, 3, 3), (1, 1, 256), (1, 1, 1))
-"""The size of an open axis of random inputs: the first, one in between, or the last."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +152,11 @@ def run_beside(
     reasons = []
     try:
         session = Session(model, "numpy")
-        for feeds in [inputs] if inputs is not None else _sample_inputs(model, seed, boundary):
+        samples = (
+            list(map(recoded, arrays, boundary.inputs, model.inputs))
+            for arrays in sample_inputs(model.inputs, seed, typed_as=boundary.inputs)
+        )
+        for feeds in samples if inputs is None else [inputs]:
             try:
                 pair = _Pair(session, model, source, boundary, replace(blank, inputs=feeds))
                 result = pair.run(excuses_rounding, has_random_inputs=inputs is None)
@@ -291,53 +293,3 @@ def recoded(x: Array, old: Tensor, new: Tensor) -> Array:
         return x
     quant = declared_spec(new).quant
     return quant.quantize(_real(x, old), new.dtype) if quant else _real(x, old)
-
-
-def accepted_inputs(model: Model, seed: int = 0) -> list[Array]:
-    """Random inputs on which `model` runs. If there are none, raises the first error."""
-    session, errors = Session(model, "numpy"), []
-    for feeds in _sample_inputs(model, seed):
-        try:
-            session.run(feeds)
-        except OpulateError as error:
-            errors.append(error)
-        else:
-            return feeds
-    raise errors[0]
-
-
-def _sample_inputs(
-    model: Model, seed: int = 0, boundary: Boundary | None = None
-) -> Iterator[list[Array]]:
-    """Random inputs, the most telling first, for the caller to find some that the model accepts."""
-    originals = boundary.inputs if boundary else model.inputs
-    sizes = [
-        tuple(_fixed(tensor.shape, *extents) for tensor in model.inputs)
-        for extents in _SAMPLE_EXTENTS
-    ]
-    for lowest in (-1, 0):
-        for shapes in dict.fromkeys(sizes):
-            random = np.random.default_rng(seed)
-            arrays = _random_arrays(originals, shapes, lowest, random)
-            yield list(map(recoded, arrays, originals, model.inputs))
-
-
-def _fixed(shape: Shape, first: int, between: int, last: int) -> Shape:
-    sizes = (first, *[between] * (len(shape) - 2), last)
-    return tuple(size if e < 0 else e for e, size in zip(shape, sizes, strict=False))
-
-
-def _random_arrays(
-    tensors: Sequence[Tensor], shapes: Iterable[Shape], lowest: int, random: np.random.Generator
-) -> Iterator[Array]:
-    for tensor, shape in zip(tensors, shapes, strict=True):
-        spec = declared_spec(tensor)
-        if spec.dtype == OBJECT:
-            raise UnsupportedError(f"{tensor} takes strings, which cannot be made up")
-        current_limits().check_tensor(shape, 8)
-        values: Array
-        if spec.dtype.kind == "f":
-            values = random.uniform(lowest, 1, shape)
-        else:  # a wider integer may be an index, and 0 or 1 is always a valid one
-            values = random.integers(0, 256 if spec.dtype.itemsize == 1 else 2, shape)
-        yield np.asarray(values % 2 if spec.dtype == bool else values).astype(spec.dtype)

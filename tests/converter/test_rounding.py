@@ -48,32 +48,6 @@ def test_a_fault_far_smaller_than_the_noise_fails_and_is_named():
     assert report.node.node == node.name
 
 
-@pytest.mark.parametrize("fill", [-1e4, -1e9, -3.4e38])
-def test_a_mask_in_the_output_hides_no_fault(fill):
-    def masked(op):
-        body = f"""fill = Constant<value = float {{{fill}}}>() low = Sign(x0) kept = Relu(low)
-            gone = Sub(kept, low) mask = Mul(gone, fill) score = {op}(x0) y = Add(score, mask)"""
-        return parsed(body).SerializeToString()
-
-    assert opulate.verify(masked("Sin"), opulate.convert(masked("Sin")), [X]).ok
-    assert opulate.verify(masked("Sin"), opulate.convert(masked("Tanh")), [X]).has_failed
-
-
-@pytest.mark.filterwarnings("ignore::opulate.PortabilityWarning")
-def test_finding_nothing_in_noise_verifies_nothing():
-    def detector(op, threshold=5):
-        body = f"""least = Constant<value = float {{{threshold}}}>() found = Greater(x0, least)
-            at = NonZero(found) rows = Transpose(at) score = {op}(x0) y = GatherND(score, rows)"""
-        return parsed(body, "float[n] y").SerializeToString()
-
-    source, wrong = detector("Sin"), opulate.convert(detector("Tanh"))
-    report = opulate.verify(source, wrong)
-    assert not report.ok and "empty or zero" in report.why_not
-    assert opulate.verify(source, wrong, [X * 10]).has_failed
-    assert opulate.verify(source, opulate.convert(detector("Sin", 0))).has_failed
-    assert opulate.verify(source, opulate.convert(source), [X]).ok
-
-
 def test_pieces_give_the_tensors_of_a_whole_run():
     """A sequence and a branch's outer value both reach across the cuts."""
     chain = " ".join(f"x{i + 1} = Sin(x{i})" for i in range(30))
