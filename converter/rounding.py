@@ -6,8 +6,9 @@ judged alone, on the source's own values, where rounding has had no room to grow
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +17,14 @@ from opulate.converter.compare.measure import share_of_peak
 from opulate.converter.compare.result import TensorComparison
 from opulate.converter.compare.sides import ModelSide, SourceSide
 from opulate.converter.sources.base import SourceFile
-from opulate.graph import Model
+from opulate.graph import Model, Node
+from opulate.runtime import Session
 from opulate.schema.dtypes import Array
+from opulate.schema.errors import OpulateError
 
 NOISE_MARGIN = 4
 """Two samples of the same noise can be this far apart in size."""
+_NOISY_RUNS = 4
 _SAME_VALUES = 1e-5
 
 
@@ -53,9 +57,25 @@ def node_errors(
     return [NodeError(r.node, r.op, share(r)) for r in comparison.tensors if r.difference]
 
 
-def nudged(feeds: Sequence[Array]) -> list[Array]:
+def noisy_runs(model: Model, feeds: Sequence[Array]) -> Iterator[list[Array]]:
+    """The outputs as other kernels might give them, with every float result rounded otherwise.
+
+    To nudge the inputs is not enough, since token numbers cannot move.
+    """
+    session, random = Session(model, "numpy"), np.random.default_rng(0)
+
+    def disturb(node: Node, outputs: list[Any]) -> list[Any] | None:
+        is_float = all(isinstance(y, np.ndarray) and y.dtype.kind == "f" for y in outputs)
+        return nudged(outputs, random) if is_float else None
+
+    for _ in range(_NOISY_RUNS):
+        with suppress(OpulateError):  # a size that is computed in floats may have moved
+            yield list(session.run(nudged(feeds, random), on_node=disturb).values())
+
+
+def nudged(feeds: Sequence[Array], seed: int | np.random.Generator = 0) -> list[Array]:
     """`feeds` as another rounding might have left them: floats and some bytes move a step."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
 
     def nudge(x: Array) -> Array:
         if x.dtype.kind == "f":

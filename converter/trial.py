@@ -12,7 +12,7 @@ import numpy as np
 
 from opulate.converter.device.official import DeviceError, OfficialRuntime
 from opulate.converter.passes.operands import is_quantized
-from opulate.converter.rounding import NOISE_MARGIN, nudged
+from opulate.converter.rounding import NOISE_MARGIN, noisy_runs
 from opulate.converter.verify import COARSE_TOLERANCE, TOLERANCE, output_errors, random_nodes
 from opulate.graph import Model, Node, Subgraph, Tensor
 from opulate.graph.names import unique_names
@@ -69,9 +69,11 @@ def try_on(
         return Trial(runtime.version, excuse, is_excused=True)
     is_noisy = False
     if tolerance is None and problem.share is not None:
-        others = _results(model, nudged(feeds))
-        errors = output_errors(wanted, model.outputs, others, model.outputs)
-        is_noisy = problem.share <= NOISE_MARGIN * max(error.share for error in errors)
+        is_noisy = any(
+            problem.share <= NOISE_MARGIN * error.share
+            for others in noisy_runs(model, feeds)
+            for error in output_errors(wanted, model.outputs, others, model.outputs)
+        )
     if blamed := _blame(judge.own_fault if is_noisy else judge.first_fault, model, feeds):
         return Trial(runtime.version, *blamed)
     reason = "no node does so apart from the whole"
@@ -165,6 +167,7 @@ class _Judge:
             if not part.inputs or not part.outputs:
                 return False
             used = [given[tensor] for tensor in part.inputs]
+            part = _view(part, part.inputs, _comparable(part), part.nodes)
             # An empty output is a fault of its own there, which this cut must not bring about.
             wanted = dict(zip(part.outputs, _results(part, used), strict=True))
             kept = [y for y, value in wanted.items() if value.size or y in model.outputs]
@@ -188,6 +191,13 @@ def _beginning(model: Model, count: int) -> Model:
     read = {tensor for node in nodes for tensor in node.inputs}
     outputs = [tensor for node in nodes for tensor in node.outputs if tensor in needed]
     return _view(model, [x for x in model.inputs if x in read], outputs, nodes)
+
+
+def _comparable(model: Model) -> list[Tensor]:
+    """The outputs, but for integers with a scale chosen in the run, the floats that they round."""
+    floats = {n.outputs[0]: n.inputs[0] for n in model.nodes if n.op == "DynamicQuant"}
+    outputs = dict.fromkeys(floats.get(y, y) for y in model.outputs)
+    return [y for y in outputs if y not in model.inputs and not y.is_constant]
 
 
 def _view(

@@ -7,6 +7,7 @@ import pytest
 
 import opulate
 from opulate.converter.device.official import DeviceError, OfficialRuntime
+from opulate.converter.trial import try_on
 from support.command import invoke
 from support.device import PYTHON, needs_device
 from support.faults import after_a_branch
@@ -120,3 +121,61 @@ def test_a_fault_on_several_threads_is_a_warning():
     report = opulate.check(model, runtime=PYTHON)
     (finding,) = (finding for finding in report.findings if finding.kind == "run")
     assert report.ok and finding.node == "exp" and "one thread, but on 3" in finding.message
+
+
+def chaotic_on_tokens(offset):
+    """Each layer multiplies any error by about four. The norm's rows lie around `offset`."""
+    random, builder = np.random.default_rng(0), opulate.Builder()
+    x = builder.add("Gather", random.normal(size=(2, 24)), builder.input("ids", (4,), "int32"), [0])
+    for weight in random.normal(0, 1.2, (14, 24, 24)):
+        x = builder.add("Sin", builder.add("MatMulFusion", x, weight))
+    axes = {"begin_norm_axis": 1, "begin_params_axis": 1}
+    y = builder.add("LayerNormFusion", x + offset, np.ones(24), np.zeros(24), name="norm", **axes)
+    return builder.finish(y=y)
+
+
+@needs_device
+def test_amplified_rounding_is_excused_though_no_input_can_move_but_a_fault_is_not():
+    def run(offset):
+        report = opulate.check(chaotic_on_tokens(offset), runtime=PYTHON, inputs=[[0, 1, 1, 0]])
+        return next(finding for finding in report.findings if finding.kind == "run")
+
+    noise, fault = run(0), run(2000)
+    assert not noise.is_certain and "amplifies rounding" in noise.message
+    assert fault.is_certain and fault.node == "norm"
+
+
+@needs_device
+def test_a_fault_is_named_though_a_mask_covers_it():
+    builder = opulate.Builder()
+    x = builder.add("Abs", builder.input("x", BRIGHT.shape))
+    axes = {"begin_norm_axis": 1, "begin_params_axis": 1}
+    y = builder.add("LayerNormFusion", x, np.ones(64), np.zeros(64), name="norm", **axes)
+    y = y + np.float32([-1e9] + [0] * 63)
+    for _ in range(6):
+        y = y + 1
+    model = builder.finish(y=builder.add("Softmax", y, axis=[-1]))
+    (finding,) = opulate.check(model, runtime=PYTHON, inputs=[BRIGHT]).findings
+    assert finding.node == "norm"
+
+
+class OtherZeroPoints:
+    """A runtime that is right, but for Neg, and puts the zero of each dynamic scale elsewhere."""
+
+    version = "9.9"
+
+    def run(self, model, inputs, threads):
+        def leave_out(node, outputs):
+            return [-outputs[0]] if node.op == "Neg" else None
+
+        results = opulate.Session(model, "numpy").run(inputs, on_node=leave_out)
+        return [y ^ 1 if y.dtype == np.int8 else y for y in results.values()]
+
+
+def test_integers_whose_scale_is_chosen_in_the_run_are_not_blamed():
+    builder = opulate.Builder()
+    x = builder.add("Sin", builder.input("x", BRIGHT.shape))
+    y = builder.add("Neg", builder.add("MatMulFusion", x, np.eye(64)), name="neg")
+    model = opulate.quantize_dynamic(builder.finish(y=y), min_size=0)
+    assert model.nodes[1].op == "DynamicQuant"
+    assert try_on(OtherZeroPoints(), model, [BRIGHT]).node.name == "neg"
