@@ -178,8 +178,13 @@ def _view(array: Array) -> Array:
 def broadcast_to(array: Array, shape: Shape) -> Array:
     if not isinstance(array, View) and not is_open(*shape):
         return np.broadcast_to(array, shape)
-    kept = [0 if n == 1 else s for n, s in zip(array.shape, array.strides, strict=True)]
-    return strided(array, shape, [0] * (len(shape) - array.ndim) + kept)
+    added = len(shape) - array.ndim
+    # An open extent that is not stretched keeps its stride even at 1, since a loop may step by it.
+    kept = [
+        stride if (is_open(n) and is_same([n], [wanted])) or n != 1 else 0
+        for n, wanted, stride in zip(array.shape, shape[added:], array.strides, strict=True)
+    ]
+    return strided(array, shape, [0] * added + kept)
 
 
 def laid_over(scratch: Array, shape: Shape, dtype: npt.DTypeLike, start: int = 0) -> Array:

@@ -77,6 +77,19 @@ def test_more(kind, form, monkeypatch):
         check(kind, seed)
 
 
+@pytest.mark.parametrize("transpose_a", [False, True])
+def test_a_product_whose_open_depth_comes_out_as_one(transpose_a):
+    builder = opulate.Builder()
+    x = builder.input("x", (-1, -1))
+    rows = builder.add("StridedSlice", x, [0, 0], [99, 99], [1, 2])
+    columns = builder.add("Transpose", rows, [1, 0])
+    y = builder.add("MatMulFusion", (rows, columns)[transpose_a], columns, transpose_a=transpose_a)
+    session = opulate.Session(builder.finish(y=y), "jit")
+    for shape in (3, 5), (4, 2), (4, 6), (5, 2):
+        x = np.random.default_rng(0).standard_normal(shape, np.float32)
+        np.testing.assert_allclose(session.run([x])["y"], x[:, ::2] @ x[:, ::2].T, atol=1e-5)
+
+
 def test_fills_and_ranges_follow_the_sizes():
     builder = opulate.Builder()
     x = builder.input("x", (-1, -1))
