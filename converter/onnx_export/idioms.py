@@ -12,10 +12,15 @@ from opulate.converter.onnx_export.graph import Extent, OnnxGraph, Value
 from opulate.kernels.common.checks import FusedActivation
 from opulate.kernels.common.elementwise import common_type
 from opulate.kernels.common.fused import activation_bounds
-from opulate.schema.dtypes import BOOL, INT32, INT64, DType
+from opulate.schema.dims import is_static
+from opulate.schema.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 
 END = 2**63 - 1
 """Past the end of any axis."""
+
+_SUMS = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare")
+_LONGEST_SUM = 4096
+"""onnxruntime keeps one running float32 total, which is off by 1e-3 after 512 by 512 terms."""
 
 
 def wide(dtype: DType) -> DType:
@@ -73,9 +78,18 @@ def reduce(op: str, x: Value, axes: Iterable[int], *, keep: bool) -> Value:
     reduced = sorted(order[axis] for axis in axes)
     if not reduced:
         return reduce(op, graph.op("Unsqueeze", x, [0]), [0], keep=False)
+    if op in _SUMS and source.dtype == FLOAT32:
+        extents = {axis: source.shape[axis] for axis in reduced if source.shape[axis] != 1}
+        while len(extents) > 1 and _may_be_long(list(extents.values())):
+            source = graph.op(op, source, [extents.popitem()[0]], keepdims=1)
+            op = "ReduceSum" if op == "ReduceSumSquare" else op
     y = graph.op(op, source, reduced, keepdims=int(keep))
     kept = [axis for axis in order if keep or axis not in reduced]
     return graph.transpose(y, [sorted(kept).index(axis) for axis in kept])
+
+
+def _may_be_long(extents: Sequence[int]) -> bool:
+    return not is_static(extents) or math.prod(extents) > _LONGEST_SUM
 
 
 def sliced(x: Value, spans: Mapping[int, slice]) -> Value:

@@ -76,6 +76,19 @@ def test_small_weights_stay_small(shrink, share):
     assert_exports_alike(small, [normal(1, 8, 8, 4)])
 
 
+@pytest.mark.parametrize("side", [512, -1])
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [("Mean", 0.6107), ("Sum", 0.6107 * 512**2), ("SumSquare", (0.6107 * 512) ** 2)],
+)
+def test_a_sum_over_a_large_image_stays_accurate(side, mode, expected):
+    builder = opulate.Builder()
+    x = builder.input("x", (1, side, side, 3))
+    model = builder.finish(builder.add("ReduceFusion", x, [1, 2], mode=f"Reduce{mode}"))
+    (found,) = run_exported(model, [np.full((1, 512, 512, 3), 0.6107, "f4")])
+    np.testing.assert_allclose(found, np.full((1, 3), expected), rtol=2e-5)
+
+
 def test_every_output_gets_a_name_of_its_own():
     builder = opulate.Builder()
     x = builder.input("x", (2,))
