@@ -13,8 +13,11 @@ from opulate.schema.dtypes import OBJECT, Array, Shape
 from opulate.schema.errors import OpulateError, UnsupportedError
 from opulate.schema.limits import current_limits
 
-_EXTENTS = ((2, 32, 32), (1, 32, 32), (1, 224, 224), (3, 3, 3), (1, 1, 256), (1, 1, 1))
-"""The size of an open axis: the first, one in between, or the last."""
+_EXTENTS = (
+    *((2, 32, 32), (1, 32, 32), (1, 224, 224), (3, 3, 3)),
+    *((1, 1, 256), (1, 1, 1), (1, 1, 2048)),
+)
+"""The size of an open axis: the first, one in between, or the last. Raw sound needs the longest."""
 
 
 def accepted_inputs(model: Model, seed: int = 0) -> list[Array]:

@@ -65,3 +65,12 @@ def test_a_random_count_lets_a_loop_turn():
         "int64 steps, float[1, 8] x",
     )
     assert opulate.verify(source, wrong, seed=1).has_failed
+
+
+def test_random_inputs_fill_a_frame_of_sound():
+    source, _, wrong = twins(
+        """wave = OP(x) frames = LpPool<kernel_shape = [400], strides = [160]>(wave)
+        y = Flatten(frames)""",
+        "float[1, 1, n] x",
+    )
+    assert opulate.verify(source, wrong).has_failed
