@@ -152,15 +152,19 @@ def _is_truncated(context: Context, node: Node) -> bool:
     return False
 
 
-# No rewrite: a nudge upwards would also move the values that the source leaves just below.
-rule(
+@rule(
     "Log",
     "is low by a rounding error, so a result that should be whole is truncated to the number "
-    "below; T5's position buckets are wrong from a distance of 16",
+    "below, as in the position buckets of T5 and MPNet",
+    lambda n: has_type(n, "float32"),
     given=_is_truncated,
     severity="risk",
-    is_said_once=True,
 )
+def rounded_log(editor: Editor, node: Node) -> Replacement:
+    """Its Log1p rounds correctly, and these differences are exact for a power of two."""
+    x = node.inputs[0]
+    above, below = emit.maximum(x, 1.0), emit.minimum(x, 1.0) + 0.0  # -0 would give NaN
+    return emit.log1p(above - 1.0) - emit.log1p((1.0 - below) / below)
 
 
 @rule("Round Floor Ceil", "has no int32 kernel", lambda n: has_type(n, "int32"))

@@ -34,7 +34,8 @@ _FUNCTIONS = {
     "Floor": _rounding(np.floor),
     "IsFinite": _Function("fiub", np.isfinite),
     "Log": _Function("f", np.log),
-    "Log1p": _Function("f", np.log1p),
+    # Rounded correctly, as on a device. A truncated logarithm is rewritten to rely on that.
+    "Log1p": _Function("f", lambda x, y: np.log1p(x, y, dtype=np.float64)),
     "LogicalNot": _Function("bfiu", np.logical_not),
     "Neg": _Function("fi", np.negative),
     "Reciprocal": _Function("f", lambda x, y: np.divide(1, x, y)),

@@ -247,6 +247,7 @@ CASES = {
         "PReLUFusion", d.add("Transpose", d.x([1, 2, 3, 4]), TO_NCHW), d.values([3])
     ),
     "range ends below 6": int8_relu6,
+    "the number below": position_buckets,
     "int8 product that it takes to be NCHW": nchw_int8_product,
     "sometimes: to the wrong side": lambda d: d.int8("Floor", d.q([64])),
     "a part of a Split": lambda d: d.add(
@@ -314,7 +315,6 @@ WARNINGS = {
     "output with no elements": lambda d: d.add("Where", d.feed([True, False])),
     "the first shape that it meets": growing_state,
     "very slow": int8_products,
-    "the number below": position_buckets,
     "from 1 to more": open_gru,
     "leaves rows out": lambda d: d.add(
         "LayerNormFusion", d.x([4, 32]), d.values([32]), d.values([32]), **LAST_AXIS

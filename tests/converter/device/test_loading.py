@@ -1,5 +1,6 @@
 """Faults of what the official runtime knows at load, of empty tensors, and of large sizes."""
 
+import math
 import subprocess
 
 import numpy as np
@@ -94,11 +95,14 @@ def test_the_note_on_small_layer_norms_is_true_both_ways(shape):
     assert is_right == (find_faults(model) == [])
 
 
-@needs_device
-def test_whole_logarithms_are_truncated_wrongly():
-    model, feeds = build("the number below")
-    assert run(model, feeds)[0].tolist() == [1, 2] * 16
-    assert run_on_device(model, feeds)[0].tolist() == [0, 1] * 16
+def test_a_truncated_logarithm_is_rounded_correctly_after_its_rewrite():
+    x = np.float32([*2.0 ** np.arange(-24, 25), *np.arange(8, 999) / 8, 0, -0.0, np.inf])
+    builder = opulate.Builder()
+    y = builder.add("Log", builder.input("x", x.shape))
+    model = opulate.fix(builder.finish(y, builder.add("Floor", y)))
+    expected = np.float32([math.log(value) if value else -np.inf for value in x.tolist()])
+    for runner in (run, run_on_device) if PYTHON else (run,):
+        np.testing.assert_array_equal(runner(model, [x])[0], expected)
 
 
 def test_self_attention_needs_no_spare_rows():
