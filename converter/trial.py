@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opulate.converter.device import find_faults, legalize
 from opulate.converter.device.official import DeviceError, OfficialRuntime
 from opulate.converter.passes.operands import is_quantized
 from opulate.converter.rounding import NOISE_MARGIN, noisy_runs
@@ -136,7 +137,8 @@ class _Judge:
 
     def own_fault(self, model: Model, feeds: Sequence[Array]) -> tuple[Node, _Problem] | None:
         """As `first_fault`, but start again from true values wherever rounding has grown."""
-        while (found := self.first_fault(model, feeds)) and found[1].share is not None:
+        whole = model
+        while (found := self.first_fault(model, feeds, whole)) and found[1].share is not None:
             nodes = model.nodes
             cut = nodes.index(found[0])
             read = {tensor for node in nodes[cut:] for tensor in node.inputs}
@@ -157,10 +159,13 @@ class _Judge:
             model, feeds = _view(model, inputs, outputs, nodes[cut:]), [values[x] for x in inputs]
         return found
 
-    def first_fault(self, model: Model, feeds: Sequence[Array]) -> tuple[Node, _Problem] | None:
+    def first_fault(
+        self, model: Model, feeds: Sequence[Array], whole: Model | None = None
+    ) -> tuple[Node, _Problem] | None:
         """The last node of the shortest beginning of `model` that goes wrong, and how it does."""
         nodes, given = model.nodes, dict(zip(model.inputs, feeds, strict=True))
         problems: dict[int, _Problem] = {}
+        known = {fault.rule for fault in find_faults(whole or model)}
 
         def goes_wrong(last: int) -> bool:
             part = _beginning(model, last + 1)
@@ -172,7 +177,8 @@ class _Judge:
             wanted = dict(zip(part.outputs, _results(part, used), strict=True))
             kept = [y for y, value in wanted.items() if value.size or y in model.outputs]
             part = _view(part, part.inputs, kept, part.nodes)
-            problem = self.problem(part, used, [wanted[y] for y in kept]) if kept else None
+            values = [wanted[y] for y in kept]
+            problem = self.problem(_mended(part, known), used, values) if kept else None
             if problem and (problem.share is None or not random_nodes(part)):
                 problems[last] = problem
             return last in problems
@@ -191,6 +197,14 @@ def _beginning(model: Model, count: int) -> Model:
     read = {tensor for node in nodes for tensor in node.inputs}
     outputs = [tensor for node in nodes for tensor in node.outputs if tensor in needed]
     return _view(model, [x for x in model.inputs if x in read], outputs, nodes)
+
+
+def _mended(part: Model, known: Collection[object]) -> Model:
+    """`part` without the faults that cutting it out has added to the `known` ones."""
+    if rules := dict.fromkeys(f.rule for f in find_faults(part) if f.rule not in known):
+        part = part.copy()
+        legalize(part, rules=list(rules))
+    return part
 
 
 def _comparable(model: Model) -> list[Tensor]:

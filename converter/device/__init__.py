@@ -25,8 +25,8 @@ __all__ = ["RULES", "Fault", "find_faults", "keep_portable", "legalize"]
 # Where several rules match a node, the first that has a rewrite for it is rewritten first.
 _FAMILIES = (
     *("quantized", "primitives", "arithmetic", "broadcasting", "reductions", "normalization"),
-    *("reshaping", "slices", "indexing", "convolution", "deconvolution", "images", "matrices"),
-    *("types", "selections", "resizing", "container"),
+    *("measuring", "reshaping", "slices", "indexing", "convolution", "deconvolution", "images"),
+    *("matrices", "types", "selections", "resizing", "container"),
 )
 _MOST_ROUNDS = 12  # a rewrite may use rules that need rewriting in turn
 

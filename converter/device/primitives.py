@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from opulate.converter import emit
-from opulate.converter.device.context import Context
 from opulate.converter.device.rules import ANY, rule
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_quantized
@@ -37,12 +36,6 @@ rule(ANY, "cannot run a model that was compiled for an NPU", lambda n: n.op == T
 rule("AdderFusion", "computes wrong values")
 rule("SparseToDense", "returns float32 bits labelled as int32")
 rule("Call", "refuses a call that is no tail call", lambda n: not n.params.is_tail_call)
-rule(
-    "Shape",
-    "keeps the first shape that it meets in a loop, and this tensor's may change",
-    given=Context.may_change_shape,
-    severity="risk",
-)
 rule("PriorBox", "misreads a second min size", lambda n: len(n.params.min_sizes) > 1)
 rule("PriorBox", "ignores `clip`", lambda n: n.params.clip)
 rule("EmbeddingLookupFusion", "does not scale by `max_norm`", lambda n: n.params.max_norm)

@@ -29,22 +29,6 @@ from opulate.schema.dtypes import UNRANKED
 rule("ExpandDims Squeeze", "needs the axes as a constant", lambda n: is_computed(n, 1))
 
 
-def _folds_too_early(context: Context, node: Node) -> bool:
-    x = node.inputs[0]
-    return context.loading.follows_a_call(node) and not context.is_computed(x)
-
-
-@rule(
-    "Shape",
-    "gives zeros for an argument of a subgraph whose shape is fixed",
-    lambda n: is_static(n.inputs[0].shape),
-    given=_folds_too_early,
-)
-def fixed_shape(editor: Editor, node: Node) -> Replacement:
-    shape = emit.shape_of(node.inputs[0])
-    return emit.copy(shape) if editor.is_output(node.outputs[0]) else shape
-
-
 @rule("Reshape", "hangs on an empty shape", lambda n: n.inputs[1].shape == (0,))
 def reshape_to_scalar(editor: Editor, node: Node) -> Replacement:
     x = node.inputs[0]

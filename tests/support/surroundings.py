@@ -86,6 +86,14 @@ def position_buckets(d):
     return d.add("Cast", octaves, [34])
 
 
+def of_a_shape(formula):
+    def make(d):
+        x = d.add("Abs", d.x([21, 18]))
+        return [x, formula(d, d.add("Shape", x))]
+
+    return make
+
+
 def open_gru(d):
     weights = d.values([1, 48, 3]), d.values([1, 48, 16]), d.values([1, 96])
     operands = opened(d.x([2, 1, 3]), 1), *weights, opened(d.x([1, 1, 16]), 1)
@@ -248,6 +256,13 @@ CASES = {
     ),
     "range ends below 6": int8_relu6,
     "the number below": position_buckets,
+    "an output: arithmetic on a fixed shape": of_a_shape(lambda d, shape: shape * 2),
+    "a quotient: arithmetic on a fixed shape": of_a_shape(
+        lambda d, shape: d.add("Cast", shape / 4 * 4, [43])
+    ),
+    "a broadcast: arithmetic on a fixed shape": of_a_shape(
+        lambda d, shape: d.add("Cast", d.add("Gather", shape, np.int32([[1], [0]]), [0]), [43])
+    ),
     "int8 product that it takes to be NCHW": nchw_int8_product,
     "sometimes: to the wrong side": lambda d: d.int8("Floor", d.q([64])),
     "a part of a Split": lambda d: d.add(

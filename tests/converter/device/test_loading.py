@@ -71,7 +71,15 @@ def static_scale(d):
     return d.add("ScaleFusion", d.x([2, 3]), d.values([3]), axis=-1)
 
 
-@pytest.mark.parametrize("make", [scalar_broadcast, int8_bias, open_int8_sum, static_scale])
+def flattened_by_its_shape(d):
+    x = d.add("Abs", d.x([3, 4, 5]))
+    rows = d.add("Gather", d.add("Shape", x), [0], [0]) * 2
+    return d.add("Reshape", x, d.add("Concat", rows, [-1], axis=0))
+
+
+@pytest.mark.parametrize(
+    "make", [flattened_by_its_shape, scalar_broadcast, int8_bias, open_int8_sum, static_scale]
+)
 def test_what_runs_is_no_error(make):
     d = Draw(0)
     model = d.builder.finish(make(d))
@@ -103,6 +111,11 @@ def test_a_truncated_logarithm_is_rounded_correctly_after_its_rewrite():
     expected = np.float32([math.log(value) if value else -np.inf for value in x.tolist()])
     for runner in (run, run_on_device) if PYTHON else (run,):
         np.testing.assert_array_equal(runner(model, [x])[0], expected)
+
+
+def test_the_usual_arithmetic_on_a_shape_gets_no_warning():
+    d = Draw(0)
+    assert find_faults(d.builder.finish(flattened_by_its_shape(d))) == []
 
 
 def test_self_attention_needs_no_spare_rows():

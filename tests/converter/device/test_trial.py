@@ -179,3 +179,15 @@ def test_integers_whose_scale_is_chosen_in_the_run_are_not_blamed():
     model = opulate.quantize_dynamic(builder.finish(y=y), min_size=0)
     assert model.nodes[1].op == "DynamicQuant"
     assert try_on(OtherZeroPoints(), model, [BRIGHT]).node.name == "neg"
+
+
+@needs_device
+def test_a_fault_that_only_a_beginning_has_is_not_blamed():
+    """It cannot load a model that ends in arithmetic on a fixed shape."""
+    builder = opulate.Builder()
+    x = builder.add("Abs", builder.input("x", BRIGHT.shape))
+    x = builder.add("Reshape", x, builder.add("Shape", x) + 3 - 2 - 1)
+    axes = {"begin_norm_axis": 1, "begin_params_axis": 1}
+    y = builder.add("LayerNormFusion", x, np.ones(64), np.zeros(64), name="norm", **axes)
+    (finding,) = opulate.check(builder.finish(y=y), runtime=PYTHON, inputs=[BRIGHT]).findings
+    assert finding.node == "norm"
