@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from opulate.converter.device.loading import Loading
 from opulate.converter.device.vanishing import Vanishing
@@ -32,10 +33,10 @@ class Context:
     def vanishing(self) -> Vanishing:
         return Vanishing(self.model, self._inference)
 
-    def readers(self, tensor: Tensor) -> list[Node]:
+    def readers(self, tensor: Tensor) -> list[Node[Any]]:
         return self._readers[tensor]
 
-    def producer(self, tensor: Tensor, *ops: str) -> Node | None:
+    def producer(self, tensor: Tensor, *ops: str) -> Node[Any] | None:
         node = self._producers.get(tensor)
         return node if node and node.op in ops else None
 

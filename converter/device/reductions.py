@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from opulate.converter.device.helpers import (
     counted_forwards,
     has_type,
     is_computed,
+    is_late,
     rank,
     rank_above,
     spelled,
@@ -105,11 +107,40 @@ def _ends_after_split(context: Context, node: Node) -> bool:
     return bool(context.producer(node.inputs[0], "Split")) and not context.readers(node.outputs[0])
 
 
+def _is_kept_sum(node: Node[Any]) -> bool:
+    return node.op == "ReduceFusion" and node.params.mode == "ReduceSum" and node.params.keep_dims
+
+
+def _is_fused_wrongly(context: Context, node: Node[ReduceParameter]) -> bool:
+    """Of the first sum. The fused kernel sums floats along the Split's axis, once it is resized."""
+    split = context.producer(node.inputs[0], "Split")
+    if not split or node.inputs[0] is not split.outputs[0]:
+        return False
+    sums = [reader for part in split.outputs for reader in context.readers(part)]
+    if len(sums) != len(split.outputs) or not all(map(_is_kept_sum, sums)):
+        return False
+    joins = {reader for each in sums for reader in context.readers(each.outputs[0])}
+    if len(joins) != 1 or (join := joins.pop()).op != "Concat":
+        return False
+    axis = split.params.axis
+    if not 0 <= axis == join.params.axis or join.inputs != [each.outputs[0] for each in sums]:
+        return False
+    is_lost = any(map(context.is_output, [*split.outputs, *join.inputs]))
+    is_usual = not is_lost and all(reduced_axes(each) == [axis] for each in sums)
+    return not (is_usual and has_type(node, "float32") and is_late(context, node))
+
+
 @rule(
     "ReduceFusion",
     "crashes on an output that is a sum over a part of a Split",
-    lambda n: n.params.mode == "ReduceSum" and n.params.keep_dims,
+    _is_kept_sum,
     given=_ends_after_split,
+)
+@rule(
+    "ReduceFusion",
+    "fuses a Split, a sum of each part and their Concat into a kernel that is wrong",
+    _is_kept_sum,
+    given=_is_fused_wrongly,
 )
 def give_a_reader(editor: Editor, node: Node) -> Replacement:
     return emit.copy(editor.redo(node)[0])

@@ -94,6 +94,12 @@ def of_a_shape(formula):
     return make
 
 
+def sums_of_parts(d):
+    parts = d.builder.add_multi("Split", d.x([2, 6, 8]), outputs=2, output_num=2, axis=1)
+    sums = [d.add("ReduceFusion", part, [1], mode="ReduceSum", keep_dims=True) for part in parts]
+    return d.add("Concat", *sums, axis=1)
+
+
 def open_gru(d):
     weights = d.values([1, 48, 3]), d.values([1, 48, 16]), d.values([1, 96])
     operands = opened(d.x([2, 1, 3]), 1), *weights, opened(d.x([1, 1, 16]), 1)
@@ -272,6 +278,7 @@ CASES = {
         mode="ReduceSum",
         keep_dims=True,
     ),
+    "a sum of each part": sums_of_parts,
     "the open channels": lambda d: d.add(
         "LRN", opened(d.x([1, 2, 2, 3]), 3), depth_radius=1, bias=1.0, alpha=1.0, beta=0.5
     ),
