@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opulate.converter import boundary, passes
-from opulate.converter.device import Fault, keep_portable, legalize
+from opulate.converter.device import Fault, broken_rules, keep_portable, legalize
 from opulate.converter.device.container import rename_nodes
 from opulate.converter.hints import proven_hints
 from opulate.converter.passes.int8 import lower_to_int8
@@ -123,7 +123,7 @@ def optimize(model: Model) -> Model:
     result = model.copy()
     with proven_hints(result) as inference:
         passes.optimize(result, inference)
-    keep_portable(model, result)
+    keep_portable(result, broken_rules(model))
     return result
 
 

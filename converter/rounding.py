@@ -18,6 +18,7 @@ from opulate.converter.compare.result import TensorComparison
 from opulate.converter.compare.sides import ModelSide, SourceSide
 from opulate.converter.sources.base import SourceFile
 from opulate.graph import Model, Node
+from opulate.graph.tensor import has_scale
 from opulate.runtime import Session
 from opulate.schema.dtypes import Array
 from opulate.schema.errors import OpulateError
@@ -58,15 +59,18 @@ def node_errors(
 
 
 def noisy_runs(model: Model, feeds: Sequence[Array]) -> Iterator[list[Array]]:
-    """The outputs as other kernels might give them, with every float result rounded otherwise.
+    """The outputs as other kernels might give them, with each node's results rounded otherwise.
 
     To nudge the inputs is not enough, since token numbers cannot move.
     """
     session, random = Session(model, "numpy"), np.random.default_rng(0)
 
     def disturb(node: Node, outputs: list[Any]) -> list[Any] | None:
-        is_float = all(isinstance(y, np.ndarray) and y.dtype.kind == "f" for y in outputs)
-        return nudged(outputs, random) if is_float else None
+        is_rounded = all(
+            isinstance(y, np.ndarray) and (y.dtype.kind == "f" or has_scale(tensor))
+            for tensor, y in zip(node.outputs, outputs, strict=False)
+        )
+        return nudged(outputs, random) if is_rounded else None
 
     for _ in range(_NOISY_RUNS):
         with suppress(OpulateError):  # a size that is computed in floats may have moved

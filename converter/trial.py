@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import bisect
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opulate.converter.device import find_faults, legalize
+from opulate.converter.device import broken_rules, keep_portable
 from opulate.converter.device.official import DeviceError, OfficialRuntime
 from opulate.converter.passes.operands import is_quantized
 from opulate.converter.rounding import NOISE_MARGIN, noisy_runs
-from opulate.converter.verify import COARSE_TOLERANCE, TOLERANCE, output_errors, random_nodes
+from opulate.converter.verify import (
+    COARSE_NODE_TOLERANCE,
+    COARSE_TOLERANCE,
+    TOLERANCE,
+    output_errors,
+    random_nodes,
+)
 from opulate.graph import Model, Node, Subgraph, Tensor
 from opulate.graph.names import unique_names
 from opulate.runtime import Session
@@ -58,10 +64,10 @@ def try_on(
         judge.threads = _SEVERAL_THREADS
         if not (problem := judge.problem(model, feeds, wanted, data)):
             return Trial(runtime.version)
-        text, node = _blame(judge.first_fault, model, feeds) or (problem.text, None)
+        node, problem = _blame(judge.first_fault, model, feeds) or (None, problem)
         return Trial(
             runtime.version,
-            f"is right on one thread, but on {judge.threads} {text}",
+            f"is right on one thread, but on {judge.threads} {problem.text}",
             node,
             is_excused=True,
         )
@@ -75,8 +81,11 @@ def try_on(
             for others in noisy_runs(model, feeds)
             for error in output_errors(wanted, model.outputs, others, model.outputs)
         )
-    if blamed := _blame(judge.own_fault if is_noisy else judge.first_fault, model, feeds):
-        return Trial(runtime.version, *blamed)
+    stricter = _Judge(runtime, min(usual, COARSE_NODE_TOLERANCE))
+    if blamed := _blame(stricter.own_fault if is_noisy else judge.first_fault, model, feeds):
+        node, first = blamed
+        ends_worse = problem.share is None and first.share is not None
+        return Trial(runtime.version, first.text + f"; later it {problem.text}" * ends_worse, node)
     reason = "no node does so apart from the whole"
     if is_noisy:
         reason = "the model amplifies rounding as much by itself, and no node is at fault"
@@ -87,15 +96,15 @@ def _blame(
     search: Callable[[Model, Sequence[Array]], tuple[Node, _Problem] | None],
     model: Model,
     feeds: Sequence[Array],
-) -> tuple[str, Node] | None:
-    """What goes wrong at the node that `search` finds in some subgraph, and that node."""
+) -> tuple[Node, _Problem] | None:
+    """The node that `search` finds in some subgraph, and what goes wrong there."""
     twin = model.copy()
     originals = dict(zip(twin.nodes, model.nodes, strict=True))
     for tensor, name in zip(twin.tensors, unique_names(twin.tensors, "tensor"), strict=True):
         tensor.name = name  # any may become an output
     for stretch, given in _stretches(twin, feeds):
         if found := search(stretch, given):
-            return found[1].text, originals[found[0]]
+            return originals[found[0]], found[1]
     return None
 
 
@@ -165,7 +174,7 @@ class _Judge:
         """The last node of the shortest beginning of `model` that goes wrong, and how it does."""
         nodes, given = model.nodes, dict(zip(model.inputs, feeds, strict=True))
         problems: dict[int, _Problem] = {}
-        known = {fault.rule for fault in find_faults(whole or model)}
+        broken = broken_rules(whole or model)
 
         def goes_wrong(last: int) -> bool:
             part = _beginning(model, last + 1)
@@ -173,20 +182,27 @@ class _Judge:
                 return False
             used = [given[tensor] for tensor in part.inputs]
             part = _view(part, part.inputs, _comparable(part), part.nodes)
-            # An empty output is a fault of its own there, which this cut must not bring about.
+            # The cut must not bring about a fault of its own, such as an empty output.
             wanted = dict(zip(part.outputs, _results(part, used), strict=True))
             kept = [y for y, value in wanted.items() if value.size or y in model.outputs]
-            part = _view(part, part.inputs, kept, part.nodes)
-            values = [wanted[y] for y in kept]
-            problem = self.problem(_mended(part, known), used, values) if kept else None
+            if not kept:
+                return False
+            part = _view(part, part.inputs, kept, part.nodes).copy()
+            keep_portable(part, broken)
+            problem = self.problem(part, used, [wanted[y] for y in kept])
             if problem and (problem.share is None or not random_nodes(part)):
                 problems[last] = problem
             return last in problems
 
-        if not nodes or not goes_wrong(len(nodes) - 1):
-            return None
-        last = bisect.bisect_left(range(len(nodes) - 1), True, key=goes_wrong)
-        return nodes[last], problems[last]
+        # Short beginnings first: they are quick, and later nodes may hide an early error.
+        right = 0
+        while right < len(nodes):
+            count = min(max(4 * right, 8), len(nodes))
+            if goes_wrong(count - 1):
+                last = bisect.bisect_left(range(count - 1), True, right, key=goes_wrong)
+                return nodes[last], problems[last]
+            right = count
+        return None
 
 
 def _beginning(model: Model, count: int) -> Model:
@@ -197,14 +213,6 @@ def _beginning(model: Model, count: int) -> Model:
     read = {tensor for node in nodes for tensor in node.inputs}
     outputs = [tensor for node in nodes for tensor in node.outputs if tensor in needed]
     return _view(model, [x for x in model.inputs if x in read], outputs, nodes)
-
-
-def _mended(part: Model, known: Collection[object]) -> Model:
-    """`part` without the faults that cutting it out has added to the `known` ones."""
-    if rules := dict.fromkeys(f.rule for f in find_faults(part) if f.rule not in known):
-        part = part.copy()
-        legalize(part, rules=list(rules))
-    return part
 
 
 def _comparable(model: Model) -> list[Tensor]:

@@ -32,8 +32,7 @@ from opulate.schema.files import Source
 TOLERANCE = 1e-3
 COARSE_TOLERANCE = 0.05
 """For a source that computes in 8 or 16 bits, where one rounding moves all that follows."""
-
-_COARSE_NODE_TOLERANCE = 0.0125
+COARSE_NODE_TOLERANCE = 0.0125
 """For one node of such a source: three steps of int8."""
 
 
@@ -237,7 +236,7 @@ class _Pair:
         """The nodes' own errors have to be smaller still if the source shows no like noise."""
         assert result.noise is not None
         is_noisy = max(output.share for output in result.outputs) <= NOISE_MARGIN * result.noise
-        limit = min(result.tolerance, _COARSE_NODE_TOLERANCE) / (1 if is_noisy else 3)
+        limit = min(result.tolerance, COARSE_NODE_TOLERANCE) / (1 if is_noisy else 3)
         errors = []
         with suppress(OpulateError):  # the outputs' verdict then stands
             errors = node_errors(self.model, result.inputs, self.source, feeds)

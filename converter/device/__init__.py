@@ -20,7 +20,7 @@ from opulate.graph.defaults import stated
 from opulate.graph.inference import Inference
 from opulate.graph.tensor import has_scale
 
-__all__ = ["RULES", "Fault", "find_faults", "keep_portable", "legalize"]
+__all__ = ["RULES", "Fault", "broken_rules", "find_faults", "keep_portable", "legalize"]
 
 # Where several rules match a node, the first that has a rewrite for it is rewritten first.
 _FAMILIES = (
@@ -78,11 +78,14 @@ def legalize(model: Model, earlier: Inference | None = None, rules: Rules = RULE
     return [fault for fault in faults if fault.rule.severity != "note"]
 
 
-def keep_portable(original: Model, changed: Model) -> None:
-    """Legalize `changed` if it has a kind of fault that `original` lacks."""
-    known = {fault.rule for fault in find_faults(original)}
-    if any(fault.rule not in known for fault in find_faults(changed)):
-        legalize(changed)
+def broken_rules(model: Model) -> set[DeviceRule | FileRule]:
+    return {fault.rule for fault in find_faults(model)}
+
+
+def keep_portable(model: Model, broken: Collection[DeviceRule | FileRule]) -> None:
+    """Rewrite the faults that a change has brought to a model, but not the kinds that it had."""
+    if any(rule.severity != "note" for rule in broken_rules(model).difference(broken)):
+        legalize(model, rules=[rule for rule in RULES if rule not in broken])
 
 
 def _faults(model: Model, inference: Inference, rules: Rules) -> Iterator[Fault]:

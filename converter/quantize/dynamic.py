@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from opulate.converter.device import keep_portable
+from opulate.converter.device import broken_rules, keep_portable
 from opulate.converter.hints import proven_hints
 from opulate.converter.lowering.weights import DYNAMIC
 from opulate.converter.passes.int8 import is_matrix_product, lower_to_int8, weight_axis
@@ -56,7 +56,7 @@ def quantize_dynamic(
     with proven_hints(model) as inference:
         lower_to_int8(model, inference)
     store_narrowly(model, halves=False)
-    keep_portable(original, model)
+    keep_portable(model, broken_rules(original))
     return model
 
 

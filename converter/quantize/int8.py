@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
+from opulate.converter.device import broken_rules, keep_portable
 from opulate.converter.device.convolution import is_grouped
 from opulate.converter.hints import annotate, forget_unknown_hints
 from opulate.converter.passes.int8 import is_int8_product, lower_to_int8, weight_axis
@@ -60,7 +61,7 @@ def calibrated(
 ) -> Callable[[Collection[str]], Model]:
     """`quantize_int8` for any nodes to skip, after running the samples once."""
     start = float_copy(model, ())
-    observed = calibrate(start, samples, ranges, progress)
+    observed, broken = calibrate(start, samples, ranges, progress), broken_rules(start)
 
     def quantized(skip: Collection[str]) -> Model:
         model = start.copy()
@@ -73,6 +74,7 @@ def calibrated(
         offers = {tensor: asymmetric(found.low, found.high) for tensor, found in seen.items()}
         with within_memory("quantising"):
             lower_to_int8(model, annotate(model), offers, skip)
+        keep_portable(model, broken)
         forget_unknown_hints(model)
         model.validate()
         return model

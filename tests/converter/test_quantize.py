@@ -203,3 +203,16 @@ def test_mixed_bits_come_near_the_entropy_of_their_error(error):
         assert np.linalg.norm(found - values) / np.linalg.norm(values) == pytest.approx(error, 0.05)
     entropy = np.log2(np.sqrt(2 * np.pi * np.e / 12) / error)  # of a rounded normal variable
     assert 8 * len(small.to_bytes()) / values.size < 1.2 * entropy + 0.2
+
+
+def test_int8_brings_no_device_fault_to_a_portable_model():
+    """The official int8 kernel needs an image larger than its padding; the float one does not."""
+    random, builder = np.random.default_rng(0), opulate.Builder()
+    x, weight = builder.input("x", (1, -1, -1, 3)), random.normal(size=(16, 7, 7, 3))
+    y = builder.add("Conv2DFusion", x, weight, stride=2, pad_mode="PAD", pad_list=[3] * 4)
+    model, feeds = builder.finish(y=y), [random.random((1, 9, 9, 3), "f4")]
+    small = opulate.quantize_int8(model, [feeds])
+    for each in model, small:
+        assert not any(f.is_fixable for f in opulate.check(each, target="mindspore-lite").findings)
+    assert any(n.op == "Conv2DFusion" and n.quant_type == "QUANT_ALL" for n in small.nodes)
+    assert opulate.measure_loss(model, small, [feeds]).error < 0.02

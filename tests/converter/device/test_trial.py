@@ -191,3 +191,45 @@ def test_a_fault_that_only_a_beginning_has_is_not_blamed():
     y = builder.add("LayerNormFusion", x, np.ones(64), np.zeros(64), name="norm", **axes)
     (finding,) = opulate.check(builder.finish(y=y), runtime=PYTHON, inputs=[BRIGHT]).findings
     assert finding.node == "norm"
+
+
+class Int8Faults:
+    """A runtime that rounds some int8 results the other way, and is `steps` off in one node."""
+
+    version = "9.9"
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def run(self, model, inputs, threads):
+        def disturb(node, outputs):
+            if node.op != "MatMulFusion":
+                return None
+            y = outputs[0] ^ (np.random.default_rng(0).random(outputs[0].shape) < 0.05)
+            return [np.int8(np.clip(np.int32(y) + self.steps * (node.name == "5"), -128, 127))]
+
+        return list(opulate.Session(model, "numpy").run(inputs, on_node=disturb).values())
+
+
+def test_int8_rounding_that_adds_up_is_excused_but_a_node_that_is_five_steps_off_is_not():
+    random, builder = np.random.default_rng(0), opulate.Builder()
+    x = builder.input("x", (16, 24))
+    for name, weight in enumerate(random.normal(0, 0.8, (8, 24, 24))):
+        x = builder.add("Sin", builder.add("MatMulFusion", x, weight, name=str(name)))
+    feeds = [np.float32(random.integers(-2, 3, (16, 24)))]
+    model = opulate.quantize_int8(builder.finish(y=x), [feeds])
+    assert try_on(Int8Faults(0), model, feeds).is_excused
+    fault = try_on(Int8Faults(5), model, feeds)
+    assert fault.has_failed and fault.node.name == "5"
+
+
+class CrashesLater(OtherZeroPoints):
+    def run(self, model, inputs, threads):
+        if model.nodes[-1].op == "Square":
+            raise DeviceError("crashes")
+        return super().run(model, inputs, threads)
+
+
+def test_an_earlier_difference_does_not_hide_a_crash():
+    trial = try_on(CrashesLater(), unary("Neg", "Square"), [np.float32([1, 2])])
+    assert trial.node.name == "neg" and trial.problem.endswith("; later it crashes")
