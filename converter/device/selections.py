@@ -188,12 +188,17 @@ rule(
 
 
 def _extends_a_cache(context: Context, node: Node[Any]) -> bool:
-    """Whether the model takes one part, and returns the whole in the same shape."""
+    """Whether the model takes one part, and returns the whole, or rows of it, in the same shape."""
     axis, model = node.params.axis, context.model
     if not all(x.shape and x.shape != UNRANKED for x in (*node.inputs, *node.outputs)):
         return False
     caches = [x for x in model.inputs if context.has_extent_of(x, node.inputs[0], axis)]
-    grown = [y.shape for y in model.outputs if context.has_extent_of(y, node.outputs[0], axis)]
+    is_by_head = node.inputs[0] in caches and (node.inputs[0].ndim, axis) == (4, 2)
+    grown = [
+        y.shape
+        for y in model.outputs
+        if is_by_head or context.has_extent_of(y, node.outputs[0], axis)
+    ]
     past, *news = (set(symbols_in(context.shape(x)[axis])) for x in node.inputs)
     is_new = any(map(context.is_computed, node.inputs[1:])) and all(map(past.isdisjoint, news))
     return is_new and any(len(x.shape) > 2 and x.shape in grown for x in caches)

@@ -166,6 +166,12 @@ def cache(d):
     return [d.add("Concat", past, new, axis=1) for past in pasts]
 
 
+def gathered_cache(d):
+    """As GroupQueryAttention leaves it, with the length of the result up to the data."""
+    rows = d.add("Concat", opened(d.x([1, 2, 3, 4]), 2), -d.x([1, 2, 1, 4]), axis=2)
+    return d.add("Gather", rows, opened(d.feed([0, 3]), 0), [2])
+
+
 def int8_relu6(d):
     x = d.q([64])
     x.quant = d.scale(0.02)
@@ -334,6 +340,7 @@ CASES = {
 
 WARNINGS = {
     "a decoder's first step": cache,
+    "as this cache is": gathered_cache,
     "output with no elements": lambda d: d.add("Where", d.feed([True, False])),
     "the first shape that it meets": growing_state,
     "very slow": int8_products,
