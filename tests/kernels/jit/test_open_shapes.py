@@ -15,8 +15,7 @@ def resized(feeds, changes):
     return [np.resize(x, [changes.get(n, n) for n in x.shape]) for x in feeds]
 
 
-def other_sizes(reference, feeds, random):
-    """Inputs in which those extents vary that the model lets vary, from 1 up."""
+def free_extents(reference, feeds):
     free = []
     for extent in sorted({n for x in feeds for n in x.shape}):
         try:
@@ -24,26 +23,56 @@ def other_sizes(reference, feeds, random):
             free.append(extent)
         except opulate.OpulateError:
             pass
+    return free
+
+
+def other_sizes(reference, feeds, random):
+    """Inputs in which those extents vary that the model lets vary, from 1 up."""
+    free = free_extents(reference, feeds)
     for spread in (2, 2, 9, 9, 20, 20, 20):
         steps = random.integers(-spread, spread, len(free), endpoint=True).tolist()
         yield resized(feeds, {n: max(1, n + step) for n, step in zip(free, steps, strict=True)})
 
 
-def check(kind, seed):
+def opened(kind, seed):
     model, feeds = sketch(kind, seed)
     for tensor in model.inputs:
         tensor.shape = (-1,) * len(tensor.shape)
+    return model, feeds
+
+
+def assert_runs_alike(session, reference, given, seed):
+    try:
+        wanted = reference.run(given)
+    except opulate.OpulateError as error:
+        with pytest.raises(type(error)):
+            session.run(given)
+    else:
+        assert_agree(session.run(given), wanted, f"seed {seed}, {[x.shape for x in given]}")
+
+
+def check(kind, seed):
+    model, feeds = opened(kind, seed)
     session = opulate.Session(model, "jit", threads=1 + seed % 3)
     reference = opulate.Session(model, "numpy")
     session.run(feeds)
     for given in other_sizes(reference, feeds, np.random.default_rng(seed)):
-        try:
-            wanted = reference.run(given)
-        except opulate.OpulateError as error:
-            with pytest.raises(type(error)):
-                session.run(given)
-        else:
-            assert_agree(session.run(given), wanted, f"seed {seed}, {[x.shape for x in given]}")
+        assert_runs_alike(session, reference, given, seed)
+
+
+def check_halved(kind, seed):
+    """An input's extent of 1 is planned as a number, but half of 2 is a symbol that is 1."""
+    model, feeds = opened(kind, seed)
+    free = free_extents(opulate.Session(model, "numpy"), feeds)
+    for x in (x for x in model.inputs if x.ndim):
+        bounds = [0] * x.ndim, [1 << 30] * x.ndim, [2] * x.ndim
+        model.insert_after(x, "StridedSlice", *bounds)
+    session, reference = opulate.Session(model, "jit"), opulate.Session(model, "numpy")
+    random = np.random.default_rng(seed)
+    for _ in range(8):
+        sized = resized(feeds, {n: random.choice([1, 1, 2, 3, n]) for n in free})
+        doubled = [x[np.ix_(*(np.arange(2 * n) // 2 for n in x.shape))] for x in sized]
+        assert_runs_alike(session, reference, doubled, seed)
 
 
 @pytest.fixture
@@ -75,6 +104,13 @@ def test_more(kind, form, monkeypatch):
     monkeypatch.setenv("OPULATE_JIT_TARGET", form)
     for seed in range(2, 6) if form == "host" else [6]:
         check(kind, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_computed_extents_that_come_out_as_one(kind):
+    for seed in range(2):
+        check_halved(kind, seed)
 
 
 @pytest.mark.parametrize("transpose_a", [False, True])
