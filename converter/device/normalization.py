@@ -36,6 +36,7 @@ from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 _SHORT_ROW = 3
+_LONG_ROW = 4096
 
 
 def _has_wide_parameters(node: Node[LayerNormParameter]) -> bool:
@@ -130,17 +131,19 @@ def _is_centred(context: Context, node: Node) -> bool:
     return bool(difference and mean and mean.inputs[0] is difference.inputs[0])
 
 
-def _may_have_short_rows(node: Node[LayerNormParameter]) -> bool:
-    """A few values may lie close together by chance, however large they are."""
+def _may_have_awkward_rows(node: Node[LayerNormParameter]) -> bool:
+    """A few values may lie close together by chance, and a long running sum drifts."""
     row = node.inputs[0].shape[node.params.begin_norm_axis :]
-    is_short = math.prod(max(extent, 1) for extent in row) <= _SHORT_ROW
-    return is_short and rank(node) is not None and len(node.outputs) == 1 and not is_quantized(node)
+    is_awkward = not is_static(row) or not _SHORT_ROW < math.prod(row) <= _LONG_ROW
+    return (
+        is_awkward and rank(node) is not None and len(node.outputs) == 1 and not is_quantized(node)
+    )
 
 
 @rule(
     "LayerNormFusion",
-    "takes the variance in one pass, which is wrong for a short row of large values",
-    _may_have_short_rows,
+    "takes the variance in one pass, which is wrong for a short or long row of large values",
+    _may_have_awkward_rows,
     given=lambda context, n: not _is_centred(context, n),
     severity="risk",
 )

@@ -320,7 +320,14 @@ CASES = {
     ),
     "sometimes: its threads divide": lambda d: d.add("ReverseV2", d.x([5, 13]), axis=[-1]),
     "on several threads: mixes up": lambda d: d.add("ExpFusion", d.x([17]), scale=0.5),
-    "a short row": lambda d: d.add(
+    "long: short or long row": lambda d: d.add(
+        "LayerNormFusion",
+        d.feed(d.values([1, 9999]) + 400),
+        [1.0] * 9999,
+        [0.0] * 9999,
+        **LAST_AXIS,
+    ),
+    "short: short or long row": lambda d: d.add(
         "LayerNormFusion", d.feed(d.values([1, 2]) / 99 + 900), [1.0, 2.0], [0.0, 1.0], **LAST_AXIS
     ),
     "open shrunk axis: misreads bounds": lambda d: d.add(
