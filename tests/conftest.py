@@ -1,7 +1,10 @@
 import os
 import shutil
+import sys
 import tempfile
 
+import numpy as np
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -13,3 +16,12 @@ def pytest_configure(config):
     if "OPULATE_CACHE_DIR" not in os.environ:
         folder = os.environ["OPULATE_CACHE_DIR"] = tempfile.mkdtemp(prefix="opulate-cache-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True)
+def _reseeded(request):
+    """A module's generator starts afresh, so that no test's values depend on those before it."""
+    for module in filter(None, (request.module, sys.modules.get("support.onnx_text"))):
+        for value in vars(module).values():
+            if isinstance(value, np.random.Generator):
+                value.bit_generator.state = np.random.PCG64(0).state

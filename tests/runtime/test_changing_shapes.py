@@ -86,7 +86,7 @@ def test_a_loop_of_known_length_is_one_native_call():
 
 
 def test_a_loop_of_open_length_is_not_unrolled_for_each(work):
-    source = model_of(LOOP, x=floats(9, 4), w=floats(4, 4), start=floats(4))
+    source = model_of(LOOP, x=floats(9, 4), w=floats(4, 4) / 4, start=floats(4))
     source.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "steps"
     session, after = opulate.Session(convert(source), "jit"), []
     for length in range(5, 30):
