@@ -12,6 +12,7 @@ import numpy as np
 
 from opulate.converter.device import broken_rules, keep_portable
 from opulate.converter.device.official import DeviceError, OfficialRuntime
+from opulate.converter.device.rules import Rules
 from opulate.converter.passes.operands import is_quantized
 from opulate.converter.rounding import NOISE_MARGIN, noisy_runs
 from opulate.converter.verify import (
@@ -93,7 +94,7 @@ def try_on(
 
 
 def _blame(
-    search: Callable[[Model, Sequence[Array]], tuple[Node, _Problem] | None],
+    search: Callable[[Model, Sequence[Array], Rules], tuple[Node, _Problem] | None],
     model: Model,
     feeds: Sequence[Array],
 ) -> tuple[Node, _Problem] | None:
@@ -103,7 +104,7 @@ def _blame(
     for tensor, name in zip(twin.tensors, unique_names(twin.tensors, "tensor"), strict=True):
         tensor.name = name  # any may become an output
     for stretch, given in _stretches(twin, feeds):
-        if found := search(stretch, given):
+        if found := search(stretch, given, list(broken_rules(stretch))):
             return originals[found[0]], found[1]
     return None
 
@@ -144,10 +145,11 @@ class _Judge:
         text = f"differs from opulate in {worst.name!r}: {worst.note or amount}"
         return _Problem(text, worst.share)
 
-    def own_fault(self, model: Model, feeds: Sequence[Array]) -> tuple[Node, _Problem] | None:
+    def own_fault(
+        self, model: Model, feeds: Sequence[Array], broken: Rules
+    ) -> tuple[Node, _Problem] | None:
         """As `first_fault`, but start again from true values wherever rounding has grown."""
-        whole = model
-        while (found := self.first_fault(model, feeds, whole)) and found[1].share is not None:
+        while (found := self.first_fault(model, feeds, broken)) and found[1].share is not None:
             nodes = model.nodes
             cut = nodes.index(found[0])
             read = {tensor for node in nodes[cut:] for tensor in node.inputs}
@@ -169,12 +171,14 @@ class _Judge:
         return found
 
     def first_fault(
-        self, model: Model, feeds: Sequence[Array], whole: Model | None = None
+        self, model: Model, feeds: Sequence[Array], broken: Rules
     ) -> tuple[Node, _Problem] | None:
-        """The last node of the shortest beginning of `model` that goes wrong, and how it does."""
+        """The last node of the shortest beginning of `model` that goes wrong, and how it does.
+
+        `broken` has the rules that the model broke before it was cut.
+        """
         nodes, given = model.nodes, dict(zip(model.inputs, feeds, strict=True))
         problems: dict[int, _Problem] = {}
-        broken = broken_rules(whole or model)
 
         def goes_wrong(last: int) -> bool:
             part = _beginning(model, last + 1)

@@ -56,6 +56,11 @@ def unary(*ops):
     return builder.finish(y=y)
 
 
+def norm(builder, x):
+    axes, width = {"begin_norm_axis": 1, "begin_params_axis": 1}, x.shape[1]
+    return builder.add("LayerNormFusion", x, np.ones(width), np.zeros(width), name="norm", **axes)
+
+
 def test_a_crash_a_hang_and_an_error_end_only_their_own_run(stand_in):
     with OfficialRuntime(stand_in, seconds=1) as runtime:
         for first, words in enumerate(["crashes: Abort", "hangs", "fails: no such luck"], 1):
@@ -101,8 +106,7 @@ def test_a_program_that_never_answers_is_ended(tmp_path, monkeypatch):
 def test_a_run_shows_what_no_rule_foresees(is_branched):
     builder = opulate.Builder()
     x = builder.add("Abs", builder.input("x", BRIGHT.shape))
-    axes = {"begin_norm_axis": 1, "begin_params_axis": 1}
-    y = builder.add("LayerNormFusion", x, np.ones(64), np.zeros(64), name="norm", **axes)
+    y = norm(builder, x)
     model, feeds = builder.finish(y=-y), [BRIGHT]
     if is_branched:
         model, feeds = after_a_branch(model, feeds)
@@ -129,8 +133,7 @@ def chaotic_on_tokens(offset):
     x = builder.add("Gather", random.normal(size=(2, 24)), builder.input("ids", (4,), "int32"), [0])
     for weight in random.normal(0, 1.2, (14, 24, 24)):
         x = builder.add("Sin", builder.add("MatMulFusion", x, weight))
-    axes = {"begin_norm_axis": 1, "begin_params_axis": 1}
-    y = builder.add("LayerNormFusion", x + offset, np.ones(24), np.zeros(24), name="norm", **axes)
+    y = norm(builder, x + offset)
     return builder.finish(y=y)
 
 
@@ -149,8 +152,7 @@ def test_amplified_rounding_is_excused_though_no_input_can_move_but_a_fault_is_n
 def test_a_fault_is_named_though_a_mask_covers_it():
     builder = opulate.Builder()
     x = builder.add("Abs", builder.input("x", BRIGHT.shape))
-    axes = {"begin_norm_axis": 1, "begin_params_axis": 1}
-    y = builder.add("LayerNormFusion", x, np.ones(64), np.zeros(64), name="norm", **axes)
+    y = norm(builder, x)
     y = y + np.float32([-1e9] + [0] * 63)
     for _ in range(6):
         y = y + 1
@@ -187,8 +189,7 @@ def test_a_fault_that_only_a_beginning_has_is_not_blamed():
     builder = opulate.Builder()
     x = builder.add("Abs", builder.input("x", BRIGHT.shape))
     x = builder.add("Reshape", x, builder.add("Shape", x) + 3 - 2 - 1)
-    axes = {"begin_norm_axis": 1, "begin_params_axis": 1}
-    y = builder.add("LayerNormFusion", x, np.ones(64), np.zeros(64), name="norm", **axes)
+    y = norm(builder, x)
     (finding,) = opulate.check(builder.finish(y=y), runtime=PYTHON, inputs=[BRIGHT]).findings
     assert finding.node == "norm"
 
