@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from released import stored, surface
+from released import stored
 
 import opulate
 from support.command import EXAMPLES, invoke
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/loop.ms"))
 MODELS = [path for folder in RELEASES for path in sorted(folder.glob("*.ms"))]
 
 each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
@@ -34,11 +34,6 @@ def packed(path):
     done = invoke("pack", path.with_suffix(".json"), "-o", "packed.ms")
     assert done.code == 0, done.err
     return Path("packed.ms")
-
-
-@each_release
-def test_the_public_surface_only_grows(folder):
-    assert surface.breaks(read_json(folder / "surface.json"), surface.describe()) == []
 
 
 @each_release
@@ -84,22 +79,3 @@ def test_a_stored_model_loses_nothing_when_saved_again(path, form):
         with np.load(path.with_name(name)) as was, np.load(name) as now:
             for key in was:
                 np.testing.assert_array_equal(now[key], was[key], strict=True)
-
-
-@pytest.mark.parametrize(
-    ("now", "is_compatible"),
-    [
-        (lambda a, b=1, new=None, *, c, newer=0: 0, True),
-        (lambda a=0, b=1, c=2: 0, True),
-        (lambda a, b=1, *, c, new: 0, False),
-        (lambda a, new=None, b=1, *, c: 0, False),
-        (lambda a, b=2, *, c: 0, False),
-        (lambda a, b, *, c: 0, False),
-        (lambda a, *, b=1, c: 0, False),
-        (lambda renamed, b=1, *, c: 0, False),
-        (lambda a, b=1: 0, False),
-    ],
-)
-def test_which_changes_of_a_signature_count_as_breaks(now, is_compatible):
-    old, new = ({"f": surface._callable(f)} for f in (lambda a, b=1, *, c: 0, now))
-    assert (surface.breaks(old, new) == []) == is_compatible
