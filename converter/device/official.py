@@ -11,11 +11,12 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from opulate.graph import Model
+from opulate.graph import Builder, Model
 from opulate.schema.dtypes import Array
 from opulate.schema.errors import InputError, UnsupportedError, printable
 
@@ -66,7 +67,29 @@ class OfficialRuntime(ExitStack):
             self.close()
             raise InputError(f"{name} cannot run mindspore_lite: {printable(lines[-1])}")
 
-    def run(self, model: Model | bytes, inputs: Sequence[Array], threads: int = 1) -> list[Array]:
+    def run(
+        self, model: Model | bytes, inputs: Sequence[Array], threads: int = 1, float16: bool = False
+    ) -> list[Array]:
+        """The model's outputs. With `float16` enabled, a runtime that has none is refused."""
+        if float16 and not self.has_float16:
+            raise UnsupportedError(
+                f"this MindSpore Lite {self.version} has no float16 kernels, and would compute in "
+                "float32; only a build for ARM64 has them, on a CPU of Armv8.2 or later"
+            )
+        return self._run(model, inputs, threads, "float16" if float16 else "float32")
+
+    @cached_property
+    def has_float16(self) -> bool:
+        """Whether enabling float16 does anything. Other builds take the setting and ignore it."""
+        builder = Builder()
+        x = builder.input("x", (8,))
+        odd = np.full(8, 2049, np.float32)  # the first whole number that float16 lacks
+        (y,) = self._run(builder.finish(y=builder.add("Abs", x)), [odd], 1, "float16")
+        return not np.array_equal(y, odd)
+
+    def _run(
+        self, model: Model | bytes, inputs: Sequence[Array], threads: int, precision: str
+    ) -> list[Array]:
         if any(value.dtype.kind in "OSU" for value in inputs):
             raise UnsupportedError("the Python package of MindSpore Lite takes no strings")
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
@@ -75,7 +98,7 @@ class OfficialRuntime(ExitStack):
                 model.to_bytes() if isinstance(model, Model) else model
             )
             np.savez(folder / "inputs.npz", *(np.array(value, order="C") for value in inputs))
-            print(threads, folder.name, file=self._server.stdin, flush=True)
+            print(threads, precision, folder.name, file=self._server.stdin, flush=True)
             if not (reply := self._reply(self._seconds + 10)):
                 raise UnsupportedError("the process that runs mindspore_lite has ended")
             if code := int(reply):
