@@ -226,12 +226,7 @@ class Session:
         return {name: look_up(name, self._tensors, "tensor") for name in names}
 
     def __reduce__(self) -> tuple[Callable[..., Session], tuple[Any, ...]]:
-        return _restore, (
-            requested_plugins(),
-            self._model,
-            *self._arguments,
-            isinstance(self, PureSession),
-        )
+        return _restore, (requested_plugins(), type(self), self._model, *self._arguments)
 
     def __repr__(self) -> str:
         return f"Session({self._model!r}, backend={self.backend!r}, threads={self.threads})"
@@ -244,12 +239,10 @@ class PureSession(Session):
         pass
 
 
-def _restore(
-    plugins: Sequence[str], model: Model, backend: str, threads: int | None, is_pure: bool = False
-) -> Session:
+def _restore(plugins: Sequence[str], kind: type[Session], *arguments: Any) -> Session:
     for plugin in plugins:
         load_plugin(plugin)
-    return (PureSession if is_pure else Session)(model, backend, threads)
+    return kind(*arguments)
 
 
 def _by_own_nodes(steps: Iterable[StepProfile]) -> list[StepProfile]:
