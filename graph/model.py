@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy.typing as npt
 
 from opulate.graph.node import Node
-from opulate.graph.structure import Structure, Subgraph
+from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor
 from opulate.schema.dtypes import Array
 from opulate.schema.files import PathLike
 
 if TYPE_CHECKING:
     from opulate.graph.emit import Operand
-
-__all__ = ["Model", "Subgraph"]
-"""Pickles name both classes by this module."""
 
 
 class Model(Structure):

@@ -33,11 +33,6 @@ class Subgraph:
 class Structure:
     """A `Model` without the methods that edit, check and save it, which are built on this."""
 
-    _schema_version = SCHEMA_VERSION
-    """That of the file that it was loaded from. Its nodes have today's primitives either way."""
-    _packed_names: tuple[str, ...] = ()
-    """Of the MatMulFusion nodes that the file had as MatmulFusionPacked."""
-
     def __init__(
         self,
         inputs: Iterable[Tensor] = (),
@@ -54,6 +49,10 @@ class Structure:
         self.source = ""
         """The file that it came from, for messages."""
         self.limits = current_limits()
+        self._schema_version = SCHEMA_VERSION
+        """The schema of the file that it came from. Nodes have today's primitives either way."""
+        self._packed_names: tuple[str, ...] = ()
+        """The MatMulFusion nodes that the file had as MatmulFusionPacked."""
         self._wire: dict[str, Any] = {}
         """Fields that mean nothing to opulate, kept so that saving loses nothing."""
         self._unused_tensors: list[Tensor] = []
