@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from opulate.converter.device import RULES, find_faults, legalize, nnrt
+from opulate.converter.device import RULES, find_faults, legalize, nnrt, refuse_silent_faults
 from opulate.converter.device.float16 import LARGEST, find_overflows
 from opulate.converter.device.official import OfficialRuntime
-from opulate.converter.device.rules import SEEN_ON, Rules
+from opulate.converter.device.rules import DESKTOP, Rules
 from opulate.converter.samples import accepted_inputs
 from opulate.converter.trial import try_on
 from opulate.graph import Model, Node, load
@@ -52,6 +52,8 @@ class Finding:
     seen_on: str | None = None
     """For a fault of the target, the version of its runtime that showed it."""
     is_fixable: bool = False
+    is_silent: bool = False
+    """Whether the target can give wrong numbers, and no error."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def check(
     if rules is RULES and not isinstance(model, Model):  # loading has already rewritten these
         text = "cannot read a weight that was packed for Arm"
         packed = [
-            Finding("target", text, name, PACKED, True, SEEN_ON, True)
+            Finding("target", text, name, PACKED, True, DESKTOP, True)
             for name in sized._packed_names
         ]
         report = CheckReport([*report.findings, *packed])
@@ -129,12 +131,19 @@ def check(
 
 
 @sparing_variables
-def fix(model: Model | Source, *, target: str = "mindspore-lite") -> Model:
-    """A copy in which each fault on the target that has an equivalent is rewritten."""
+def fix(
+    model: Model | Source, *, target: str = "mindspore-lite", allow_device_faults: bool = False
+) -> Model:
+    """A copy in which each fault on the target that has an equivalent is rewritten.
+
+    A fault that is left, and can give wrong numbers there, is an error unless it is allowed.
+    """
     rules = _rules_of(target)
     fixed = model.copy() if isinstance(model, Model) else load(model)
     fixed.validate()
-    legalize(fixed, rules=rules)
+    faults = legalize(fixed, rules=rules)
+    if not allow_device_faults:
+        refuse_silent_faults(faults)
     return fixed
 
 
@@ -228,19 +237,12 @@ def _shape_faults(model: Model, broken: frozenset[Node]) -> Iterator[Finding]:
 def _target_faults(
     model: Model, broken: frozenset[Node], rules: Rules, may_fix: bool
 ) -> Iterator[Finding]:
-    for node, rule, is_fixable in find_faults(
-        model, skip=broken, try_rewrites=may_fix, rules=rules
-    ):
-        yield _at(node, "target", rule.text, rule.severity == "error", rule.seen_on, is_fixable)
+    for fault in find_faults(model, skip=broken, try_rewrites=may_fix, rules=rules):
+        rule = fault.rule
+        finding = _at(fault.node, "target", rule.text, rule.severity == "error", rule.seen_on)
+        yield replace(finding, is_fixable=fault.is_fixable, is_silent=rule.is_silent)
 
 
-def _at(
-    node: Node | None,
-    kind: Kind,
-    text: str,
-    is_certain: bool,
-    seen_on: str | None,
-    is_fixable: bool = False,
-) -> Finding:
+def _at(node: Node | None, kind: Kind, text: str, is_certain: bool, seen_on: str | None) -> Finding:
     name, op = (node.name, node.op) if node else (None, None)
-    return Finding(kind, text, name, op, is_certain, seen_on, is_fixable)
+    return Finding(kind, text, name, op, is_certain, seen_on)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,8 +19,12 @@ from opulate.graph import Model, Node, Tensor
 from opulate.graph.defaults import stated
 from opulate.graph.inference import Inference
 from opulate.graph.tensor import has_scale
+from opulate.schema.errors import ConversionError
 
-__all__ = ["RULES", "Fault", "broken_rules", "find_faults", "keep_portable", "legalize"]
+__all__ = [
+    *("RULES", "Fault", "broken_rules", "find_faults", "grouped", "keep_portable", "legalize"),
+    "refuse_silent_faults",
+]
 
 # Where several rules match a node, the first that has a rewrite for it is rewritten first.
 _FAMILIES = (
@@ -39,11 +43,31 @@ class Fault(NamedTuple):
     """None for a fault of the whole file."""
     rule: DeviceRule | FileRule
     is_fixable: bool = False
+    others: int = 0
+    """The number of further nodes that break the rule, once faults are `grouped`."""
 
     def __str__(self) -> str:
-        place = f"{self.node}: " if self.node else ""
+        more = f" and {self.others} more" * bool(self.others)
+        place = f"{self.node}{more}: " if self.node else ""
         subject = f"MindSpore Lite {self.rule.seen_on} " if self.rule.seen_on else ""
         return f"{place}{subject}{self.rule.text}"
+
+
+def grouped(faults: Sequence[Fault]) -> list[Fault]:
+    """The first fault of each rule, with a count of the others."""
+    counts = Counter(fault.rule for fault in faults)
+    firsts = {fault.rule: fault for fault in reversed(faults)}
+    return [firsts[rule]._replace(others=count - 1) for rule, count in counts.items()]
+
+
+def refuse_silent_faults(faults: Sequence[Fault]) -> None:
+    """Raise if a device could compute wrong numbers, and give no error, because of `faults`."""
+    if wrong := grouped([fault for fault in faults if fault.rule.is_silent]):
+        raise ConversionError(
+            f"a device would compute this model wrongly: {'; '.join(map(str, wrong))}. Fixing the "
+            "input shapes may allow a rewrite. For a model that only opulate will run, pass "
+            "--allow-device-faults, or allow_device_faults=True in Python"
+        )
 
 
 def find_faults(
@@ -106,7 +130,7 @@ def _faults(model: Model, inference: Inference, rules: Rules) -> Iterator[Fault]
 
 def _by_node(faults: list[Fault]) -> dict[Node | None, list[DeviceRule]]:
     rules = defaultdict(list)
-    for node, rule, _ in faults:
+    for node, rule, *_ in faults:
         if isinstance(rule, DeviceRule):
             rules[node].append(rule)
     return rules
@@ -135,7 +159,7 @@ def _rewrite(model: Model, faults: list[Fault], inference: Inference) -> bool:
         if editor.sweep(first_equivalent):
             changed = True
             editor.sweep(drop_round_trip)
-    for _, rule, _ in faults:
+    for _, rule, *_ in faults:
         if isinstance(rule, FileRule) and rule.mend:
             rule.mend(model)
             changed = True
@@ -158,6 +182,6 @@ def _with_fixability(model: Model, faults: list[Fault], inference: Inference) ->
 
     for editor in editors(model, inference):
         editor.sweep(rehearse)
-    for node, rule, _ in faults:
+    for node, rule, *_ in faults:
         has_way = rule.mend if isinstance(rule, FileRule) else rule.rewrite and node in fixable
         yield Fault(node, rule, bool(has_way))

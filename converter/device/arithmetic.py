@@ -8,7 +8,7 @@ from collections.abc import Callable
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import counted_forwards, has_type, is_late, rank, unfused
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, silent
 from opulate.converter.passes.activations import is_unusual_ramp
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import (
@@ -32,8 +32,8 @@ from opulate.kernels.operators.unary import ExpParameter
 from opulate.schema.dtypes import BOOL, FLOAT32, computed_as
 
 
-@rule("SubFusion DivFusion", "ignores the fused activation", lambda n: not is_unfused(n))
-@rule(
+@silent("SubFusion DivFusion", "ignores the fused activation", lambda n: not is_unfused(n))
+@loud(
     "AddFusion",
     "refuses a fused activation on int32",
     lambda n: not is_unfused(n) and has_type(n, "int32"),
@@ -56,18 +56,18 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
 }
 
 
-@rule("Activation", "refuses this type of activation", lambda n: activation_of(n) in _ACTIVATIONS)
+@loud("Activation", "refuses this type of activation", lambda n: activation_of(n) in _ACTIVATIONS)
 def spell_out_activation(editor: Editor, node: Node[ActivationParameter]) -> Replacement:
     return _ACTIVATIONS[activation_of(node)](node.inputs[0], node.params.alpha)
 
 
-@rule("Activation", "ignores HSIGMOID's `alpha` and `beta`", is_unusual_ramp)
+@silent("Activation", "ignores HSIGMOID's `alpha` and `beta`", is_unusual_ramp)
 def spell_out_ramp(editor: Editor, node: Node[ActivationParameter]) -> Replacement:
     scaled = node.inputs[0] * node.params.alpha
     return emit.clamp(scaled + node.params.beta, 0, 1)
 
 
-@rule(
+@loud(
     "Activation",
     "has only RELU for int32",
     lambda n: has_type(n, "int32") and activation_of(n) in ("RELU6", "HARD_TANH"),
@@ -83,7 +83,7 @@ def _is_never_positive(context: Context, x: Tensor) -> bool:
     return bool(negation and context.producer(negation.inputs[0], "Abs"))
 
 
-@rule(
+@silent(
     "Activation",
     "lets SOFTPLUS rise no higher than 88",
     lambda n: activation_of(n) == "SOFTPLUS",
@@ -96,7 +96,7 @@ def softplus(editor: Editor, node: Node) -> Replacement:
     return emit.activation("RELU", x) + tail
 
 
-@rule("Clip", "ignores bounds that come as inputs", lambda n: len(n.inputs) > 1)
+@silent("Clip", "ignores bounds that come as inputs", lambda n: len(n.inputs) > 1)
 def clip(editor: Editor, node: Node[ClipParameter]) -> Replacement:
     x, low, high = node.inputs[0], node.inputs[1], operand(node, 2)
     raised = emit.maximum(x, emit.reshape(low, ()))
@@ -104,7 +104,7 @@ def clip(editor: Editor, node: Node[ClipParameter]) -> Replacement:
     return emit.minimum(raised, bound)
 
 
-@rule(
+@silent(
     "Clip",
     "overflows on a bound that is beyond int32",
     lambda n: has_type(n, "int32") and max(-n.params.min, n.params.max) >= 2**31,
@@ -118,8 +118,10 @@ def _misreads_exp(node: Node[ExpParameter]) -> bool:
     return bool((base != -1 and (scale == 1 or shift)) or (scale != 1 and shift))
 
 
-@rule("ExpFusion", "ignores `base` when `scale` is 1, and `scale` beside a `shift`", _misreads_exp)
-@rule(
+@silent(
+    "ExpFusion", "ignores `base` when `scale` is 1, and `scale` beside a `shift`", _misreads_exp
+)
+@silent(
     "ExpFusion",
     "mixes up the elements on several threads, given a `scale` or a `shift`",
     lambda n: n.params.scale != 1 or n.params.shift,
@@ -132,7 +134,7 @@ def exp(editor: Editor, node: Node[ExpParameter]) -> Replacement:
     return emit.exp(shifted)
 
 
-@rule("Cos", "is off by up to 2e-3", lambda n: not is_quantized(n), severity="risk")
+@silent("Cos", "is off by up to 2e-3", lambda n: not is_quantized(n), severity="risk")
 def cos(editor: Editor, node: Node) -> Replacement:
     """1 - 2 sin(x/2)^2: halving is exact, which adding a quarter turn is not."""
     sine = emit.sin(node.inputs[0] * 0.5)
@@ -152,7 +154,7 @@ def _is_truncated(context: Context, node: Node) -> bool:
     return False
 
 
-@rule(
+@silent(
     "Log",
     "is low by a rounding error, so a result that should be whole is truncated to the number "
     "below, as in the position buckets of T5 and MPNet",
@@ -167,12 +169,12 @@ def rounded_log(editor: Editor, node: Node) -> Replacement:
     return emit.log1p(above - 1.0) - emit.log1p((1.0 - below) / below)
 
 
-@rule("Round Floor Ceil", "has no int32 kernel", lambda n: has_type(n, "int32"))
+@loud("Round Floor Ceil", "has no int32 kernel", lambda n: has_type(n, "int32"))
 def already_whole(editor: Editor, node: Node) -> Replacement:
     return node.inputs[0]
 
 
-@rule(
+@silent(
     "Round",
     "sends the last few halves away from zero",
     lambda n: has_type(n, "float32"),
@@ -196,14 +198,14 @@ def _is_exact_division(context: Context, node: Node) -> bool:
     return bool(difference and rest and rest.inputs == [difference.inputs[0], node.inputs[1]])
 
 
-@rule(
+@silent(
     "FloorDiv",
     "truncates int32 quotients that are negative",
     lambda n: has_type(n, "int32"),
     given=lambda context, n: not _is_exact_division(context, n),
     severity="risk",
 )
-@rule(
+@loud(
     "DivFusion RealDiv",
     "divides int32 only by a single number",
     lambda n: has_type(n, "int32") and (n.op == "RealDiv" or not _divides_by_number(n)),
@@ -214,7 +216,7 @@ def divide_exactly(editor: Editor, node: Node) -> Replacement:
     return (a - rest) // b
 
 
-rule(
+silent(
     "FloorDiv DivFusion",
     "divides int32 in float32, which is inexact beyond 2**24",
     lambda n: any(abs(divisor) > 2**24 for divisor in integers(n, 1) or ()),
@@ -225,13 +227,13 @@ def _divides_by_number(node: Node) -> bool:
     return emit.is_single(node.inputs[1])
 
 
-@rule("Square SquaredDifference", "has no int32 kernel", lambda n: has_type(n, "int32"))
+@loud("Square SquaredDifference", "has no int32 kernel", lambda n: has_type(n, "int32"))
 def square_integers(editor: Editor, node: Node) -> Replacement:
     x = node.inputs[0] if node.op == "Square" else emit.add("SubFusion", *node.inputs)
     return x * x
 
 
-@rule(
+@loud(
     "AddN",
     "refuses int32, and operands that are scalars or need broadcasting",
     given=lambda context, n: (
@@ -242,7 +244,7 @@ def add_in_pairs(editor: Editor, node: Node) -> Replacement:
     return emit.total(node.inputs)
 
 
-@rule(
+@silent(
     "LogicalAnd LogicalOr LogicalNot",
     "refuses or miscomputes operands that are not bool",
     lambda n: not has_type(n, "bool", *["float32"] * (n.op == "LogicalNot")),
@@ -252,12 +254,12 @@ def logic_on_bools(editor: Editor, node: Node) -> Replacement:
     return emit.cast(emit.add(node.op, *bools), computed_as(node.inputs[0].dtype))
 
 
-@rule(
+@loud(
     "PReLUFusion",
     "refuses a shape that it does not know at load, or a rank other than 4",
     given=lambda context, n: rank(n) != 4 or is_late(context, n),
 )
-@rule(
+@silent(
     "PReLUFusion",
     "looks for the channels on axis 1 of an input that it takes to be NCHW",
     lambda n: not emit.is_single(n.inputs[1]),
@@ -271,7 +273,7 @@ def prelu(editor: Editor, node: Node) -> Replacement:
     return emit.prelu(x, slopes)
 
 
-@rule(
+@silent(
     "GLU", "gives a wrong shape for axis 0", lambda n: counted_forwards(n, [n.params.axis]) == [0]
 )
 def glu(editor: Editor, node: Node) -> Replacement:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import look_alike
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.graph import Node, Tensor
 from opulate.schema.dims import is_static
@@ -44,13 +44,13 @@ def _aligned(tensors: Sequence[Tensor], y: Tensor) -> list[Tensor]:
     return [emit.cast(total, t.dtype) for total, t in zip(sums, tensors, strict=True)]
 
 
-@rule(
+@silent(
     "Where Select",
     "does not broadcast its operands",
     lambda n: _picks_elements(n) and not look_alike(_shaped_operands(n)),
     given=lambda context, n: not _are_aligned(context, _shaped_operands(n)),
 )
-@rule(
+@silent(
     "Where Select",
     "does not broadcast its operands, if their open extents turn out to need it",
     lambda n: _picks_elements(n) and look_alike(_shaped_operands(n)),
@@ -72,7 +72,7 @@ def _shaped_operands(node: Node) -> list[Tensor]:
     return [condition, *shaped] if node.op == "Where" else node.inputs
 
 
-rule(
+silent(
     "Select",
     "gives the first branch's shape, whichever branch it picks",
     lambda n: _picks_whole_tensor(n) and len({t.shape for t in n.inputs[1:]}) > 1,
@@ -87,7 +87,7 @@ def _picks_whole_tensor(node: Node) -> bool:
     return node.op == "Select" and emit.is_single(node.inputs[0])
 
 
-@rule(
+@silent(
     "PowFusion",
     "needs the exponent as one number, or in the shape of the base",
     lambda n: len(n.inputs) > 1 and not _has_plain_exponent(n),

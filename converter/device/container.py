@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opulate.converter import emit
-from opulate.converter.device.rules import ANY, file_rule, rule
+from opulate.converter.device.rules import ANY, file_rule, loud, note, silent
 from opulate.converter.hints import annotate, from_hints
 from opulate.converter.passes.branches import inline
 from opulate.converter.passes.editor import Editor, Replacement, editors
@@ -65,7 +65,7 @@ def _confuses_nodes(model: Model) -> bool:
     return len(set(names)) < len(names)
 
 
-@file_rule("confuses nodes of the same name that read the inputs", _confuses_nodes)
+@file_rule("confuses nodes of the same name that read the inputs", _confuses_nodes, is_silent=True)
 def rename_nodes(model: Model) -> None:
     for node, name in zip(model.nodes, unique_names(model.nodes, "node"), strict=True):
         node.name = name
@@ -82,7 +82,11 @@ def _needs_version(model: Model) -> bool:
     )
 
 
-@file_rule("misreads the channels of quantised weights in a file with no version", _needs_version)
+@file_rule(
+    "misreads the channels of quantised weights in a file with no version",
+    _needs_version,
+    is_silent=True,
+)
 def state_version(model: Model) -> None:
     for node in model.nodes:
         if node.quant_type == "QUANT_NONE" and is_weight_quantized(node, None):
@@ -90,7 +94,7 @@ def state_version(model: Model) -> None:
     model.version = WRITTEN_VERSION
 
 
-@rule(
+@silent(
     ANY,
     "takes Huffman-coded weights for plain bytes",
     lambda n: any(t.stored and t.stored.is_huffman_coded for t in n.inputs),
@@ -105,7 +109,7 @@ def decode_weights(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, inputs)
 
 
-rule(
+loud(
     ANY,
     "hangs or crashes on a tensor with no elements",
     lambda n: any(0 in t.shape for t in n.outputs + n.inputs * (n.op != "Concat")),
@@ -113,13 +117,11 @@ rule(
 
 
 # Widened weights are remembered by their address, even after their model has been freed.
-rule(
+note(
     ANY,
     "may misread float16 constants, this node's among them, when a process loads its second "
     "model with the Python package",
     lambda n: any(t.is_constant and t.dtype == np.float16 for t in n.inputs),
-    severity="note",
-    is_said_once=True,
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import is_computed, is_late, unfused
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized
 from opulate.graph import Node, Tensor
@@ -42,12 +42,12 @@ def is_grouped(node: Node[FilterParameter]) -> bool:
     return node.params.group > 1 and (not is_depthwise(node))
 
 
-@rule(
+@loud(
     f"{CONVOLUTIONS} MatMulFusion FullConnection",
     "needs the bias as a constant",
     lambda n: is_computed(n, 2),
 )
-@rule(
+@loud(
     "MatMulFusion",
     "refuses a bias of one element for several columns",
     lambda n: (
@@ -60,7 +60,7 @@ def add_bias_afterwards(editor: Editor, node: Node) -> Replacement:
     return emit.activation(activation_of(node), y + node.inputs[2])
 
 
-@rule(
+@loud(
     CONVOLUTIONS,
     "refuses a weight that is labelled NCHW",
     lambda n: n.inputs[1].is_constant and n.inputs[1].format not in ("NHWC", "KHWC"),
@@ -135,15 +135,17 @@ def _is_too_small(context: Context, node: Node[Conv2DParameter]) -> bool:
     return False
 
 
-@rule("Conv2DFusion", "is wrong where the padding is as wide as the kernel", _has_window_in_padding)
-@rule("Conv2DFusion", "ignores padding that comes only after a 1x1 kernel", _pads_only_after)
-@rule(
+@silent(
+    "Conv2DFusion", "is wrong where the padding is as wide as the kernel", _has_window_in_padding
+)
+@silent("Conv2DFusion", "ignores padding that comes only after a 1x1 kernel", _pads_only_after)
+@silent(
     "Conv2DFusion",
     "goes out of bounds on an image that is small beside its padding",
     lambda n: is_static(n.outputs[0].shape[1:3] or UNRANKED),
     given=_is_too_small,
 )
-@rule(
+@silent(
     "Conv2DFusion",
     "goes out of bounds if an input turns out small beside its padding",
     lambda n: not is_static(n.outputs[0].shape[1:3] or UNRANKED),
@@ -174,7 +176,7 @@ def _overflows_scratch(node: Node[Conv2DParameter]) -> bool:
     return abs(batch * height) * width * width * (channels + -channels % _VECTOR) >= _MOST_SCRATCH
 
 
-@rule(
+@loud(
     "Conv2DFusion",
     "runs out of memory on AVX-512 for a wide result, unless 16 divides its channels",
     _overflows_scratch,
@@ -215,24 +217,24 @@ def _turned(editor: Editor, node: Node[Conv2DParameter]) -> Replacement:
     return emit.reshape(y, (0, 1, -1, filters))
 
 
-@rule(
+@loud(
     "Conv2DFusion",
     "needs the weight of a grouped convolution as a constant",
     lambda n: is_computed(n, 1) and is_grouped(n),
 )
-@rule(
+@loud(
     "Conv2DFusion",
     "refuses a grouped convolution after a branch or in a loop",
     is_grouped,
     given=lambda context, n: context.loading.follows_a_call(n),
 )
-@rule(
+@loud(
     "Conv2DFusion",
     "refuses a depthwise weight whose shape it does not know at load",
     is_depthwise,
     given=lambda context, n: not context.loading.knows_shape(n.inputs[1]),
 )
-@rule("Conv2dTransposeFusion", "refuses groups unless they are depthwise", is_grouped)
+@loud("Conv2dTransposeFusion", "refuses groups unless they are depthwise", is_grouped)
 def one_node_per_group(editor: Editor, node: Node[Any]) -> Replacement:
     (x, weight, *bias), groups = node.inputs, node.params.group
     if not is_static(weight.shape) or weight.quant or is_quantized(node):
@@ -248,7 +250,7 @@ def one_node_per_group(editor: Editor, node: Node[Any]) -> Replacement:
     return emit.add("Concat", *parts, axis=3)
 
 
-@rule(
+@silent(
     "Conv2DFusion",
     "misplaces SAME padding in a grouped convolution whose size it does not know at load",
     lambda n: is_grouped(n) and n.params.pad_mode == "SAME",
@@ -265,6 +267,6 @@ def _misstates_kernel(node: Node[FilterParameter]) -> bool:
     return min((*stated, *actual), default=0) > 0 and stated not in ((), actual)
 
 
-@rule(CONVOLUTIONS, "refuses a `kernel_size` that is not the weight's", _misstates_kernel)
+@loud(CONVOLUTIONS, "refuses a `kernel_size` that is not the weight's", _misstates_kernel)
 def restate_kernel(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, kernel_size=node.inputs[1].shape[1:3])

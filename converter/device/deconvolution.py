@@ -6,7 +6,7 @@ import numpy as np
 
 from opulate.converter import emit
 from opulate.converter.device.convolution import reach
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import floats, is_quantized
 from opulate.graph import Node
@@ -23,7 +23,7 @@ def _spreads_each_channel(node: Node[FilterParameter]) -> bool:
     return node.inputs[1].shape[::3] == (node.params.group, 1)
 
 
-@rule(
+@loud(
     "Conv2dTransposeFusion",
     "refuses dilation in a depthwise transposed convolution",
     lambda n: _spreads_each_channel(n) and n.params.dilation != (1, 1),
@@ -59,12 +59,12 @@ def _crops_past_its_input(node: Node[Conv2dTransposeParameter]) -> bool:
     return False
 
 
-@rule(
+@silent(
     "Conv2dTransposeFusion",
     "reads past a depthwise image that is small beside its padding",
     lambda n: is_static(n.inputs[0].shape[1:3] or UNRANKED) and _crops_past_its_input(n),
 )
-@rule(
+@silent(
     "Conv2dTransposeFusion",
     "reads past a depthwise image that turns out small beside its padding",
     lambda n: not is_static(n.inputs[0].shape[1:3] or UNRANKED) and _crops_past_its_input(n),
@@ -90,7 +90,7 @@ def _overruns_its_channels(node: Node[Conv2dTransposeParameter]) -> bool:
     return params.stride != (1, 1) and overlaps and is_ragged and not is_small
 
 
-@rule(
+@loud(
     "Conv2dTransposeFusion",
     "crashes on a large image if 8 does not divide its output channels",
     _overruns_its_channels,
@@ -110,7 +110,7 @@ def _grows_past_kernel(node: Node[Conv2dTransposeParameter]) -> bool:
     return any(node.params.output_paddings) or any((0 < span < step for span, step in spans))
 
 
-@rule(
+@silent(
     "Conv2dTransposeFusion",
     "can go out of bounds when SAME meets `output_paddings`, or a stride wider than the kernel",
     lambda n: n.params.pad_mode == "SAME" and _grows_past_kernel(n),

@@ -8,7 +8,7 @@ from opulate.converter import emit
 from opulate.converter.device.convolution import CONVOLUTIONS
 from opulate.converter.device.helpers import spelled
 from opulate.converter.device.primitives import UNREAD
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import permutation
 from opulate.converter.passes.windows import block_and_edges
@@ -23,12 +23,12 @@ POOLS = "MaxPoolFusion AvgPoolFusion"
 _BLOCKS = "BatchToSpace SpaceToBatch SpaceToBatchND DepthToSpace SpaceToDepth"
 
 
-@rule("BatchToSpaceND", UNREAD)
+@loud("BatchToSpaceND", UNREAD)
 def batch_to_space(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, op="BatchToSpace", **node.params.to_attrs("BatchToSpace"))
 
 
-@rule("SpaceToBatch", "refuses a block that comes as an input", lambda n: len(n.inputs) > 1)
+@loud("SpaceToBatch", "refuses a block that comes as an input", lambda n: len(n.inputs) > 1)
 def space_to_batch(editor: Editor, node: Node[SpaceToBatchParameter]) -> Replacement:
     if geometry := block_and_edges(node):
         block, edges = geometry
@@ -36,14 +36,14 @@ def space_to_batch(editor: Editor, node: Node[SpaceToBatchParameter]) -> Replace
     return editor.redo(node, op="SpaceToBatchND")
 
 
-@rule(
+@loud(
     "SpaceToDepth", "refuses a `format` other than NHWC", lambda n: spelled(n, "format") != "NHWC"
 )
 def state_format(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, format="NHWC")
 
 
-MISLABELLED = rule(
+MISLABELLED = silent(
     f"{CONVOLUTIONS} {POOLS} {_BLOCKS} Resize CropAndResize LRN",
     "refuses or misreads an input that it takes to be NCHW",
     given=lambda context, n: "NCHW" in context.loading.labels(n.inputs[0]),
@@ -62,7 +62,7 @@ def relabel_input(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [_as_nhwc(node.inputs[0]), *node.inputs[1:]])
 
 
-@rule(
+@loud(
     CONVOLUTIONS,
     "refuses a computed weight that it takes to be NCHW",
     lambda n: not n.inputs[1].is_constant,
@@ -77,7 +77,7 @@ def _as_nhwc(x: Tensor) -> Tensor:
     return emit.reshape_like(emit.transpose(emit.reshape(x, (1, 1, 1, -1)), [0, 2, 3, 1]), x)
 
 
-@rule(
+@silent(
     "AvgPoolFusion",
     "applies the padding to a global pool",
     lambda n: n.params.global_ and (n.params.pad_mode == "SAME" or any(spelled(n, "pad") or ())),
@@ -100,11 +100,11 @@ def has_empty_window(node: Node[PoolParameter]) -> bool:
     return any((y[i + 1] - 1) * strides[i] - pads[2 * i] >= x[i + 1] for i in (0, 1))
 
 
-rule("AvgPoolFusion", "fails on a window that lies wholly in the padding", has_empty_window)
+loud("AvgPoolFusion", "fails on a window that lies wholly in the padding", has_empty_window)
 
 
-rule("Resize", "refuses `preserve_aspect_ratio`", lambda n: n.params.preserve_aspect_ratio)
-rule("CropAndResize", "miscomputes NEAREST", lambda n: n.params.method == "NEAREST")
+loud("Resize", "refuses `preserve_aspect_ratio`", lambda n: n.params.preserve_aspect_ratio)
+silent("CropAndResize", "miscomputes NEAREST", lambda n: n.params.method == "NEAREST")
 
 
 def _new_size(node: Node[ResizeParameter]) -> Shape:
@@ -118,7 +118,7 @@ def _aligns_one_corner(node: Node[ResizeParameter]) -> bool:
     return is_aligned and 1 in _new_size(node)
 
 
-@rule("Resize", "divides by zero when it aligns the corners of a size of 1", _aligns_one_corner)
+@silent("Resize", "divides by zero when it aligns the corners of a size of 1", _aligns_one_corner)
 def resize_then_cut(editor: Editor, node: Node[ResizeParameter]) -> Replacement:
     """A single sample lies on the first corner, as does the first of two."""
     size, shape = _new_size(node), node.inputs[0].shape

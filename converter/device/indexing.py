@@ -10,7 +10,7 @@ from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import counted_forwards, has_type, is_computed, rank
 from opulate.converter.device.primitives import NO_KERNEL
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node, Tensor
@@ -20,7 +20,7 @@ from opulate.schema.dims import is_static
 from opulate.schema.dtypes import FLOAT32, INT32, UNRANKED, computed_as, dtype_of, type_id_of
 
 
-@rule("Gather", "refuses a negative axis", lambda n: min(integers(n, 2) or [0]) < 0)
+@loud("Gather", "refuses a negative axis", lambda n: min(integers(n, 2) or [0]) < 0)
 def gather_axis(editor: Editor, node: Node) -> Replacement:
     axes = counted_forwards(node, integers(node, 2) or [])
     return editor.redo(node, [*node.inputs[:2], axes]) if axes else None
@@ -35,12 +35,12 @@ def _may_be_negative(context: Context, indices: Tensor) -> bool:
     return not context.producer(indices, "FloorMod", "Where", "NonMaxSuppression")
 
 
-@rule(
+@silent(
     _BY_ROWS,
     "refuses or misplaces indices that are negative",
     lambda n: (rows := n.inputs[1].data) is not None and rows.min(initial=0) < 0,
 )
-@rule(
+@silent(
     _BY_ROWS,
     "refuses or misplaces computed indices if they are negative",
     lambda n: is_computed(n, 1),
@@ -69,12 +69,14 @@ def _scatters_plainly(node: Node) -> bool:
     )
 
 
-@rule(
+@silent(
     "ScatterNd",
     "is wrong for an index depth above 1, and for repeated indices",
     lambda n: not _scatters_plainly(n) and not _scatters_computed_rows(n),
 )
-@rule("ScatterNd", "is wrong if computed indices repeat", _scatters_computed_rows, severity="risk")
+@silent(
+    "ScatterNd", "is wrong if computed indices repeat", _scatters_computed_rows, severity="risk"
+)
 def scatter_by_adding(editor: Editor, node: Node) -> Replacement:
     rows, updates, shape = node.inputs
     dtype = FLOAT32 if updates.dtype.kind == "f" else INT32
@@ -84,7 +86,7 @@ def scatter_by_adding(editor: Editor, node: Node) -> Replacement:
     return emit.cast(total, computed_as(updates.dtype))
 
 
-@rule("ScatterElements", NO_KERNEL)
+@loud("ScatterElements", NO_KERNEL)
 def scatter_by_rows(editor: Editor, node: Node[ScatterElementsParameter]) -> Replacement:
     """Each index becomes a whole row of coordinates."""
     x, indices, updates = node.inputs
@@ -99,13 +101,13 @@ def scatter_by_rows(editor: Editor, node: Node[ScatterElementsParameter]) -> Rep
     return editor.redo(node, [x, rows, values], op="ScatterNdUpdate")
 
 
-@rule("OneHot", "refuses an axis below -1", lambda n: n.params.axis < -1)
+@loud("OneHot", "refuses an axis below -1", lambda n: n.params.axis < -1)
 def one_hot_axis(editor: Editor, node: Node[OneHotParameter]) -> Replacement:
     axes = counted_forwards(node, [node.params.axis], more=1)
     return editor.redo(node, axis=axes[0]) if axes else None
 
 
-@rule("OneHot", "fills only with float32", lambda n: not has_type(n, "float32", position=2))
+@loud("OneHot", "fills only with float32", lambda n: not has_type(n, "float32", position=2))
 def one_hot_as_floats(editor: Editor, node: Node) -> Replacement:
     values = [emit.cast(tensor, FLOAT32) for tensor in node.inputs[2:]]
     if any(t.data is None or np.abs(t.data).max() > 2**24 for t in values):
@@ -114,7 +116,7 @@ def one_hot_as_floats(editor: Editor, node: Node) -> Replacement:
     return emit.cast(y, computed_as(node.inputs[2].dtype))
 
 
-@rule(
+@loud(
     "ConstantOfShape",
     "fills only with float32 or int32",
     lambda n: n.params.data_type not in map(type_id_of, (FLOAT32, INT32)),
@@ -124,10 +126,10 @@ def constant_as_floats(editor: Editor, node: Node[ConstantOfShapeParameter]) -> 
     return emit.cast(y, computed_as(dtype_of(node.params.data_type)))
 
 
-@rule("Fill", "may fail on an int32 value", lambda n: has_type(n, "int32"), severity="risk")
+@loud("Fill", "may fail on an int32 value", lambda n: has_type(n, "int32"), severity="risk")
 def fill_by_broadcasting(editor: Editor, node: Node) -> Replacement:
     value, shape = node.inputs
     return editor.redo(node, [emit.reshape(value, (1,)), shape], op="BroadcastTo")
 
 
-rule("Where", "crashes on a scalar", lambda n: len(n.inputs) == 1 and rank(n) == 0)
+loud("Where", "crashes on a scalar", lambda n: len(n.inputs) == 1 and rank(n) == 0)

@@ -8,7 +8,7 @@ from typing import Any
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import counted_forwards, has_type, is_computed, rank
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.graph import Node, Tensor
 from opulate.graph.lowering import lower_in
@@ -23,7 +23,7 @@ _BLOCK_DEPTH = 1500
 _HIDDEN_STEP = {"LSTM": 8, "GRU": 16}
 
 
-@rule("MatMulFusion", "refuses or miscomputes a vector", lambda n: 1 in (rank(n, 0), rank(n, 1)))
+@silent("MatMulFusion", "refuses or miscomputes a vector", lambda n: 1 in (rank(n, 0), rank(n, 1)))
 def vectors_as_matrices(editor: Editor, node: Node) -> Replacement:
     a, b, *bias = node.inputs
     flags: dict[str, Any] = {}
@@ -37,7 +37,7 @@ def vectors_as_matrices(editor: Editor, node: Node) -> Replacement:
     return emit.squeeze(editor.redo(node, [a, b, *bias], **flags)[0], added)
 
 
-@rule(
+@loud(
     "FullConnection", "refuses an axis below 1", lambda n: n.params.use_axis and n.params.axis < 1
 )
 def connect_rows(editor: Editor, node: Node[FullConnectionParameter]) -> Replacement:
@@ -47,7 +47,7 @@ def connect_rows(editor: Editor, node: Node[FullConnectionParameter]) -> Replace
     return editor.redo(node, axis=axes[0]) if axes else None
 
 
-@rule("FullConnection", "refuses a vector", lambda n: rank(n) == 1 and not n.params.use_axis)
+@loud("FullConnection", "refuses a vector", lambda n: rank(n) == 1 and not n.params.use_axis)
 def connect_one_row(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [emit.unsqueeze(node.inputs[0], [0]), *node.inputs[1:]])
 
@@ -69,13 +69,13 @@ def _may_be_one_long_row(context: Context, node: Node) -> bool:
     return not (is_short or is_nonnegative(rows - 2) or is_same([columns], [1]))
 
 
-@rule(
+@silent(
     _PRODUCTS,
     "is wrong for one row of over 1,500 elements, unless the other operand is a constant",
     lambda n: is_static(n.inputs[0].shape),
     given=_may_be_one_long_row,
 )
-@rule(
+@silent(
     _PRODUCTS,
     "is wrong if this turns out to multiply one row of over 1,500 elements, as a decoder's does",
     lambda n: not is_static(n.inputs[0].shape),
@@ -101,14 +101,14 @@ def _may_have_batch(node: Node) -> bool:
     return node.inputs[0].shape[:1] != (1,)
 
 
-@rule("Splice", "is wrong for a batch above 1", _may_have_batch)
+@silent("Splice", "is wrong for a batch above 1", _may_have_batch)
 def splice(editor: Editor, node: Node[SpliceParameter]) -> Replacement:
     frames = emit.gather(node.inputs[0], node.params.forward_indexes, 1)
     return emit.reshape(frames, (0, -1, node.params.output_dim))
 
 
-@rule("Affine", "is wrong for a batch above 1", _may_have_batch)
-@rule(
+@silent("Affine", "is wrong for a batch above 1", _may_have_batch)
+@silent(
     "Affine",
     "computes only the last row after its first run, which is wrong unless the input slid by one",
     severity="risk",
@@ -117,8 +117,8 @@ def affine(editor: Editor, node: Node) -> Replacement:
     return lower_in(editor, node)
 
 
-rule("GRU", "needs its weights as constants", lambda n: is_computed(n, 1, 2, 3))
-rule("GRU", "ignores `linear_before_reset`", lambda n: n.params.linear_before_reset)
+loud("GRU", "needs its weights as constants", lambda n: is_computed(n, 1, 2, 3))
+silent("GRU", "ignores `linear_before_reset`", lambda n: n.params.linear_before_reset)
 
 
 def _has_odd_hidden_size(node: Node) -> bool:
@@ -130,8 +130,10 @@ def _has_odd_hidden_size(node: Node) -> bool:
     return is_exposed and node.inputs[2].shape[2] % _HIDDEN_STEP[node.op] != 0
 
 
-@rule("LSTM", "is wrong for a batch of 1 unless 8 divides the hidden size", _has_odd_hidden_size)
-@rule("GRU", "is wrong for a batch above 1 unless 16 divides the hidden size", _has_odd_hidden_size)
+@silent("LSTM", "is wrong for a batch of 1 unless 8 divides the hidden size", _has_odd_hidden_size)
+@silent(
+    "GRU", "is wrong for a batch above 1 unless 16 divides the hidden size", _has_odd_hidden_size
+)
 def widen_hidden_state(editor: Editor, node: Node) -> Replacement:
     """Units with zero weights and a zero state stay zero, and are cut off again."""
     x, w, r, bias, *states = node.inputs

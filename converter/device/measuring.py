@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opulate.converter import emit
 from opulate.converter.device.context import Context
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.graph import Node, Tensor
 from opulate.schema.dims import is_static
@@ -13,7 +13,7 @@ from opulate.schema.dtypes import INT32
 _OF_FIRST_INPUT = ("Gather", "Squeeze", "Unsqueeze", "Cast", "Shape")
 _OF_ALL_INPUTS = ("Concat", "AddFusion", "SubFusion", "MulFusion", "DivFusion")
 
-rule(
+silent(
     "Shape",
     "keeps the first shape that it meets in a loop, and this tensor's may change",
     given=Context.may_change_shape,
@@ -57,13 +57,13 @@ def _is_fused_wrongly(context: Context, node: Node) -> bool:
     )
 
 
-@rule(
+@silent(
     "Shape",
     "gives zeros for an argument of a subgraph whose shape is fixed",
     lambda n: is_static(n.inputs[0].shape),
     given=_folds_too_early,
 )
-@rule(
+@silent(
     "Shape",
     "folds the arithmetic on a fixed shape as it loads, which can fail or be wrong if that "
     "divides, broadcasts or is an output",

@@ -18,7 +18,7 @@ from opulate.converter.device.helpers import (
     rank_is_not,
 )
 from opulate.converter.device.primitives import NO_KERNEL, UNREAD
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, note, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized
 from opulate.graph import Node
@@ -48,8 +48,8 @@ def _has_wide_parameters(node: Node[LayerNormParameter]) -> bool:
     )
 
 
-@rule("LayerNormFusion", "refuses a rank above 4", lambda n: rank_above(n, 4))
-@rule(
+@loud("LayerNormFusion", "refuses a rank above 4", lambda n: rank_above(n, 4))
+@silent(
     "LayerNormFusion",
     "is wrong when `begin_params_axis` is before `begin_norm_axis`",
     _has_wide_parameters,
@@ -71,17 +71,15 @@ def _may_get_one_thread(node: Node[LayerNormParameter]) -> bool:
     return least_rows * width * (508 + width / 3) < 210_000
 
 
-rule(
+note(
     "LayerNormFusion",
     "leaves rows out of a layer norm as small as this may be, if its Python package has more "
     "than one thread",
     _may_get_one_thread,
-    severity="note",
-    is_said_once=True,
 )
 
 
-@rule(
+@loud(
     "BatchNorm FusedBatchNorm",
     "needs its statistics as constants",
     lambda n: is_computed(n, 1, 2, 3, 4),
@@ -97,7 +95,7 @@ def batch_norm(
     return y * affine[0] + affine[1] if affine else y
 
 
-@rule("ScaleFusion", "refuses a shape that it does not know at load", given=is_late)
+@loud("ScaleFusion", "refuses a shape that it does not know at load", given=is_late)
 def scale(editor: Editor, node: Node[ScaleParameter]) -> Replacement:
     (y, *operands), axis = node.inputs, node.params.axis
     if (count := rank(node)) is None and axis >= 0:
@@ -108,8 +106,8 @@ def scale(editor: Editor, node: Node[ScaleParameter]) -> Replacement:
     return emit.activation(activation_of(node), y)
 
 
-@rule("InstanceNorm", "refuses a rank other than 4", lambda n: rank_is_not(n, 4))
-@rule(
+@loud("InstanceNorm", "refuses a rank other than 4", lambda n: rank_is_not(n, 4))
+@silent(
     "InstanceNorm",
     "takes the channels along another axis than the file's label says",
     given=lambda context, n: context.loading.labels(n.inputs[0]) != {n.inputs[0].format},
@@ -140,7 +138,7 @@ def _may_have_awkward_rows(node: Node[LayerNormParameter]) -> bool:
     )
 
 
-@rule(
+@silent(
     "LayerNormFusion",
     "takes the variance in one pass, which is wrong for a short or long row of large values",
     _may_have_awkward_rows,
@@ -153,7 +151,7 @@ def centre_rows(editor: Editor, node: Node[LayerNormParameter]) -> Replacement:
     return editor.redo(node, [x - mean, *node.inputs[1:]])
 
 
-@rule(
+@silent(
     "InstanceNorm",
     "takes the variance in one pass, which is wrong where the mean is far from zero",
     lambda n: rank(n) == 4 and not is_quantized(n),
@@ -168,7 +166,7 @@ def centre_beforehand(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [centred, *node.inputs[1:]])
 
 
-@rule("GroupNormFusion", NO_KERNEL)
+@loud("GroupNormFusion", NO_KERNEL)
 def group_norm(editor: Editor, node: Node[GroupNormParameter]) -> Replacement:
     x, groups = node.inputs[0], node.params.num_groups
     if len(node.outputs) > 1 or len(x.shape) < 2 or not is_static(x.shape[1:]):
@@ -187,7 +185,7 @@ def group_norm(editor: Editor, node: Node[GroupNormParameter]) -> Replacement:
     return y * gamma + beta
 
 
-@rule("LRN", "refuses a rank other than 4", lambda n: rank_is_not(n, 4))
+@loud("LRN", "refuses a rank other than 4", lambda n: rank_is_not(n, 4))
 def lrn(editor: Editor, node: Node) -> Replacement:
     x = node.inputs[0]
     if not x.shape or x.shape[-1] < 1:
@@ -196,12 +194,12 @@ def lrn(editor: Editor, node: Node) -> Replacement:
     return emit.reshape_like(editor.redo(node, [emit.reshape(x, shape)])[0], x)
 
 
-@rule(
+@silent(
     "LRN",
     "gives 0 in the middle channel when the window is exactly as wide as the channels",
     lambda n: n.inputs[0].shape[3:] == (2 * n.params.depth_radius + 1,),
 )
-@rule(
+@silent(
     "LRN",
     "gives 0 in the middle channel if the open channels turn out as many as the window is wide",
     lambda n: n.inputs[0].shape[3:] == (-1,),
@@ -219,7 +217,7 @@ def _normalizes_inner_axes(node: Node[L2NormalizeParameter]) -> bool:
     return count is not None and axes not in ([], [-1], [count - 1])
 
 
-@rule("L2NormalizeFusion", "normalises only the last axis, or all", _normalizes_inner_axes)
+@silent("L2NormalizeFusion", "normalises only the last axis, or all", _normalizes_inner_axes)
 def l2_normalize(editor: Editor, node: Node[L2NormalizeParameter]) -> Replacement:
     x = node.inputs[0]
     total = emit.reduce("SumSquare", x, [a % len(x.shape) for a in node.params.axis], keep=True)
@@ -228,7 +226,7 @@ def l2_normalize(editor: Editor, node: Node[L2NormalizeParameter]) -> Replacemen
     return emit.activation(activation_of(node), y)
 
 
-@rule("LpNormalization", UNREAD)
+@loud("LpNormalization", UNREAD)
 def lp_normalize(editor: Editor, node: Node[LpNormalizationParameter]) -> Replacement:
     x, mode = node.inputs[0], {1: "ASum", 2: "L2"}[node.params.p]
     if x.shape == UNRANKED:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opulate.converter import emit
-from opulate.converter.device.rules import ANY, rule
+from opulate.converter.device.rules import ANY, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_quantized
 from opulate.graph import Node
@@ -27,21 +27,21 @@ _TRAINING = (
     *("Assign", "AssignAdd", "SmoothL1Loss", "Adam", "AdamWeightDecay", "ApplyMomentum", "SGD"),
 )
 
-rule(_TRAINING, "has no training kernels in its inference runtime", is_said_once=True)
-rule("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", UNREAD)
-rule("FftReal FftImag Rfft GenOP", UNREAD)
-rule("AudioSpectrogram Mfcc Attention LinSpace RandomStandardNormal UnsortedSegmentSum", NO_KERNEL)
-rule("TensorArray TensorArrayRead TensorArrayWrite AllGather ReduceScatter", NO_KERNEL)
-rule(ANY, "cannot run a model that was compiled for an NPU", lambda n: n.op == THIRD_PARTY_MODEL)
-rule("AdderFusion", "computes wrong values")
-rule("SparseToDense", "returns float32 bits labelled as int32")
-rule("Call", "refuses a call that is no tail call", lambda n: not n.params.is_tail_call)
-rule("PriorBox", "misreads a second min size", lambda n: len(n.params.min_sizes) > 1)
-rule("PriorBox", "ignores `clip`", lambda n: n.params.clip)
-rule("EmbeddingLookupFusion", "does not scale by `max_norm`", lambda n: n.params.max_norm)
+loud(_TRAINING, "has no training kernels in its inference runtime", is_said_once=True)
+loud("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", UNREAD)
+loud("FftReal FftImag Rfft GenOP", UNREAD)
+loud("AudioSpectrogram Mfcc Attention LinSpace RandomStandardNormal UnsortedSegmentSum", NO_KERNEL)
+loud("TensorArray TensorArrayRead TensorArrayWrite AllGather ReduceScatter", NO_KERNEL)
+loud(ANY, "cannot run a model that was compiled for an NPU", lambda n: n.op == THIRD_PARTY_MODEL)
+silent("AdderFusion", "computes wrong values")
+silent("SparseToDense", "returns float32 bits labelled as int32")
+loud("Call", "refuses a call that is no tail call", lambda n: not n.params.is_tail_call)
+silent("PriorBox", "misreads a second min size", lambda n: len(n.params.min_sizes) > 1)
+silent("PriorBox", "ignores `clip`", lambda n: n.params.clip)
+silent("EmbeddingLookupFusion", "does not scale by `max_norm`", lambda n: n.params.max_norm)
 
 
-@rule(
+@loud(
     ANY,
     "runs a Custom node only if the app registers a kernel",
     lambda n: (n.primitive.is_custom and n.op != THIRD_PARTY_MODEL) or n.primitive.version == V0,
@@ -50,33 +50,33 @@ def as_lowering(editor: Editor, node: Node) -> Replacement:
     return lower_in(editor, node) if find_lowering(node.params) else None
 
 
-@rule("Dropout", UNREAD)
-@rule("Depend", NO_KERNEL)
+@loud("Dropout", UNREAD)
+@loud("Depend", NO_KERNEL)
 def identity(editor: Editor, node: Node) -> Replacement:
     return node.inputs[0] if len(node.outputs) == 1 else None
 
 
-@rule("Elu", UNREAD)
+@loud("Elu", UNREAD)
 def elu(editor: Editor, node: Node[EluParameter]) -> Replacement:
     return emit.activation("ELU", node.inputs[0], alpha=node.params.alpha)
 
 
-@rule("LeakyRelu", UNREAD)
+@loud("LeakyRelu", UNREAD)
 def leaky_relu(editor: Editor, node: Node[LeakyReluParameter]) -> Replacement:
     return emit.activation("LEAKY_RELU", node.inputs[0], alpha=node.params.negative_slope)
 
 
-@rule("All", UNREAD)
+@loud("All", UNREAD)
 def reduce_all(editor: Editor, node: Node[ReduceParameter]) -> Replacement:
     return editor.redo(node, op="ReduceFusion", mode="ReduceAll", keep_dims=node.params.keep_dims)
 
 
-@rule("FillV2", UNREAD)
+@loud("FillV2", UNREAD)
 def fill(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, node.inputs[::-1], op="Fill")
 
 
-@rule("FormatTranspose", UNREAD)
+@loud("FormatTranspose", UNREAD)
 def format_transpose(editor: Editor, node: Node[FormatTransposeParameter]) -> Replacement:
     source, result = node.params.src_format, node.params.dst_format
     if not {source, result} <= {"NCHW", "NHWC"}:
@@ -84,13 +84,13 @@ def format_transpose(editor: Editor, node: Node[FormatTransposeParameter]) -> Re
     return editor.redo(node, [node.inputs[0], list(map(source.index, result))], op="Transpose")
 
 
-@rule("NonZero", NO_KERNEL)
+@loud("NonZero", NO_KERNEL)
 def non_zero(editor: Editor, node: Node) -> Replacement:
     rows = emit.add("Where", node.inputs[0])
     return emit.transpose(rows, [1, 0])
 
 
-@rule("QuantDTypeCast", "refuses scales that come as inputs", lambda n: len(n.inputs) > 1)
+@loud("QuantDTypeCast", "refuses scales that come as inputs", lambda n: len(n.inputs) > 1)
 def dequantize_ahead(editor: Editor, node: Node) -> Replacement:
     if not all(tensor.is_constant for tensor in node.inputs):
         return None
@@ -103,7 +103,7 @@ def _has_int8_weight(node: Node) -> bool:
     return weight.is_constant and weight.dtype == np.int8 and not is_quantized(node)
 
 
-@rule(
+@loud(
     "MatMulFusion",
     "refuses an int8 weight on a node that is not marked as quantised",
     lambda n: n.quant_type == "QUANT_NONE" and _has_int8_weight(n),

@@ -14,7 +14,7 @@ from opulate.converter.device.convolution import is_depthwise, is_grouped
 from opulate.converter.device.helpers import rank
 from opulate.converter.device.images import POOLS, has_empty_window
 from opulate.converter.device.reductions import reduced_axes
-from opulate.converter.device.rules import ANY, Severity, rule
+from opulate.converter.device.rules import ANY, Severity, loud, note, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized, is_unfused, scale_of
 from opulate.graph import Node, Tensor
@@ -62,7 +62,7 @@ def _int8(
     when: Callable[[Node[Any]], object] = lambda node: True,
     severity: Severity = "error",
 ) -> None:
-    rule(ops, text, lambda n: is_quantized(n) and when(n), severity=severity)(through_float)
+    silent(ops, text, lambda n: is_quantized(n) and when(n), severity=severity)(through_float)
 
 
 def _rescales(node: Node) -> bool:
@@ -155,18 +155,18 @@ def _is_dynamic(node: Node) -> bool:
     return node.quant_type == "QUANT_DYNAMIC"
 
 
-rule(
+silent(
     "MatMulFusion",
     "is wrong for a zero point for each channel in a dynamic product",
     lambda n: _is_dynamic(n) and len({entry.zero_point for entry in n.inputs[1].quant}) > 1,
 )
-rule(
+silent(
     "Gather",
     "is wrong for a dynamic table without a scale for each row",
     lambda n: _is_dynamic(n) and len(n.inputs[0].quant) == 1 and n.inputs[0].shape[:1] > (1,),
 )
-rule("FullConnection", "has no dynamic form of this product", _is_dynamic)
-rule("DynamicQuant", "ignores `activation_channel`", lambda n: n.params.activation_channel)
+loud("FullConnection", "has no dynamic form of this product", _is_dynamic)
+silent("DynamicQuant", "ignores `activation_channel`", lambda n: n.params.activation_channel)
 _int8(ANY, "has no kernel for this operator on quantised data", _lacks_kernel)
 _int8(ANY, "cannot mix int8 and float32 tensors in one node", _mixes_types)
 _int8(
@@ -194,26 +194,26 @@ _int8(
     lambda n: not _has_softmax_scale(n),
 )
 _int8("Softmax", "miscomputes int8 values that lie far apart", _has_softmax_scale, "risk")
-rule(
+silent(
     "AddFusion SubFusion",
     "miscomputes int8 operands that need this broadcasting",
     lambda n: is_quantized(n) and is_static(n.outputs[0].shape),
     given=_misbroadcasts,
 )(through_float)
-rule(
+silent(
     "AddFusion SubFusion",
     "miscomputes int8 operands if their open extents turn out to need broadcasting",
     lambda n: is_quantized(n) and not is_static(n.outputs[0].shape),
     given=_misbroadcasts,
     severity="risk",
 )(through_float)
-rule(
+silent(
     "PadFusion ReduceFusion Conv2DFusion",
     "refuses or miscomputes this int8 operator unless it knows the shape at load",
     lambda n: is_quantized(n) and (n.op != "Conv2DFusion" or is_grouped(n)),
     given=_is_prepared_too_early,
 )(through_float)
-rule(
+silent(
     "MulFusion",
     "can misplace a factor for each channel in an int8 product that it takes to be NCHW",
     lambda n: is_quantized(n) and len(n.outputs[0].shape) == 4,
@@ -262,11 +262,9 @@ _int8(
         or (len(n.inputs) > 2)
     ),
 )
-rule(
+note(
     "Conv2DFusion FullConnection MatMulFusion",
     "is very slow at int8 products on x86: this node and others like it take 10 to 140 times "
     "their float time",
     _is_slow,
-    severity="note",
-    is_said_once=True,
 )

@@ -19,7 +19,7 @@ from opulate.converter.device.helpers import (
     rank_above,
     spelled,
 )
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers, is_float, operand
 from opulate.graph import Node
@@ -29,7 +29,7 @@ from opulate.kernels.operators.softmax import LogSoftmaxParameter, SoftmaxParame
 from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
-rule("ReduceFusion CumSum", "needs the axes as a constant", lambda n: is_computed(n, 1))
+loud("ReduceFusion CumSum", "needs the axes as a constant", lambda n: is_computed(n, 1))
 
 
 def reduced_axes(node: Node[ReduceParameter]) -> list[int] | None:
@@ -43,12 +43,12 @@ def reduced_axes(node: Node[ReduceParameter]) -> list[int] | None:
     return list(range(axes[0], count)) if node.params.reduce_to_end else sorted(set(axes))
 
 
-@rule(
+@silent(
     "ReduceFusion",
     "ignores `keep_dims` beside `reduce_to_end`",
     lambda n: n.params.reduce_to_end and n.params.keep_dims,
 )
-@rule(
+@loud(
     "ReduceFusion",
     "hangs on an empty list of axes",
     lambda n: (axes := operand(n, 1)) and axes.is_constant and not axes.size,
@@ -61,7 +61,7 @@ def list_axes(editor: Editor, node: Node[ReduceParameter]) -> Replacement:
     return y if factor in (0, 1) else y * np.array(factor, y.dtype)
 
 
-@rule("ReduceFusion", "refuses a scalar", lambda n: rank(n) == 0)
+@loud("ReduceFusion", "refuses a scalar", lambda n: rank(n) == 0)
 def reduce_scalar(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [emit.reshape(node.inputs[0], (1,)), [0]], keep_dims=False)
 
@@ -73,7 +73,7 @@ def _is_inner_maximum(node: Node[ReduceParameter]) -> bool:
     return integers(node, 1) != [-1] and (count is None or reduced_axes(node) != [count - 1])
 
 
-@rule(
+@silent(
     "ReduceFusion",
     "gives 1e-38 as the maximum of negative values along an inner axis",
     _is_inner_maximum,
@@ -85,12 +85,12 @@ def maximum_by_minimum(editor: Editor, node: Node) -> Replacement:
     return -least
 
 
-@rule(
+@silent(
     "ReduceFusion",
     "miscomputes sums of int32 squares and magnitudes",
     lambda n: has_type(n, "int32") and n.params.mode in ("ReduceSumSquare", "ReduceASum"),
 )
-@rule(
+@silent(
     "ReduceFusion",
     "overwrites the input of a sum of squares or magnitudes",
     lambda n: n.params.mode in ("ReduceSumSquare", "ReduceASum"),
@@ -130,13 +130,13 @@ def _is_fused_wrongly(context: Context, node: Node[ReduceParameter]) -> bool:
     return not (is_usual and has_type(node, "float32") and is_late(context, node))
 
 
-@rule(
+@loud(
     "ReduceFusion",
     "crashes on an output that is a sum over a part of a Split",
     _is_kept_sum,
     given=_ends_after_split,
 )
-@rule(
+@silent(
     "ReduceFusion",
     "fuses a Split, a sum of each part and their Concat into a kernel that is wrong",
     _is_kept_sum,
@@ -151,7 +151,7 @@ def _is_integer_mean_in_steps(node: Node[ReduceParameter]) -> bool:
     return is_mean and len(reduced_axes(node) or ()) > 1
 
 
-@rule(
+@silent(
     "ReduceFusion",
     "truncates an int32 mean after each axis",
     _is_integer_mean_in_steps,
@@ -171,7 +171,7 @@ def _sums_inner_integers(node: Node) -> bool:
     return has_type(node, "int32") and not is_last
 
 
-@rule(
+@silent(
     "CumSum",
     "miscomputes exclusive int32 sums along an inner axis",
     lambda n: n.params.exclusive and _sums_inner_integers(n),
@@ -181,7 +181,7 @@ def subtract_own_term(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, exclusive=False)[0] - node.inputs[0]
 
 
-@rule(
+@silent(
     "CumSum",
     "miscomputes int32 in reverse along an inner axis",
     lambda n: n.params.reverse and _sums_inner_integers(n),
@@ -193,12 +193,12 @@ def sum_forwards(editor: Editor, node: Node) -> Replacement:
     return emit.flip(sums, axis)
 
 
-@rule("Softmax", "needs `axis` in the file", lambda n: spelled(n, "axis") is None)
+@loud("Softmax", "needs `axis` in the file", lambda n: spelled(n, "axis") is None)
 def state_axis(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, axis=[-1])
 
 
-@rule("Softmax LogSoftmax", "refuses a rank above 5", lambda n: rank_above(n, 5))
+@loud("Softmax LogSoftmax", "refuses a rank above 5", lambda n: rank_above(n, 5))
 def softmax_in_rank_3(
     editor: Editor, node: Node[SoftmaxParameter | LogSoftmaxParameter]
 ) -> Replacement:
@@ -207,7 +207,7 @@ def softmax_in_rank_3(
     return emit.reshape_like(y, x)
 
 
-@rule("Softmax LogSoftmax", "refuses an axis below -1", lambda n: n.params.along < -1)
+@loud("Softmax LogSoftmax", "refuses an axis below -1", lambda n: n.params.along < -1)
 def softmax_axis(editor: Editor, node: Node[SoftmaxParameter | LogSoftmaxParameter]) -> Replacement:
     axes = counted_forwards(node, [node.params.along])
     return editor.redo(node, axis=axes[0]) if axes else None
@@ -222,7 +222,7 @@ def _expects_nan(context: Context, node: Node) -> bool:
     )
 
 
-@rule(
+@loud(
     "Softmax",
     "fails on a row that is all -inf, instead of giving NaN",
     given=_expects_nan,
@@ -239,12 +239,12 @@ def softmax_of_masked_rows(
     return y * (count / count)
 
 
-@rule("ArgMaxFusion ArgMinFusion", "refuses a `top_k` of 0", lambda n: n.params.top_k == 0)
+@loud("ArgMaxFusion ArgMinFusion", "refuses a `top_k` of 0", lambda n: n.params.top_k == 0)
 def top_one(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, top_k=1)
 
 
-@rule(
+@silent(
     "ArgMaxFusion ArgMinFusion",
     "spoils the indices when `out_max_value` meets two outputs",
     lambda n: n.params.out_max_value and len(n.outputs) > 1,
@@ -253,15 +253,15 @@ def indices_and_values(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, out_max_value=False)
 
 
-rule(
+silent(
     "Unique",
     "hands later nodes the values padded to the length of the input",
     given=lambda context, n: context.readers(n.outputs[0]),
 )
-rule("Unique", "pads the values of a tensor that is no vector", lambda n: rank_above(n, 1))
+silent("Unique", "pads the values of a tensor that is no vector", lambda n: rank_above(n, 1))
 
 
-@rule(
+@loud(
     "ArgMaxFusion ArgMinFusion",
     "refuses a result that is a scalar or has a rank above 4",
     lambda n: len(n.outputs[0].shape) not in (1, 2, 3, 4),

@@ -15,7 +15,7 @@ from opulate.converter.device.helpers import (
     rank,
     rank_above,
 )
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node
@@ -26,16 +26,16 @@ from opulate.kernels.operators.slicing import ReverseParameter
 from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
-rule("ExpandDims Squeeze", "needs the axes as a constant", lambda n: is_computed(n, 1))
+loud("ExpandDims Squeeze", "needs the axes as a constant", lambda n: is_computed(n, 1))
 
 
-@rule("Reshape", "hangs on an empty shape", lambda n: n.inputs[1].shape == (0,))
+@loud("Reshape", "hangs on an empty shape", lambda n: n.inputs[1].shape == (0,))
 def reshape_to_scalar(editor: Editor, node: Node) -> Replacement:
     x = node.inputs[0]
     return emit.scalar(x)
 
 
-@rule(
+@silent(
     "Reshape",
     "leaves a scalar as it is if the shape is computed",
     lambda n: rank(n) == 0 and is_computed(n, 1),
@@ -52,7 +52,7 @@ def _follows_square_transpose(context: Context, node: Node) -> bool:
     return is_static(x.shape) and x.shape == source.inputs[0].shape
 
 
-@rule(
+@silent(
     "Reshape",
     "drops the Transpose before it, because that keeps the shape",
     given=_follows_square_transpose,
@@ -67,7 +67,7 @@ def _flattens_at_an_end(node: Node[FlattenParameter]) -> bool:
     return axis < 0 or (count is not None and axis >= count)
 
 
-@rule("Flatten", "refuses an axis that is negative or past the last", _flattens_at_an_end)
+@loud("Flatten", "refuses an axis that is negative or past the last", _flattens_at_an_end)
 def flatten(editor: Editor, node: Node[FlattenParameter]) -> Replacement:
     x, axis = node.inputs[0], node.params.axis
     if x.shape == UNRANKED:
@@ -84,7 +84,7 @@ def _has_unordered_axes(node: Node[SqueezeParameter | UnsqueezeParameter]) -> bo
     return len(axes) > 1 and (axes != sorted(axes) or axes[0] < 0)
 
 
-@rule("Unsqueeze Squeeze", "needs several axes in rising order", _has_unordered_axes)
+@silent("Unsqueeze Squeeze", "needs several axes in rising order", _has_unordered_axes)
 def order_axes(editor: Editor, node: Node[SqueezeParameter | UnsqueezeParameter]) -> Replacement:
     axes = counted_forwards(
         node, node.params.axis, len(node.params.axis) if node.op == "Unsqueeze" else 0
@@ -92,23 +92,23 @@ def order_axes(editor: Editor, node: Node[SqueezeParameter | UnsqueezeParameter]
     return editor.redo(node, axis=sorted(axes)) if axes else None
 
 
-@rule("Transpose", "refuses negative axes", lambda n: min(integers(n, 1) or [0]) < 0)
+@loud("Transpose", "refuses negative axes", lambda n: min(integers(n, 1) or [0]) < 0)
 def transpose_axes(editor: Editor, node: Node) -> Replacement:
     perm = integers(node, 1) or []
     return editor.redo(node, [node.inputs[0], [axis % len(perm) for axis in perm]])
 
 
-@rule("Transpose", "hangs on an empty `perm`", lambda n: integers(n, 1) == [] and rank(n))
+@loud("Transpose", "hangs on an empty `perm`", lambda n: integers(n, 1) == [] and rank(n))
 def reverse_axes(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [node.inputs[0], list(range(len(node.inputs[0].shape)))[::-1]])
 
 
-@rule("Transpose TileFusion PadFusion SliceFusion", "fails on a scalar", lambda n: rank(n) == 0)
+@loud("Transpose TileFusion PadFusion SliceFusion", "fails on a scalar", lambda n: rank(n) == 0)
 def keep_scalar(editor: Editor, node: Node) -> Replacement:
     return None if node.outputs[0].shape else node.inputs[0]
 
 
-@rule("Transpose", "is wrong for a rank above 6", lambda n: rank_above(n, 6))
+@silent("Transpose", "is wrong for a rank above 6", lambda n: rank_above(n, 6))
 def transpose_by_steps(editor: Editor, node: Node) -> Replacement:
     """Bring one axis after the other to its place, each time in rank 4."""
     x, perm = node.inputs[0], integers(node, 1)
@@ -130,7 +130,7 @@ def _tiles_some_axes(node: Node[TileParameter]) -> bool:
     return bool(dims) and count is not None and dims != list(range(count))
 
 
-@rule("TileFusion", "crashes unless `dims` lists every axis in order", _tiles_some_axes)
+@loud("TileFusion", "crashes unless `dims` lists every axis in order", _tiles_some_axes)
 def tile_every_axis(editor: Editor, node: Node[TileParameter]) -> Replacement:
     if (multiples := integers(node, 1)) is None or not rank(node):
         return None
@@ -143,13 +143,13 @@ def _target_shape(node: Node[BroadcastToParameter]) -> list[int]:
     return list((integers(node, 1) if len(node.inputs) > 1 else node.params.shape) or ())
 
 
-@rule("BroadcastTo", "misreads -1 in the shape", lambda n: -1 in _target_shape(n))
+@silent("BroadcastTo", "misreads -1 in the shape", lambda n: -1 in _target_shape(n))
 def broadcast_with_ones(editor: Editor, node: Node[BroadcastToParameter]) -> Replacement:
     return editor.redo(node, [node.inputs[0], np.abs(_target_shape(node))], shape=None)
 
 
-@rule("ReverseV2", "refuses a rank above 4", lambda n: rank_above(n, 4))
-@rule("ReverseV2", "writes out of bounds unless its threads divide the size", severity="risk")
+@loud("ReverseV2", "refuses a rank above 4", lambda n: rank_above(n, 4))
+@silent("ReverseV2", "writes out of bounds unless its threads divide the size", severity="risk")
 def reverse_by_gathering(editor: Editor, node: Node[ReverseParameter]) -> Replacement:
     y = node.inputs[0]
     for axis in node.params.axis:
@@ -158,16 +158,16 @@ def reverse_by_gathering(editor: Editor, node: Node[ReverseParameter]) -> Replac
     return y
 
 
-rule("ReverseSequence", "is wrong for a rank above 5", lambda n: rank_above(n, 5))
+silent("ReverseSequence", "is wrong for a rank above 5", lambda n: rank_above(n, 5))
 
 
-@rule("Concat", "hangs on an empty constant", lambda n: any(0 in t.shape for t in n.inputs))
+@loud("Concat", "hangs on an empty constant", lambda n: any(0 in t.shape for t in n.inputs))
 def join_the_rest(editor: Editor, node: Node) -> Replacement:
     rest = [tensor for tensor in node.inputs if 0 not in tensor.shape]
     return editor.redo(node, rest) if rest else None
 
 
-@rule(
+@loud(
     "Unstack",
     "refuses an axis other than 0 unless it knows the rank at load",
     lambda n: n.params.axis != 0,
@@ -177,7 +177,7 @@ def unstack_by_gathering(editor: Editor, node: Node[Any]) -> Replacement:
     return [emit.gather(node.inputs[0], i, node.params.axis) for i in range(len(node.outputs))]
 
 
-@rule("Split", "takes -1 only as the last size", lambda n: -1 in n.params.size_splits[:-1])
+@loud("Split", "takes -1 only as the last size", lambda n: -1 in n.params.size_splits[:-1])
 def split_by_slices(editor: Editor, node: Node[SplitParameter]) -> Replacement:
     sizes, axes = node.params.size_splits, counted_forwards(node, [node.params.axis])
     rest = sizes.index(-1)
@@ -193,7 +193,7 @@ def _mirrors_too_far(node: Node[PadParameter]) -> bool:
     return any(n > x.shape[i // 2] - (mode == "REFLECT") for i, n in enumerate(amounts))
 
 
-@rule("PadFusion", "cannot mirror more than the tensor holds", _mirrors_too_far)
+@silent("PadFusion", "cannot mirror more than the tensor holds", _mirrors_too_far)
 def pad_by_gathering(editor: Editor, node: Node[PadParameter]) -> Replacement:
     y, mode = node.inputs[0], node.params.padding_mode.lower()
     for axis, pair in enumerate(np.reshape(integers(node, 1) or [], (-1, 2))):

@@ -11,7 +11,7 @@ from typing import Any
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.reductions import reduced_axes
-from opulate.converter.device.rules import file_rule, rule
+from opulate.converter.device.rules import file_rule, note, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_quantized, permutation
 from opulate.graph import Model, Node, Tensor
@@ -51,7 +51,7 @@ def _keeps_an_input(context: Context, node: Node) -> bool:
     return is_kept and can_resize and _lends_an_input(context, node)
 
 
-@rule(
+@silent(
     _LENDERS,
     "corrupts its memory here when a model that has run is resized",
     lambda n: n.inputs[0].shape or n.outputs[0].shape,
@@ -77,6 +77,7 @@ def _unread_results(model: Model) -> list[tuple[Node, Tensor]]:
     "overruns a result that no node reads, such as an LSTM's last state, if a resize makes it grow",
     _unread_results,
     severity="risk",
+    is_silent=True,
 )
 def read_their_shapes(model: Model) -> None:
     for node, y in _unread_results(model):
@@ -86,10 +87,8 @@ def read_their_shapes(model: Model) -> None:
         nodes.insert(nodes.index(node) + 1, reader)
 
 
-rule(
+note(
     "GRU",
     "crashes if a resize takes a GRU's batch from 1 to more; load the model again instead",
     lambda n: not is_static(n.inputs[0].shape[1:2]),
-    severity="note",
-    is_said_once=True,
 )

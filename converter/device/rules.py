@@ -1,14 +1,16 @@
 """`DeviceRule`, and the table of what the official CPU runtime refuses or computes wrongly.
 
-Each module beside this one enters the rules for a family of operators. A rule with a way round is
-written as a decorator on the rewrite that takes it:
+Each module beside this one enters the rules for a family of operators. A fault is `loud` if the
+runtime refuses, crashes or hangs, and `silent` if it can give wrong numbers. A rule with a way
+round is written as a decorator on the rewrite that takes it:
 
-    @rule("Elu", "cannot read this primitive")
+    @loud("Elu", "cannot read this primitive")
     def elu(editor, node): ...
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -17,11 +19,16 @@ from opulate.converter.device.context import Context
 from opulate.converter.passes.editor import Rule
 from opulate.graph import Model, Node
 
-SEEN_ON = "2.0.0"
+DESKTOP = "2.0.0"
+"""The version of MindSpore Lite's Python package, which is for x86-64."""
+PHONE = "2.3.0 for ARM64"
+"""The version that OpenHarmony ships, run under QEMU."""
+PHONE_FLOAT16 = f"{PHONE} with float16 enabled"
+
 ANY = "*"
 
 Severity: TypeAlias = Literal["error", "risk", "note"]
-"""It fails; it fails on some data or processors; it is right on a device, but has a catch."""
+"""The form fails; it fails on some data or settings; it is right by default, but has a catch."""
 
 
 @dataclass(eq=False)
@@ -33,9 +40,11 @@ class DeviceRule:
     given: Callable[[Context, Node[Any]], object] | None = None
     """A further condition, which needs to see the node's surroundings."""
     rewrite: Rule | None = None
-    seen_on: str | None = SEEN_ON
-    """None for what was read from source, and not run."""
+    seen_on: str | None = DESKTOP
+    """The runtime that showed the fault. None for what was read from source, and not run."""
     severity: Severity = "error"
+    is_silent: bool = False
+    """Whether the runtime can give wrong numbers, and no error."""
     is_said_once: bool = False
     """Whether the first node stands for all, since they have one cause and no rewrite."""
 
@@ -58,8 +67,9 @@ class FileRule:
     text: str
     when: Callable[[Model], object]
     mend: Callable[[Model], None] | None = None
-    seen_on: str | None = SEEN_ON
+    seen_on: str | None = DESKTOP
     severity: Severity = "error"
+    is_silent: bool = False
 
     def __call__(self, mend: Callable[[Model], None]) -> Callable[[Model], None]:
         self.mend = mend
@@ -71,25 +81,37 @@ Rules: TypeAlias = Sequence[DeviceRule | FileRule]
 RULES: list[DeviceRule | FileRule] = []
 
 
-def rule(
+def _enter(
     ops: str | Sequence[str],
     text: str,
     when: Callable[[Node[Any]], object] | None = None,
     *,
     given: Callable[[Context, Node[Any]], object] | None = None,
+    seen_on: str = DESKTOP,
     severity: Severity = "error",
+    is_silent: bool = False,
     is_said_once: bool = False,
 ) -> DeviceRule:
     """Enter a rule for the operators `ops`, a sequence or names with spaces between."""
     names = ops.split() if isinstance(ops, str) else ops
-    entry = DeviceRule(text, names, when, given, severity=severity, is_said_once=is_said_once)
+    entry = DeviceRule(text, names, when, given, None, seen_on, severity, is_silent, is_said_once)
     RULES.append(entry)
     return entry
 
 
+loud = _enter
+silent = functools.partial(_enter, is_silent=True)
+note = functools.partial(_enter, severity="note", is_said_once=True)
+
+
 def file_rule(
-    text: str, when: Callable[[Model], object], *, severity: Severity = "error"
+    text: str,
+    when: Callable[[Model], object],
+    *,
+    seen_on: str = DESKTOP,
+    severity: Severity = "error",
+    is_silent: bool = False,
 ) -> FileRule:
-    entry = FileRule(text, when, severity=severity)
+    entry = FileRule(text, when, None, seen_on, severity, is_silent)
     RULES.append(entry)
     return entry

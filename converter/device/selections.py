@@ -14,7 +14,7 @@ import numpy as np
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.reductions import reduced_axes
-from opulate.converter.device.rules import ANY, rule
+from opulate.converter.device.rules import ANY, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node, Tensor
@@ -36,7 +36,7 @@ def _may_reach_limit(node: Node) -> bool:
     return limit is None or 0 < max(limit, default=0) < most
 
 
-@rule("NonMaxSuppression", "applies the limit to the total, not to each class", _may_reach_limit)
+@silent("NonMaxSuppression", "applies the limit to the total, not to each class", _may_reach_limit)
 def limit_afterwards(editor: Editor, node: Node) -> Replacement:
     """Rows come class by class, best first: one stays unless its class began `limit` rows back."""
     boxes, scores, limit, *thresholds = node.inputs
@@ -57,7 +57,7 @@ def _reads_empty(context: Context, node: Node) -> bool:
     return any(map(context.vanishing.axes, node.inputs))
 
 
-@rule("GatherNd", f"fails {_EMPTY}", given=_reads_empty, severity="risk")
+@loud("GatherNd", f"fails {_EMPTY}", given=_reads_empty, severity="risk")
 def gather_flat(editor: Editor, node: Node) -> Replacement:
     x, rows = node.inputs[0], emit.cast(node.inputs[1], INT32)
     depth, extents = emit.fixed_extent(rows, -1), emit.dims(x)
@@ -89,7 +89,7 @@ def _with_spare(x: Tensor, axes: list[int], fill: float = 0) -> Tensor:
     return x
 
 
-@rule(
+@loud(
     "TensorScatterAdd",
     f"fails {_EMPTY}",
     given=lambda context, n: context.vanishing.axes(n.inputs[1]),
@@ -103,7 +103,7 @@ def add_a_zero(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [x, _with_spare(rows, axes), _with_spare(updates, axes)])
 
 
-@rule(
+@loud(
     "TileFusion OneHot",
     f"fails {_EMPTY}",
     given=lambda context, n: context.vanishing.axes(n.inputs[0]),
@@ -138,12 +138,12 @@ def _tile_by_gathering(node: Node[Any]) -> Replacement:
     return y
 
 
-@rule("AddN", f"fails {_EMPTY}", given=_reads_empty, severity="risk")
+@loud("AddN", f"fails {_EMPTY}", given=_reads_empty, severity="risk")
 def add_in_turn(editor: Editor, node: Node) -> Replacement:
     return emit.total(node.inputs)
 
 
-@rule(
+@loud(
     "ReduceFusion",
     f"fails {_EMPTY}",
     given=lambda context, n: {*context.vanishing.axes(n.inputs[0])} & {*(reduced_axes(n) or ())},
@@ -165,7 +165,7 @@ def _inner_axes(node: Node[MatMulParameter]) -> list[int]:
     return [max(a - 1 - node.params.transpose_a, 0), max(b - 2 + node.params.transpose_b, 0)]
 
 
-@rule(
+@silent(
     "MatMulFusion",
     f"gives garbage {_EMPTY}",
     given=lambda context, n: _inner_axes(n)[0] in context.vanishing.axes(n.inputs[0]),
@@ -176,7 +176,7 @@ def multiply_with_zeros(editor: Editor, node: Node[MatMulParameter]) -> Replacem
     return editor.redo(node, [*(_with_spare(x, [axis]) for x, axis in pairs), *node.inputs[2:]])
 
 
-rule(
+loud(
     ANY,
     f"crashes on an output with no elements, as this is {_EMPTY}",
     given=lambda context, n: any(
@@ -204,7 +204,7 @@ def _extends_a_cache(context: Context, node: Node[Any]) -> bool:
     return is_new and any(len(x.shape) > 2 and x.shape in grown for x in caches)
 
 
-rule(
+loud(
     "Concat",
     "cannot take an input with no elements, as this cache is on a decoder's first step; "
     "give it one position, and mask that out",

@@ -13,7 +13,7 @@ from opulate.converter.device.helpers import (
     rank_above,
     rank_is_not,
 )
-from opulate.converter.device.rules import rule
+from opulate.converter.device.rules import loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node, Tensor
@@ -112,12 +112,12 @@ def _is_plain(node: Node[StridedSliceParameter]) -> bool:
     return is_known and len(node.inputs) < 5 and not skips_axes
 
 
-@rule(
+@silent(
     "StridedSlice",
     "misreads bounds out of range, and open bounds with a negative stride",
     lambda n: _is_plain(n) and _is_misread(n),
 )
-@rule(
+@silent(
     "StridedSlice",
     "misreads bounds that turn out to be out of range, and some ellipses and new axes",
     lambda n: not _is_plain(n) and _is_misread(n),
@@ -165,8 +165,8 @@ def _lists_other_axes(node: Node[SliceParameter]) -> bool:
     return bool(axes) and axes != list(range(len(axes) if count is None else count))
 
 
-@rule("SliceFusion", "is wrong unless `axes` lists every axis in order", _lists_other_axes)
-@rule("SliceFusion", "refuses a rank above 6", lambda n: rank_above(n, 6))
+@silent("SliceFusion", "is wrong unless `axes` lists every axis in order", _lists_other_axes)
+@loud("SliceFusion", "refuses a rank above 6", lambda n: rank_above(n, 6))
 def slice_by_strides(editor: Editor, node: Node[SliceParameter]) -> Replacement:
     x, starts, sizes = node.inputs[0], integers(node, 1), integers(node, 2)
     if starts is None or sizes is None or x.shape == UNRANKED:
@@ -176,7 +176,7 @@ def slice_by_strides(editor: Editor, node: Node[SliceParameter]) -> Replacement:
     return _sliced(x, dict(zip(axes, entries, strict=True)))
 
 
-@rule(
+@silent(
     "StridedSlice SliceFusion",
     "may keep the first start that it meets in a loop",
     lambda n: is_computed(n, 1),
@@ -219,7 +219,7 @@ def _crops_oddly(context: Context, node: Node[CropParameter]) -> bool:
     return rank_is_not(node, 4) or axis < 0 or is_short or not is_same(*kept)
 
 
-@rule(
+@silent(
     "Crop",
     "needs rank 4, an axis from 0 up, an offset for each axis, and equal extents before them",
     given=_crops_oddly,

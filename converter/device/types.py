@@ -9,7 +9,7 @@ import numpy as np
 
 from opulate.converter import emit
 from opulate.converter.device.helpers import has_type
-from opulate.converter.device.rules import ANY, rule
+from opulate.converter.device.rules import ANY, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import data_inputs, integers, is_quantized, is_unfused
 from opulate.graph import Node, Tensor
@@ -97,7 +97,7 @@ def _operand_types(node: Node) -> set[DType]:
     return {computed_as(tensor.dtype) for tensor in node.inputs if not has_scale(tensor)}
 
 
-@rule(
+@silent(
     (*_ARITHMETIC, *_COMPARISONS, "PowFusion", "Concat", "Stack"),
     "refuses or misreads operands of different types",
     lambda n: len(_operand_types(n)) > 1 and not is_quantized(n),
@@ -108,7 +108,7 @@ def in_one_type(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [emit.cast(tensor, dtype) for tensor in node.inputs])
 
 
-@rule(tuple(_TAKES), "has no kernel for this type of data", _lacks_kernel)
+@loud(tuple(_TAKES), "has no kernel for this type of data", _lacks_kernel)
 def in_another_type(editor: Editor, node: Node[Any]) -> Replacement:
     dtype = _data_type(node)
     if node.op == "Rank":  # its result has the type of a float operand
@@ -145,7 +145,7 @@ def _in_halves(editor: Editor, node: Node[Any]) -> Replacement:
     return moved(high) + moved(low)
 
 
-rule(
+loud(
     ANY,
     "has no float64 kernel",
     lambda n: (
@@ -163,7 +163,7 @@ def _lacks_cast(node: Node) -> bool:
     return _cast_result(node).name not in _CASTS.get(computed_as(node.inputs[0].dtype).name, ())
 
 
-@rule("Cast", "has no cast between these types", _lacks_cast)
+@loud("Cast", "has no cast between these types", _lacks_cast)
 def cast_through_float(editor: Editor, node: Node) -> Replacement:
     x, dtype = node.inputs[0], _cast_result(node)
     if not has_type(node, "int32", "bool", "uint8") or dtype.name not in _CASTS["float32"]:
@@ -184,7 +184,7 @@ def _wide_operands(node: Node) -> list[Tensor]:
     return [] if is_data else [t for t in operands if t.dtype == np.int64 and t.is_constant]
 
 
-@rule(ANY, "reads int64 operands as int32", lambda n: n.inputs and _wide_operands(n))
+@silent(ANY, "reads int64 operands as int32", lambda n: n.inputs and _wide_operands(n))
 def narrow_operands(editor: Editor, node: Node) -> Replacement:
     wide = _wide_operands(node)
     if any(np.abs(np.asarray(tensor.data, float)).max(initial=0) >= 2**31 for tensor in wide):
@@ -192,7 +192,7 @@ def narrow_operands(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [emit.cast(t, INT32) if t in wide else t for t in node.inputs])
 
 
-rule(
+silent(
     ANY,
     "refuses or miscomputes tensors of so high a rank",
     lambda n: any(len(t.shape) > _MOST_RANK.get(n.op, 8) for t in (*n.inputs, *n.outputs)),
