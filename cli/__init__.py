@@ -18,6 +18,7 @@ import click
 import opulate
 from opulate.registry import load_plugin
 from opulate.schema.errors import OpulateError, printable
+from opulate.schema.guard import guarding, note_read
 from opulate.schema.limits import Limits, current_limits
 
 COMMANDS = (
@@ -36,6 +37,7 @@ def _load_plugins(context: click.Context, option: click.Parameter, plugins: Sequ
         if package.isidentifier() and (Path(package).is_dir() or Path(f"{package}.py").is_file()):
             sys.path.append(str(Path.cwd()))
         load_plugin(plugin)
+        note_read(Path(getattr(sys.modules.get(plugin), "__file__", None) or plugin))
 
 
 _PLUGIN = click.Option(
@@ -71,6 +73,25 @@ _LIMIT = click.Option(
 )
 
 
+def _apply_encoding(context: click.Context, option: click.Parameter, name: str | None) -> None:
+    if name is not None:
+        from opulate.inputs.text import reading_as
+
+        try:
+            context.find_root().with_resource(reading_as(name))
+        except OpulateError as error:
+            raise click.BadParameter(str(error)) from None
+
+
+_ENCODING = click.Option(
+    ["--encoding"],
+    metavar="NAME",
+    expose_value=False,
+    callback=_apply_encoding,
+    help="The encoding of text files that are not Unicode, such as gbk or cp1252.",
+)
+
+
 class _Commands(click.Group):
     """Imports a command only when it is asked for, so that none pays for the others."""
 
@@ -83,7 +104,7 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         command.name = cmd_name
         if _PLUGIN not in command.params:
-            command.params += [_LIMIT, _PLUGIN]
+            command.params += [_ENCODING, _LIMIT, _PLUGIN]
         return command
 
 
@@ -110,7 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         gc.freeze()
         atexit.register(gc.freeze)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), guarding():
             warnings.showwarning = _show_warning
             code = _opulate.main(arguments, "opulate", standalone_mode=False)
     except click.UsageError as error:

@@ -99,7 +99,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_weights(folder: Path, name: str) -> dict[str, Array]:
-    data = read_source(file_within(folder, name))[0]
+    data = read_source(file_within([folder], name))[0]
     with located(printable(name)):
         arrays = decode_arrays(data)
         if not isinstance(arrays, dict):

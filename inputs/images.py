@@ -23,6 +23,10 @@ SUFFIXES = frozenset(
 _BITS_TAG, _PHOTOMETRIC_TAG = 258, 262  # TIFF's; a photometric value of 0 means that 0 is white
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _SHADES = " .:+*#"
+_ASK_FOR_SCALE = (
+    "the model takes real numbers, and does not say which range of pixels it was trained on; give "
+    "--scale 1/255 for 0 to 1, --mean 127.5 --scale 1/127.5 for -1 to 1, or --scale 1 for 0 to 255"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,8 @@ class ImageOptions:
     channel_order: str = "rgb"
     layout: str | None = None
     """Either "nhwc" or "nchw", where the input's shape does not tell."""
+    needs_scale: bool = False
+    """Whether an input of real numbers refuses images while `scale` is None."""
 
 
 def read_image(path: Path, spec: TensorSpec, options: ImageOptions) -> Array:
@@ -123,6 +129,9 @@ def _normalised(pixels: Array, spec: TensorSpec, options: ImageOptions) -> Array
             expected = "1 value" + f" or {channels}" * (channels > 1)
             raise InputError(f"{name}: expected {expected}, found {len(values)}")
     is_raw = options.mean is None and options.scale is None
+    takes_reals = spec.dtype.kind == "f" or (spec.quant and not is_raw)
+    if options.needs_scale and options.scale is None and takes_reals:
+        raise InputError(_ASK_FOR_SCALE)
     if spec.dtype.kind in "iu" and (is_raw or not spec.quant):
         pixels = pixels.round()  # those of a deep image have fractions
     if is_raw and spec.dtype == np.int8:

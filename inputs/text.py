@@ -1,42 +1,58 @@
-"""Text files as people's editors save them."""
+"""Text files: Unicode, unless the user names another encoding. None is ever guessed."""
 
 from __future__ import annotations
 
+import json
 import re
-import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
-from opulate.schema.errors import FormatError, printable
+from opulate.schema.errors import FormatError, InputError, printable
 from opulate.schema.files import PathLike, read_source
 
 _LINE_END = re.compile(r"\r*\n|\r")
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]  # GB18030 includes GBK
+_NO_TEXT = re.compile("[\0\ud800-\udfff]")  # "surrogateescape" puts stray bytes in this range
+
+_chosen: ContextVar[str] = ContextVar("encoding", default="utf-8")
 
 
-def read_text(path: PathLike) -> str:
-    """The text of a file, without its byte order mark, each line ending in a newline."""
-    return decode_text(read_source(path)[0], printable(str(path)))
+@contextmanager
+def reading_as(encoding: str) -> Iterator[None]:
+    """Within the block, take `encoding` in place of UTF-8 for files with no byte order mark."""
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise InputError(f"expected an encoding such as gbk, found {encoding!r}") from None
+    token = _chosen.set(encoding)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
 
 
-def decode_text(data: bytes, name: str) -> str:
+def read_text(path: PathLike, uncommented: Callable[[str], str] = str) -> str:
+    """The text of a file, without its byte order mark, and with newlines as its line ends.
+
+    `uncommented` takes the comments out of the text, and with them any stray bytes in them.
+    """
+    return decode_text(read_source(path)[0], printable(str(path)), uncommented)
+
+
+def decode_text(data: bytes, name: str, uncommented: Callable[[str], str] = str) -> str:
     """As `read_text`, for the bytes of the file that messages call `name`."""
-    from charset_normalizer import from_bytes
-
-    # No sample is scored for likelihood, which would take a short UTF-8 list with "×" for GBK.
-    match = from_bytes(
-        data,
-        steps=1,
-        chunk_size=0,
-        cp_isolation=_ENCODINGS,
-        preemptive_behaviour=False,
-    ).best()
-    if match is None or "\0" in str(match):
-        raise FormatError(
-            f"{name}: expected text in UTF-8, GBK, Windows-1252, or UTF-16 with a byte order mark"
-        )
-    if not match.encoding.startswith("utf"):
-        advice = "if its text comes out wrong, save it as UTF-8"
-        warnings.warn(f"{name} is read as {match.encoding}; {advice}", stacklevel=2)
-    return _LINE_END.sub("\n", str(match).lstrip("\ufeff"))
+    form = json.detect_encoding(data)  # which of UTF-8, UTF-16 and UTF-32
+    encoding = _chosen.get() if form == "utf-8" else form
+    advice = "save it as UTF-8, or name its encoding, as in --encoding gbk or --encoding cp1252"
+    try:
+        text = data.decode(encoding, "surrogateescape")
+    except UnicodeError as error:
+        raise FormatError(f"{name}: {error}; {advice}") from None
+    text = uncommented(_LINE_END.sub("\n", text.lstrip("\ufeff")))
+    if stray := _NO_TEXT.search(text):
+        line, byte = text.count("\n", 0, stray.start()) + 1, ord(stray[0]) & 0xFF
+        raise FormatError(f"{name}, line {line}: byte {byte:#04x} is not {encoding} text; {advice}")
+    return text
 
 
 def read_lines(path: PathLike) -> list[tuple[int, str]]:

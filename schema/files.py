@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-import secrets
-import stat
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from opulate.schema.drafts import drafting
 from opulate.schema.errors import FileError, printable
+from opulate.schema.guard import allow_replacing, claim_output, note_read, note_write
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = PathLike | bytes | bytearray | memoryview
@@ -54,6 +54,7 @@ def read_source(source: Source) -> tuple[bytes, Path | None]:
     if not isinstance(source, str | os.PathLike):
         raise FileError(f"expected a path or bytes, found {type(source).__name__}")
     path = Path(source)
+    note_read(path)
     try:
         # Read, not mapped: a mapped file that someone truncates kills the process.
         return path.read_bytes(), path
@@ -61,30 +62,65 @@ def read_source(source: Source) -> tuple[bytes, Path | None]:
         raise FileError(f"{printable(str(path))}: cannot read it: {_reason(error)}") from error
 
 
-def write_atomically(path: PathLike, data: bytes | Iterable[Piece]) -> None:
-    """Put `data` at `path` whole, or leave what was there."""
+def write_atomically(
+    path: PathLike,
+    data: bytes | Iterable[Piece],
+    *,
+    like: Path | None = None,
+    is_cache: bool = False,
+) -> None:
+    """Put `data` at `path`, or where its link leads, whole; or leave what was there.
+
+    The file gets the permissions of `like` if that exists, or else keeps its own. An entry of a
+    cache is private, replaces a link rather than follow it, and is not synced to the disk.
+    """
+    path, pieces = Path(path), [data] if isinstance(data, Piece) else data
     try:
-        _replace(Path(os.path.realpath(path)), [data] if isinstance(data, Piece) else data)
+        note_write(path)
+        if is_cache:
+            with drafting(path, None, 0o600) as file:
+                file.writelines(pieces)
+        elif path.exists() and not path.is_file():
+            with path.open("wb") as file:  # a device or a pipe is written to, never replaced
+                file.writelines(pieces)
+        else:
+            like = next((known for known in (like, path) if known and known.is_file()), None)
+            with drafting(real_path(path), like, 0o666) as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
     except (OSError, ValueError) as error:
         raise FileError(f"{printable(str(path))}: cannot write it: {_reason(error)}") from error
 
 
-def _replace(target: Path, pieces: Iterable[Piece]) -> None:
-    if target.exists() and not target.is_file():
-        with target.open("wb") as file:  # a device or a pipe is written to, never replaced
-            file.writelines(pieces)
-        return
-    draft = target.with_name(f".opulate-{secrets.token_hex(8)}.tmp")
+@contextmanager
+def with_companion(path: Path, name: str, data: bytes | Iterable[Piece]) -> Iterator[Path]:
+    """Write the file `name` for the block, which writes the file at `path` that refers to it.
+
+    The companion lies beside the real file, is as private, and is taken back if the block fails.
+    The caller sees to it that `name` is free, or is meant to hold these very bytes.
+    """
+    claim_output(path)
+    companion = beside(path, name)
+    is_new = not os.path.lexists(companion)
+    allow_replacing(companion)
+    write_atomically(companion, data, like=path)
     try:
-        with draft.open("xb") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(FileNotFoundError):
-            draft.chmod(stat.S_IMODE(target.stat().st_mode))
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+        yield companion
+    except Exception:  # not Ctrl-C, which may come when the block's file is already in place
+        if is_new:
+            companion.unlink(missing_ok=True)
+        raise
+
+
+def real_path(path: Path) -> Path:
+    """Unlike `Path.resolve`, this raises no RuntimeError for a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def beside(path: Path, name: str) -> Path:
+    """The file `name` in the folder that really holds the file at `path`."""
+    return (real_path(path) if path.is_symlink() else path).parent / name
 
 
 def _reason(error: Exception) -> str:
@@ -155,17 +191,22 @@ def _starts_like_a_flatbuffer(data: bytes) -> bool:
     return 4 <= vtable < root < len(data) - 4 and 4 <= vtable_size <= root - vtable
 
 
-def file_within(folder: Path, location: str) -> Path:
-    """The file that a model names, which neither path nor link may lead out of its folder."""
+def folders_of(path: Path | None) -> list[Path]:
+    """Where the files that go with `path` may be: beside the real file, or beside a link to it."""
+    return [real_path(path).parent, path.parent] if path else []
+
+
+def file_within(folders: Sequence[Path], location: str) -> Path:
+    """The file that a model names, which neither path nor link may lead out of its `folders`."""
     try:
-        root = folder.resolve()
-        path = (root / location).resolve()
-        is_inside = path.is_relative_to(root) and not Path(location).is_absolute()
-        is_file = is_inside and path.is_file()
+        roots = [folder.resolve() for folder in folders]
+        paths = [(root / location).resolve() for root in roots]
+        inside = [path for path in paths if any(map(path.is_relative_to, roots))]
+        found = next(filter(Path.is_file, inside), None)
     except (OSError, ValueError, RuntimeError) as error:
         raise FileError(f"external data {location!r}: {_reason(error)}") from error
-    if not is_inside:
+    if Path(location).is_absolute() or not (found or inside == paths):
         raise FileError(f"external data {location!r} is outside the model's folder")
-    if not is_file:
+    if not found:
         raise FileError(f"external data {location!r}: there is no such file beside the model")
-    return path
+    return found

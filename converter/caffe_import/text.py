@@ -20,6 +20,10 @@ _FLOAT = re.compile(r"([+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|inf|nan))f?
 _TRUTHS = {"true": True, "True": True, "false": False, "False": False}
 
 
+def without_comments(text: str) -> str:
+    return _TOKEN.sub(lambda token: "" if token[0][0] == "#" else token[0], text)
+
+
 def parse(text: str) -> Block:
     blocks: list[Block] = [{}]
     lists: list[str | None] = [None]

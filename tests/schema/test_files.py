@@ -64,10 +64,10 @@ def test_external_files_stay_in_the_folder(tmp_path):
     secret.write_bytes(b"")
     (folder / "link").symlink_to(secret)
     (folder / "weights").write_bytes(b"")
-    assert file_within(folder, "weights") == (folder / "weights").resolve()
+    assert file_within([folder], "weights") == (folder / "weights").resolve()
     for location in ("../secret", str(secret), "link"):
         with pytest.raises(opulate.FileError, match="outside the model's folder"):
-            file_within(folder, location)
+            file_within([folder], location)
 
 
 def test_control_characters_are_spelled_out():
