@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from opulate.cli.console import console, plain, print_json, print_table, say, track
-from opulate.converter import PortabilityWarning
 from opulate.converter.device import Fault
+from opulate.converter.pipeline import PortabilityWarning
 from opulate.converter.quantize import Loss
 from opulate.converter.quantize.budget import Fit
 from opulate.converter.trial import Trial

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from opulate.converter.sources.base import (
     in_order,
 )
 from opulate.converter.sources.onnx_pieces import run_in_pieces
+from opulate.converter.sources.onnx_unsigned import with_unsigned_weights
 from opulate.schema.dtypes import Array, Shape
 from opulate.schema.errors import FormatError, import_extra
 
@@ -28,6 +31,9 @@ _ONNX_DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 class Onnx(SourceFormat):
     name, title, layout = "onnx", "ONNX", "NCHW"
     runtime = runtime_module = "onnxruntime"
+
+    def require_runtime(self) -> None:
+        _onnxruntime()
 
     def import_model(
         self, data: bytes, path: Path | None, shapes: Mapping[str, Shape] | None, allow_custom: bool
@@ -77,16 +83,19 @@ class Onnx(SourceFormat):
     def run(
         self, data: bytes, path: Path | None, inputs: Inputs, intermediates: bool, optimized: bool
     ) -> dict[str, Array]:
-        runtime = import_extra("onnxruntime", "onnx")
+        runtime = _onnxruntime()
         options = runtime.SessionOptions()
         options.log_severity_level = 4
-        if not optimized:
+        if optimized:  # for the integer products that its optimiser makes of QDQ nodes
+            options.add_session_config_entry("session.x64quantprecision", "1")
+        else:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if path is not None:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(path.resolve().parent))
         if intermediates:
             data = _with_every_output(data)
+        data = with_unsigned_weights(data)
         session = runtime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
         wanted = session.get_inputs()
         feeds = {}
@@ -107,6 +116,11 @@ class Onnx(SourceFormat):
         for weight in (weight for weight in model.graph.initializer if weight.name in outputs):
             folder = str(path.parent) if path else ""
             yield weight.name, import_extra("onnx", "onnx").numpy_helper.to_array(weight, folder)
+
+
+def _onnxruntime() -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
+    return import_extra("onnxruntime", "onnx")
 
 
 def _graph(data: bytes) -> Any:

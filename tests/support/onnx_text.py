@@ -9,6 +9,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import opulate
+from opulate.converter.sources.onnx_unsigned import with_unsigned_weights
 from support.device import PYTHON, run_on_device
 
 _random = np.random.default_rng(0)
@@ -67,7 +68,8 @@ def run_source(model, feeds):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    data = with_unsigned_weights(model.SerializeToString())  # or it saturates on some CPUs
+    return onnxruntime.InferenceSession(data, options).run(None, feeds)
 
 
 def assert_same(found, expected, rtol=1e-4, atol=1e-5):
