@@ -18,6 +18,7 @@ from opulate.inputs.images import ImageOptions
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import InputError
 from opulate.schema.files import read_source, write_atomically
+from opulate.schema.guard import claim_output
 
 _STYLES = {"ok": "green", "diverges": "bold red", "unchecked": "dim"}
 
@@ -65,8 +66,8 @@ def command(
         if _is_source(reference):
             raise InputError("one model must be a .ms file; make it with `opulate convert`")
         reference, candidate = candidate, reference
-    if page and page.resolve() in (reference.resolve(), candidate.resolve()):
-        raise InputError(f"--html would overwrite the model {page}")
+    if page:
+        claim_output(page)
     model = load_with_shapes(candidate, shapes)
     inputs = gather_inputs(input_specs(model), sources, seed=seed, image=image)
     comparison = compare(reference, model, inputs, **options)

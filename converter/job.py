@@ -219,12 +219,16 @@ class Job:
         if found.failure:
             raise self._refusal(f"{found.runtime} runs, but the .ms model fails: {found.failure}")
         if found.has_failed:
-            names = [output.name for output in found.outputs if output.share > found.tolerance]
-            raise self._refusal(
-                f"the error of {', '.join(map(repr, names))} against {found.runtime} is over the "
-                f"tolerance of {found.tolerance:g} (see --tolerance and --input)"
-                + (f"; the first to go wrong is {found.node}" if found.node else "")
+            wrong = [output for output in found.outputs if output.exceeds(found.tolerance)]
+            names = ", ".join(repr(output.name) for output in wrong)
+            reason = (
+                f"the error of {names} against {found.runtime} is over the tolerance of "
+                f"{found.tolerance:g} (see --tolerance and --input)"
             )
+            if all(output.must_be_exact for output in wrong):
+                reason = f"the integers of {names} differ from those of {found.runtime}"
+            blame = f"; the first to go wrong is {found.node}" if found.node else ""
+            raise self._refusal(reason + blame)
         if found.why_not and self.is_strict:
             raise self._refusal(f"--strict: could not verify: {found.why_not}")
         if not found.why_not:

@@ -6,6 +6,7 @@ judged alone, on the source's own values, where rounding has had no room to grow
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -43,7 +44,10 @@ class NodeError(NamedTuple):
 def node_errors(
     model: Model, feeds: Sequence[Array], source: SourceFile, source_feeds: Sequence[Array]
 ) -> list[NodeError]:
-    """Of each node whose result the source has too, in order. Others pass theirs on to these."""
+    """The error of each node whose result the source has too, in order.
+
+    Other nodes pass theirs on to these.
+    """
     theirs, own = SourceSide(source, "the source"), ModelSide(model, "the model", "numpy")
     comparison = compare_sides(
         theirs, source_feeds, own, feeds, tolerance=_SAME_VALUES, isolate=True, guesses=False
@@ -53,6 +57,8 @@ def node_errors(
         assert row.difference
         if quant := own.quant.get(row.tensor):
             return float(row.difference.max_error / quant.scale[0] / 255)
+        if unequal := row.difference.unequal:
+            return math.inf if row.tensor in own.exact else unequal
         return share_of_peak(row.difference)
 
     return [NodeError(r.node, r.op, share(r)) for r in comparison.tensors if r.difference]

@@ -76,11 +76,11 @@ def try_on(
         excuse = "runs it, but its values cannot be compared, since it draws random numbers"
         return Trial(runtime.version, excuse, is_excused=True)
     is_noisy = False
-    if tolerance is None and problem.share is not None:
+    if tolerance is None and problem.share is not None and not problem.is_exact:
         is_noisy = any(
             problem.share <= NOISE_MARGIN * error.share
             for others in noisy_runs(model, feeds)
-            for error in output_errors(wanted, model.outputs, others, model.outputs)
+            for error in output_errors(wanted, model.outputs, others, model)
         )
     stricter = _Judge(runtime, min(usual, COARSE_NODE_TOLERANCE))
     if blamed := _blame(stricter.own_fault if is_noisy else judge.first_fault, model, feeds):
@@ -117,6 +117,8 @@ class _Problem(NamedTuple):
     text: str
     share: float | None = None
     """The error of the worst output, if there are outputs to compare."""
+    is_exact: bool = False
+    """Whether that output holds integers that no rounding reaches."""
 
 
 @dataclass
@@ -135,15 +137,15 @@ class _Judge:
             return _Problem(str(error))
         if len(found) != len(wanted):
             return _Problem(f"gives {len(found)} outputs, not {len(wanted)}")
-        errors = output_errors(wanted, model.outputs, found, model.outputs)
-        worst = max(errors, key=lambda error: error.share, default=None)
-        if worst is None or worst.share <= self.tolerance:
+        errors = output_errors(wanted, model.outputs, found, model)
+        if not (wrong := [error for error in errors if error.exceeds(self.tolerance)]):
             return None
+        worst = max(wrong, key=lambda error: (error.must_be_exact, error.share))
         amount = f"off by {worst.max_error:.3g}, which is {worst.share:.3g} of its peak"
         if worst.max_error == np.inf:
             amount = "NaN or infinity in other places"
         text = f"differs from opulate in {worst.name!r}: {worst.note or amount}"
-        return _Problem(text, worst.share)
+        return _Problem(text, worst.share, worst.must_be_exact)
 
     def own_fault(
         self, model: Model, feeds: Sequence[Array], broken: Rules

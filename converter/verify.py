@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from opulate.converter.compare.exact import exact_tensors
 from opulate.converter.compare.measure import INCOMPARABLE, Difference, measure, share_of_peak
 from opulate.converter.rounding import NOISE_MARGIN, NodeError, node_errors, nudged
 from opulate.converter.samples import sample_inputs
@@ -19,6 +20,7 @@ from opulate.graph import Model, Node, Tensor, load
 from opulate.graph.inference import declared_spec
 from opulate.graph.names import unique_names
 from opulate.graph.state import first_run, state_pairs
+from opulate.graph.tensor import has_scale
 from opulate.inputs.arrays import input_specs
 from opulate.kernels.operators.quantize import QuantDTypeCastParameter
 from opulate.kernels.operators.random import RandomNormalParameter, RandomOfShapeParameter
@@ -47,6 +49,11 @@ class OutputError:
     """What a tolerance bounds: the largest error over the largest value, or over the range of a
     quantised output. For plain integers, the share of the elements that differ."""
     note: str = ""
+    must_be_exact: bool = False
+    """Whether it holds integers that no rounding reaches, so that no tolerance applies."""
+
+    def exceeds(self, tolerance: float) -> bool:
+        return self.share > (0 if self.must_be_exact else tolerance)
 
     @property
     def max_error(self) -> float:
@@ -77,7 +84,7 @@ class Verification:
 
     @property
     def has_failed(self) -> bool:
-        differs = any(output.share > self.tolerance for output in self.outputs)
+        differs = any(output.exceeds(self.tolerance) for output in self.outputs)
         return bool(self.failure) or (differs and not self.is_rounding)
 
 
@@ -207,7 +214,7 @@ class _Pair:
         def against(wanted: Sequence[Array]) -> Verification:
             if failure or len(wanted) != len(found):
                 return replace(blank, failure=failure or f"{len(found)} outputs, not {len(wanted)}")
-            errors = output_errors(wanted, boundary.outputs, found, self.model.outputs)
+            errors = output_errors(wanted, boundary.outputs, found, self.model)
             return replace(blank, outputs=errors)
 
         plain = run_isolated(self.source, feeds)
@@ -229,7 +236,7 @@ class _Pair:
         with suppress(InputError):
             others.append(run_isolated(self.source, nudged(feeds)))
         ports = boundary.outputs
-        noise = max(e.share for other in others for e in output_errors(plain, ports, other, ports))
+        noise = max(e.share for y in others for e in map(_output_error, plain, ports, y, ports))
         return self._node_by_node(replace(result, noise=noise), feeds)
 
     def _node_by_node(self, result: Verification, feeds: Sequence[Array]) -> Verification:
@@ -241,31 +248,33 @@ class _Pair:
         with suppress(OpulateError):  # the outputs' verdict then stands
             errors = node_errors(self.model, result.inputs, self.source, feeds)
         wrong = [error for error in errors if error.share > limit]
-        if errors and not wrong:
+        may_round = not any(output.must_be_exact and output.share for output in result.outputs)
+        if may_round and errors and not wrong:
             return replace(result, node=max(errors, key=lambda e: e.share), is_rounding=True)
         # A source shows nothing of what it computes in a loop, and a plugin's only its outputs.
         is_opaque = len(self.model.subgraphs) > 1 or len(errors) <= len(result.outputs) < len(
             self.model.nodes
         )
-        if is_noisy and is_opaque:
+        if may_round and is_noisy and is_opaque:
             reason = f"{result.runtime} differs from itself by {result.noise:.2g} on these inputs"
             return replace(result, outputs=(), why_not=f"{reason}, which could hide a fault")
         return replace(result, node=None if is_opaque or not wrong else wrong[0])
 
 
 def output_errors(
-    wanted: Sequence[Array],
-    wanted_as: Sequence[Tensor],
-    found: Sequence[Array],
-    found_as: Sequence[Tensor],
+    wanted: Sequence[Array], wanted_as: Sequence[Tensor], found: Sequence[Array], model: Model
 ) -> list[OutputError]:
-    names = unique_names(found_as, "output")
-    return list(map(_output_error, names, wanted, wanted_as, found, found_as))
+    """How far `found`, the outputs of `model`, are from `wanted`, stored as `wanted_as` say."""
+    exact, names = exact_tensors(model), unique_names(model.outputs, "output")
+    errors = map(_output_error, wanted, wanted_as, found, model.outputs)
+    return [
+        replace(error, name=name, must_be_exact=y in exact and not has_scale(other))
+        for error, name, y, other in zip(errors, names, model.outputs, wanted_as, strict=False)
+    ]
 
 
-def _output_error(
-    name: str, wanted: Array, wanted_as: Tensor, found: Array, found_as: Tensor
-) -> OutputError:
+def _output_error(wanted: Array, wanted_as: Tensor, found: Array, found_as: Tensor) -> OutputError:
+    name = found_as.name
     if wanted.shape != found.shape:
         note = f"shape {list(found.shape)}, expected {list(wanted.shape)}"
         return OutputError(name, INCOMPARABLE, np.inf, note)

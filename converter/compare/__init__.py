@@ -50,8 +50,8 @@ def compare(
 
     `reference` is ONNX, TFLite or .ms. `inputs` are as `Session.run` takes them, in either
     model's layout. A tensor diverges if its largest error passes `tolerance` times the
-    reference's peak. `isolate` feeds each node the reference's values, so that the error shown
-    is the node's own.
+    reference's peak, or if integers differ that no rounding reaches. `isolate` feeds each node the
+    reference's values, so that the error shown is the node's own.
     """
     if not tolerance >= 0:
         raise InputError(f"the tolerance must be 0 or more, found {tolerance}")
@@ -111,9 +111,13 @@ def _row(matcher: Matcher, key: str, step: Step, depth: int, isolate: bool) -> T
     if match is None:
         return replace(row, note="no counterpart")
     difference = (isolate and matcher.isolated.get(key)) or match.difference(value)
+    # One flipped integer may change many that follow, so only the node's own are counted.
+    unequal = matcher.isolated.get(key, difference).unequal
+    is_close = max(difference.relative_error, unequal) <= matcher.tolerance
+    is_inexact = key in side.exact and difference.unequal > 0
     return replace(
         row,
-        status="ok" if difference.relative_error <= matcher.tolerance else "diverges",
+        status="ok" if is_close and not is_inexact else "diverges",
         reference=match.key,
         matched_by=match.by,
         difference=difference,

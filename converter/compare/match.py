@@ -239,7 +239,8 @@ class Matcher:
         return False
 
     def _agrees(self, match: Match, value: Array) -> bool:
-        return match.difference(value).relative_error <= min(self.tolerance, 1e-3)
+        difference = match.difference(value)
+        return max(difference.relative_error, difference.unequal) <= min(self.tolerance, 1e-3)
 
     def _closest(
         self, key: str, value: Array, others: Iterable[str], by: MatchedBy = "value"

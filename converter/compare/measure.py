@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,6 +32,8 @@ class Difference:
     """`max_error` over the reference's largest finite magnitude."""
     cosine: float
     snr_db: float
+    unequal: float = 0.0
+    """For integers that are not quantised, the share of the elements that differ."""
 
     def cells(self) -> list[str]:
         """The four figures, as tables show them."""
@@ -50,6 +52,9 @@ def measure(reference: Array, found: Array) -> Difference:
         is_same = list(map(_text, reference.flat)) == list(map(_text, found.flat))
         return Difference(0.0, 0.0, 1.0, math.inf) if is_same else INCOMPARABLE
     a, b = _as_floats(reference), _as_floats(found)
+    if reference.dtype.kind in "biu" and found.dtype.kind in "biu":
+        count = np.count_nonzero(reference.ravel() != found.ravel())
+        return replace(_difference(a, b), unequal=float(count / max(found.size, 1)))
     finite = np.isfinite(a) & np.isfinite(b)
     if not finite.all():
         if not np.array_equal(a[~finite], b[~finite], equal_nan=True):

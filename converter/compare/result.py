@@ -61,6 +61,8 @@ class ComparisonResult:
         place = f"node {first.node!r} ({first.op})" if first.op else f"output {first.tensor!r}"
         error = first.difference.relative_error
         amount = f"is off by {error:.3g} of its peak; the tolerance is {self.tolerance:g}"
+        if unequal := first.difference.unequal:
+            amount = f"has other integers in {100 * unequal:.3g}% of its elements"
         if first.difference.max_error == float("inf"):
             amount = "has another shape, other text, or a NaN or infinity in other places"
         return f"First divergence: {place}. Its tensor {first.tensor!r} {amount}."

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from opulate.converter.compare.exact import exact_tensors
 from opulate.converter.compare.shelf import Shelf
 from opulate.converter.sources import find_format
 from opulate.converter.sources.base import Outline, Port, SourceFile, Step
@@ -88,6 +89,7 @@ class ModelSide(Side):
         for tensor, key in keys.items():
             if not tensor.is_constant and (quant := declared_spec(tensor).quant):
                 self.quant[key] = quant
+        self.exact = {keys[tensor] for tensor in exact_tensors(model)}
         self.runs: Counter[str] = Counter()
         """How many times each tensor was computed."""
 

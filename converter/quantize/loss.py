@@ -76,7 +76,7 @@ class Reference:
 
     def _worst(self, smaller: Model) -> list[OutputError]:
         by_sample = [
-            output_errors(wanted, self._model.outputs, found, smaller.outputs)
+            output_errors(wanted, self._model.outputs, found, smaller)
             for wanted, found in self._runs(smaller)
         ]
         return [max(errors, key=lambda e: e.share) for errors in zip(*by_sample, strict=True)]

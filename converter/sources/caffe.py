@@ -82,7 +82,9 @@ class Caffe(Framework):
 
 
 def _text(data: bytes) -> str:
-    return decode_text(data, "the net")
+    from opulate.converter.caffe_import.text import without_comments  # loads the whole importer
+
+    return decode_text(data, "the net", without_comments)
 
 
 def _net(data: bytes) -> Net:

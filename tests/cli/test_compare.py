@@ -46,5 +46,5 @@ def test_the_source_is_the_reference_in_either_place(broken, tmp_path):
 
 def test_bad_arguments(broken, tmp_path):
     assert "cannot read" in invoke("compare", tmp_path / "absent.onnx", broken).error
-    assert "overwrite" in invoke("compare", EDGES, broken, "--html", broken).error
+    assert "will not replace it" in invoke("compare", EDGES, broken, "--html", broken).error
     assert "tolerance" in invoke("compare", EDGES, "--tolerance", "nan").error

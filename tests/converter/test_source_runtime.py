@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import pytest
 
-import opulate
 from opulate.converter.sources.onnx_unsigned import with_unsigned_weights
 from opulate.converter.sources.running import run_source
 from support.onnx_text import integers, model_of
