@@ -62,7 +62,9 @@ def _load(kernel: Kernel, text: str, arguments: tuple[str, ...], target: Target)
         image = _machine(target).emit_object(_optimised(kernel, arguments, target))
         disk.store(key, image)
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-    library = builder.export_symbol(Function.NAME).link(_linker(), f"k{next(_library_numbers)}")
+    library = builder.export_symbol(Function.NAME).link(
+        _linker(target.is_windows), f"k{next(_library_numbers)}"
+    )
     code = Code(library[Function.NAME])
     weakref.finalize(code, _unload, library).atexit = False  # a worker may be running it then
     return code
@@ -111,12 +113,14 @@ def _machine(target: Target) -> Any:
 
 
 @cache
-def _linker() -> Any:
+def _linker(is_windows: bool) -> Any:
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps a kernel's code and constants in one block. The older linker maps them apart,
+    # and aborts if 2 GB lie between. Windows needs that one, and has the large code model for it.
+    return llvm.create_lljit_compiler(use_jit_link=not is_windows)
 
 
 @cache

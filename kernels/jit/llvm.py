@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import re
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -27,6 +28,9 @@ class CompileError(Breakdown):
 @cache
 def why_unavailable() -> str | None:
     """Found without loading LLVM, which is slow."""
+    if sysconfig.get_platform() == "win-arm64":
+        # It has neither JITLink nor a large code model, so a kernel may read the wrong constants.
+        return "LLVM cannot link kernels safely for Windows on Arm"
     if not importlib.util.find_spec("llvmlite"):
         return f"it needs llvmlite; {install_hint(JIT)}"
     try:

@@ -40,6 +40,12 @@ def test_no_llvmlite_is_no_surprise():
     assert (result.out, result.err) == ("numpy\n", "")
 
 
+def test_windows_on_arm_runs_on_numpy():
+    script = f"import sysconfig; sysconfig.get_platform = lambda: 'win-arm64'{SCRIPT}"
+    auto, jit = (python("-c", script, EDGES, name) for name in ("auto", "jit"))
+    assert auto.out == "numpy\n" and "Windows on Arm" in jit.err
+
+
 @pytest.mark.parametrize("batch", [3, -1])
 @pytest.mark.parametrize("successes", [0, 1])
 def test_a_compile_that_fails(batch, successes, monkeypatch):
