@@ -1,42 +1,24 @@
 """The manual's examples run as they are written, and its links lead somewhere."""
 
 import re
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
-from support.command import python
+from support.manual import run_page, script_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def script_of(page):
-    """The page's Python blocks and `opulate` commands, in order, as one program."""
-    parts = []
-    for language, block in re.findall(
-        r"^```(python|sh)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S
-    ):
-        if language == "python":
-            parts.append(block)
-            continue
-        for line in re.findall(r"(?:^|\.venv/bin/)opulate (.*)", block.replace("\\\n", " "), re.M):
-            arguments = shlex.split(line, comments=True)
-            parts.append(f"assert _command({arguments!r}) == 0, {line!r}")
-    return "\n".join(parts)
+WITH_EXAMPLES = [page for page in PAGES if script_of(page.read_text("utf-8"))]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    script = tmp_path / "page.py"
-    script.write_text(f"from opulate.cli import main as _command\n{script_of(page)}", "utf-8")
-    result = python(script)
-    assert result.code == 0, result.err
+    run_page(page.read_text("utf-8"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

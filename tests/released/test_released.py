@@ -1,22 +1,27 @@
-"""Programs written against a release keep working, and what it stored opens whole."""
+"""The examples in a release's manual keep working, and what it stored opens whole."""
 
 import json
-import runpy
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from released import stored
+from released.upgrades import UPGRADES, upgraded
 
 import opulate
-from support.command import EXAMPLES, invoke
+from support.command import invoke, python
+from support.manual import run_page
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/loop.ms"))
-MODELS = [path for folder in RELEASES for path in sorted(folder.glob("*.ms"))]
+HERE = Path(__file__).parent
 
-each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
-each_model = pytest.mark.parametrize("path", MODELS, ids=lambda p: f"{p.parent.name}-{p.stem}")
+
+def each(pattern):
+    paths = sorted(HERE.glob(pattern))
+    return pytest.mark.parametrize("path", paths, ids=lambda p: p.relative_to(HERE).as_posix())
+
+
+each_model = each("*/*.ms")
 
 
 @pytest.fixture(autouse=True)
@@ -36,12 +41,43 @@ def packed(path):
     return Path("packed.ms")
 
 
-@each_release
-@pytest.mark.filterwarnings("ignore::opulate.PortabilityWarning")
-def test_the_plugins_of_its_docs_work(folder):
-    Path("examples").mkdir()
-    shutil.copy(EXAMPLES / "edges.ms", "examples")
-    runpy.run_path(str(folder / "plugins.py"))
+def copy_examples(path):
+    """Copy the example files of the release that `path` belongs to."""
+    shutil.copytree(HERE / path.relative_to(HERE).parts[0] / "examples", "examples")
+
+
+@pytest.mark.slow
+@each("*/manual/*.md")
+def test_the_examples_of_its_manual_run(path):
+    copy_examples(path)
+    run_page(upgraded(path))
+
+
+@each("*/plugins.py")
+def test_the_plugins_of_its_manual_compute_the_same(path):
+    copy_examples(path)
+    Path("plugins.py").write_text(upgraded(path), "utf-8")
+    done = python("plugins.py", path=HERE.parent)
+    assert done.code == 0, done.err
+
+
+@each("*/examples/plugin")
+def test_its_example_plugin_works(path):
+    for name in "opulate_frame.py", "demo.py":
+        Path(name).write_text(upgraded(path / name), "utf-8")
+    installed = Path("opulate_frame-0.1.0.dist-info")
+    installed.mkdir()
+    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: opulate-frame\n")
+    (installed / "entry_points.txt").write_text("[opulate.plugins]\nframe = opulate_frame\n")
+    done = python("demo.py")
+    assert done.code == 0, done.err
+
+
+def test_each_upgrade_is_in_the_changelog_and_changes_an_example():
+    changelog = (HERE.parents[1] / "CHANGELOG.md").read_text("utf-8")
+    for upgrade in UPGRADES:
+        assert upgrade.changelog in " ".join(changelog.split())
+        assert any(upgrade.old in path.read_text("utf-8") for path in HERE.glob(upgrade.files))
 
 
 @each_model
@@ -50,7 +86,7 @@ def test_a_stored_model_computes_the_same(path, form):
     stored.register_custom()
     case, model = stored.CASES[path.stem], opulate.load(form(path))
     for backend in "numpy", "auto":
-        (found,) = opulate.Session(model, backend).run(case.inputs).values()
+        found = case.compute(model, backend, case.inputs)
         assert found.shape == case.expected.shape
         assert abs(found - case.expected).max() <= case.tolerance * abs(case.expected).max()
 
