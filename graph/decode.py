@@ -30,7 +30,7 @@ from opulate.schema.errors import (
     in_file,
     located,
 )
-from opulate.schema.files import Source, describe_foreign, file_kind, is_v0, read_source
+from opulate.schema.files import Source, describe_foreign, file_kind, folders_of, is_v0, read_source
 from opulate.schema.idl import v0_schema
 from opulate.schema.limits import Limits, current_limits
 from opulate.schema.reader import ms_schema_of
@@ -62,7 +62,7 @@ def load_leniently(
             raise FormatError(describe_foreign(data))
         version = V0 if is_v0(data) else SCHEMA_VERSION
         document = _read_v0(data) if version == V0 else read(ms_schema_of(data), data)
-        model, problems = decode_model(document, path.parent if path else None, version)
+        model, problems = decode_model(document, path, version)
     model.source, model.limits = str(path or ""), limits
     return model, problems + find_problems(model)
 
@@ -77,10 +77,10 @@ def _read_v0(data: bytes) -> Document:
 
 
 def decode_model(
-    document: Document, folder: Path | None, version: int = SCHEMA_VERSION
+    document: Document, path: Path | None, version: int = SCHEMA_VERSION
 ) -> tuple[Model, list[OpulateError]]:
-    """The model in `document`, and the faults met on the way. External data is in `folder`."""
-    decoder = _Decoder(ExternalFiles(folder), version)
+    """The model in `document`, and the faults met on the way. External data is beside `path`."""
+    decoder = _Decoder(ExternalFiles(*folders_of(path)), version)
     model = decoder.model(document.root)
     model._schema_version, model._packed_names = version, tuple(decoder.packed_names)
     model._unknown_fields = document.unknown_fields

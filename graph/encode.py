@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 from pathlib import Path
 
+from opulate.graph.external import moved_out
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure, Subgraph
 from opulate.graph.tensor import Tensor
@@ -12,7 +12,7 @@ from opulate.graph.validate import validate
 from opulate.schema import Record, Schema, ms_schema, write
 from opulate.schema.dtypes import TENSOR_LIST_ID, dtype_of, type_id_of
 from opulate.schema.errors import UnsupportedError, in_file, located
-from opulate.schema.files import PathLike, Piece, write_atomically
+from opulate.schema.files import PathLike, write_atomically
 from opulate.schema.idl import openharmony_schema
 from opulate.schema.writer import write_pieces
 
@@ -20,8 +20,6 @@ _CONSTANT, _COMPUTED = 0, 2
 
 _MOST_INLINE_BYTES = (2 << 30) - (128 << 20)  # a flatbuffer's 2 GiB, less room for the graph
 _LEAST_EXTERNAL_BYTES = 1024  # shapes and axes stay inside, where shape inference reads them
-_EXTERNAL_HEADER = (0x12345678).to_bytes(4, "little").ljust(4096, b"\0")
-_EXTERNAL_ALIGNMENT = 64
 
 
 def encode_model(model: Structure) -> bytes:
@@ -35,30 +33,10 @@ def _schema_for(model: Structure) -> Schema:
 def save_model(model: Structure, path: PathLike, external_data: bool) -> None:
     root = model_record(model)
     constants = [record for record in root["allTensors"] if record.get("data") is not None]
-    if external_data or sum(record["data"].size for record in constants) > _MOST_INLINE_BYTES:
-        large = [record for record in constants if record["data"].size >= _LEAST_EXTERNAL_BYTES]
-        if large:
-            _move_out(large, Path(path))
-    write_atomically(path, write_pieces(_schema_for(model), root))
-
-
-def _move_out(tensors: list[Record], model_path: Path) -> None:
-    """Put the data of `tensors` in a file beside the model, and have them refer to it."""
-    chunks: list[Piece] = [_EXTERNAL_HEADER]
-    size = len(_EXTERNAL_HEADER)
-    for record in tensors:
-        data = record.pop("data")
-        record["externalData"] = [{"offset": size, "length": data.size}]
-        chunks += [data.data, bytes(-data.size % _EXTERNAL_ALIGNMENT)]
-        size += data.size + len(chunks[-1])
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-    # Named by content, so that a model that is being replaced never meets the new weights.
-    location = f"{model_path.stem}.{digest.hexdigest()[:16]}.msw"
-    write_atomically(model_path.parent / location, chunks)
-    for record in tensors:
-        record["externalData"][0]["location"] = location
+    size = sum(record["data"].size for record in constants)
+    large = [record for record in constants if record["data"].size >= _LEAST_EXTERNAL_BYTES]
+    with moved_out(large if external_data or size > _MOST_INLINE_BYTES else [], Path(path)):
+        write_atomically(path, write_pieces(_schema_for(model), root))
 
 
 def require_savable(model: Structure) -> None:
