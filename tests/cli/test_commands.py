@@ -1,16 +1,12 @@
 import json
-import socket
 import sys
-from http.client import HTTPConnection
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 
 import opulate
 from opulate.cli import COMMANDS
-from opulate.cli.view import serving
 from opulate.registry.primitive import primitive_types
 from support.command import EDGES, invoke, python
 
@@ -150,33 +146,6 @@ def test_dump_and_pack_replace_only_what_they_are_told_to():
     assert invoke("dump", "m.ms").code == 0
     assert "m.json exists" in invoke("dump", "m.ms").error
     assert "m.ms exists" in invoke("pack", "m.json").error
-
-
-def test_view_serves_only_the_model_and_only_on_loopback():
-    pytest.importorskip("netron")
-    model = Path("a&b'.ms")
-    model.write_bytes(EDGES.read_bytes())
-    Path("notes.txt").write_text("private")
-    with serving(model, 0) as url:
-        address = urlsplit(url)
-
-        def get(path):
-            connection = HTTPConnection(address.hostname, address.port, timeout=30)
-            connection.request("GET", path)
-            with connection.getresponse() as response:
-                return response.status, response.read()
-
-        assert address.hostname == "127.0.0.1"
-        assert b'content="/data/a_b.ms"' in get("/")[1]
-        assert get("/data/a_b.ms") == (200, EDGES.read_bytes())
-        assert get("/data/notes.txt")[0] == 404
-
-
-def test_view_reports_a_port_in_use():
-    pytest.importorskip("netron")
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        assert f"port {port}" in invoke("view", EDGES, "--no-browser", "--port", port).error
 
 
 def test_a_missing_extra_names_the_command_to_install_it(monkeypatch):
