@@ -16,8 +16,10 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _INTEGER = re.compile(r"[+-]?\d{1,19}")
+_OTHER_BASE = re.compile(r"[+-]?0(?:([0-7]{1,21})|x[\da-f]{1,16})", re.IGNORECASE)
 _FLOAT = re.compile(r"([+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|inf|nan))f?", re.IGNORECASE)
 _TRUTHS = {"true": True, "True": True, "false": False, "False": False}
+_MOST_DEPTH = 100  # as in protobuf; Python recurses to print or compare a block
 
 
 def without_comments(text: str) -> str:
@@ -42,20 +44,28 @@ def parse(text: str) -> Block:
             if isinstance(value, dict):
                 blocks.append(value)
                 lists.append(None)
+                if len(blocks) > _MOST_DEPTH:
+                    raise _fault(match, f"blocks are nested more than {_MOST_DEPTH} deep")
         elif (token == "[" and field) or (token == "]" and lists[-1]):
             lists[-1] = field
         elif token in "}>" and not target and len(blocks) > 1:
             del blocks[-1], lists[-1]
         else:
-            line = text.count("\n", 0, match.start()) + 1
-            raise FormatError(f"line {line}: did not expect {token[:40]!r}")
+            raise _fault(match, f"did not expect {token[:40]!r}")
         field = None
     if field or lists != [None]:
         raise FormatError("the net's text is cut short, or a bracket is not closed")
     return blocks[0]
 
 
+def _fault(token: re.Match[str], reason: str) -> FormatError:
+    line = token.string.count("\n", 0, token.start()) + 1
+    return FormatError(f"line {line}: {reason}")
+
+
 def _scalar(word: str) -> int | float | str:
+    if based := _OTHER_BASE.fullmatch(word):
+        return int(word, 8 if based[1] else 16)
     if _INTEGER.fullmatch(word):
         return int(word)
     number = _FLOAT.fullmatch(word)

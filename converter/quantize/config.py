@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import configparser
 import re
 import warnings
 from collections.abc import Mapping
@@ -9,13 +10,13 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import pydantic
 
-from opulate.inputs.text import read_lines
-from opulate.schema.errors import InputError, in_file, located, printable
+from opulate.inputs.text import read_text
+from opulate.schema.errors import InputError, in_file, printable
 from opulate.schema.files import PathLike
 
 Sections: TypeAlias = Mapping[str, Mapping[str, str]]
 
-_COMMENT = re.compile(r"(^|\s)#.*|^;.*")
+_COMMENT = re.compile(r"(^|\s)#.*|^\s*;.*")
 _WITHOUT_EFFECT = ("debug_info_save_path", "enable_encode", "workspace")
 
 
@@ -103,23 +104,25 @@ def load_config(path: PathLike) -> Config:
 
 def read_config(path: PathLike) -> dict[str, dict[str, str]]:
     """The file's values by section and key, both in lower case."""
-    sections: dict[str, dict[str, str]] = {}
-    section = None
-    for number, text in read_lines(path):
-        line = _COMMENT.sub("", text).strip()
-        key, equals, value = (part.strip() for part in line.partition("="))
-        with located(f"{printable(str(path))}, line {number}"):
-            if line.startswith("[") and line.endswith("]"):
-                section = sections.setdefault(line[1:-1].strip().lower(), {})
-            elif line and (not equals or not key):
-                raise InputError(f"expected [section] or key=value, found {line!r}")
-            elif line and section is None:
-                raise InputError(f"{key!r} comes before any section, such as [common_quant_param]")
-            elif line and section is not None:
-                value = value.strip("\"'")
-                if section.setdefault(key.lower(), value) != value:
-                    raise InputError(f"{key!r} was already set to {section[key.lower()]!r}")
-    return sections
+    parser = _Parser(delimiters="=", interpolation=None, default_section="")
+    try:
+        parser.read_string(read_text(path, _uncommented), printable(str(path)))
+    except configparser.Error as error:
+        raise InputError(" ".join(str(error).split())) from None
+    return {
+        section: {key: value.strip("\"'") for key, value in parser.items(section)}
+        for section in parser.sections()
+    }
+
+
+class _Parser(configparser.ConfigParser):
+    SECTCRE = re.compile(r"\[\s*(?P<header>[^]\s]+)\s*]$")  # the default drops what follows "]"
+
+
+def _uncommented(text: str) -> str:
+    """Each line also loses its indent, which to configparser would continue the value above."""
+    lines = (_COMMENT.sub("", line).strip() for line in text.split("\n"))
+    return "\n".join(line.lower() if line.startswith("[") else line for line in lines)
 
 
 def parse_config(sections: Sections) -> Config:
@@ -146,8 +149,6 @@ def parse_config(sections: Sections) -> Config:
         )
     if common.bit_num == 1:
         raise InputError("[common_quant_param] bit_num: expected 2 to 16, or 0; found 1")
-    if config.data_preprocess_param.resize_method != "LINEAR":
-        warnings.warn("resize_method has no effect: images are resized as LINEAR", stacklevel=2)
     return config
 
 
