@@ -7,10 +7,13 @@ import itertools
 import math
 import os
 import re
-import secrets
-import sys
 from contextlib import suppress
 from pathlib import Path
+
+import platformdirs
+
+from opulate.schema.errors import FileError
+from opulate.schema.files import write_atomically
 
 CACHE_VARIABLE = "OPULATE_CACHE_DIR"
 KEY_LENGTH = 40
@@ -19,20 +22,13 @@ MAX_BYTES = 32 << 20
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096
 _STORES_PER_TRIM = 64
-_OUR_NAMES = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}\.o|[0-9a-f]{{16}}\.tmp")
-"""Entries and drafts. The folder may hold other people's files too."""
+_OUR_NAMES = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}\.o")  # the folder may hold other files too
 
 _stores = itertools.count()
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen)
-    if sys.platform == "win32":
-        return Path(os.environ.get("LOCALAPPDATA") or Path.home()) / "opulate" / "cache"
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches" / "opulate"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opulate"
+    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("opulate", False))
 
 
 def fetch(key: str) -> bytes | None:
@@ -52,16 +48,10 @@ def fetch(key: str) -> bytes | None:
 
 def store(key: str, code: bytes) -> None:
     # Not synced: the digest catches a file that a crash has cut short.
-    with suppress(OSError, RuntimeError):
+    with suppress(OSError, FileError, RuntimeError):
         folder = cache_folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = folder / f"{secrets.token_hex(8)}.tmp"
-        try:
-            draft.touch(mode=0o600, exist_ok=False)
-            draft.write_bytes(_digest(key, code) + code)
-            draft.replace(folder / f"{key}.o")
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(folder / f"{key}.o", [_digest(key, code), code], is_cache=True)
         if next(_stores) % _STORES_PER_TRIM == 0:
             _trim(folder)
 

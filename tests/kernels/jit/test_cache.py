@@ -84,9 +84,8 @@ def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
     for age, key in enumerate(keys[:5], start=1):
         cache.store(key, bytes(8000))
         os.utime(folder / f"{key}.o", (1000 - age, 1000 - age))
-    for name in ("main.o", "0123456789abcdef.tmp"):
-        (folder / name).write_bytes(bytes(8000))
-        os.utime(folder / name, (1, 1))
+    (folder / "main.o").write_bytes(bytes(8000))
+    os.utime(folder / "main.o", (1, 1))
     monkeypatch.setattr(cache, "MAX_BYTES", 25_000)
     monkeypatch.setattr(cache, "_stores", itertools.count())  # as in a new process
     assert cache.fetch(keys[4])
