@@ -7,9 +7,10 @@ from pathlib import Path
 import click
 
 from opulate.cli.console import say
-from opulate.cli.options import FILE, model_argument, unused_beside
+from opulate.cli.options import FILE, model_argument
 from opulate.graph import load
 from opulate.graph.dump import dump
+from opulate.schema.guard import claim_output
 
 
 @click.command()
@@ -18,7 +19,7 @@ from opulate.graph.dump import dump
 def command(path: Path, output: Path | None) -> None:
     """Write a model as JSON to edit, with its weights beside it."""
     model = load(path)
-    output = output or unused_beside(path, ".json")
+    output = claim_output(output or path.with_suffix(".json"), is_made_up=not output)
     if output.suffix.lower() == ".ms":
         raise click.UsageError("--output names the JSON file, which is no .ms model.")
     say("Saved " + " and ".join(map(str, dump(model, output))))

@@ -15,6 +15,7 @@ from opulate.schema.dtypes import Array, Shape
 from opulate.schema.errors import FormatError, InputError, in_file, printable
 
 _SEPARATOR = re.compile(r"[\s;]+")
+_MOST_AXES = 32
 
 
 def read_expected(path: Path) -> dict[str, Array]:
@@ -35,11 +36,11 @@ def read_expected(path: Path) -> dict[str, Array]:
 
 def _header(number: int, line: str) -> tuple[str, Shape]:
     words = _SEPARATOR.split(line.rstrip("; "))
-    for at in range(1, len(words)):  # a name may have spaces in it
+    for at in range(max(1, len(words) - _MOST_AXES - 1), len(words)):  # a name may have spaces
         numbers = words[at:]
         if all(word.isdecimal() and len(word) < 19 for word in numbers):
             rank, *extents = map(int, numbers)
-            if rank == len(extents) <= 32:
+            if rank == len(extents):
                 return " ".join(words[:at]), tuple(extents)
     raise FormatError(
         f"line {number}: expected a name, a rank and extents, such as 'output 2 1 10'; "

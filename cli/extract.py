@@ -12,13 +12,13 @@ from opulate.cli.input_options import shape_option
 from opulate.cli.options import FILE, load_with_shapes, model_argument
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import in_file
+from opulate.schema.guard import claim_output
 
 
 @click.command()
 @model_argument
 @click.option(
     "--from",
-    "--inputs",
     "starts",
     metavar="TENSOR",
     multiple=True,
@@ -26,7 +26,6 @@ from opulate.schema.errors import in_file
 )
 @click.option(
     "--to",
-    "--outputs",
     "ends",
     metavar="TENSOR",
     multiple=True,
@@ -42,6 +41,7 @@ def command(
     output: Path,
 ) -> None:
     """Cut out the part of a model between named tensors."""
+    claim_output(output)
     model = load_with_shapes(path, shapes)
     known = model.tensors_by_name()
 

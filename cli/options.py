@@ -28,14 +28,6 @@ FILE = click.Path(path_type=Path)
 model_argument = click.argument("path", metavar="MODEL", type=FILE)
 
 
-def unused_beside(path: Path, suffix: str) -> Path:
-    """The default for --output, which never replaces a file."""
-    output = path.with_suffix(suffix)
-    if output.exists():
-        raise click.UsageError(f"{output} exists; name it with --output to replace it.")
-    return output
-
-
 def load_with_shapes(path: Path, shapes: Mapping[str, Shape]) -> Model:
     """The model at `path`, with the input shapes that `--shape` gives."""
     model = load(path)

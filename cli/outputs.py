@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from opulate.graph.arrays import encode_npy, encode_npz
 from opulate.graph.names import file_stems
 from opulate.inputs import images
 from opulate.schema.dtypes import OBJECT, Array
-from opulate.schema.errors import InputError, in_file
+from opulate.schema.errors import InputError, in_file, printable
 from opulate.schema.files import write_atomically
+from opulate.schema.guard import claim_output
 
 _SHOWN_VALUES = 6
 
@@ -38,12 +39,22 @@ def format_value(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float | np.inexact) else str(value)
 
 
+def names_a_folder(path: Path) -> bool:
+    return path.is_dir() or not path.suffix
+
+
+def claim_in_folder(folder: Path, names: Sequence[str]) -> list[Path]:
+    """New files in `folder`. The user has not named them, so none may exist."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return [claim_output(folder / name, is_made_up=True) for name in names]
+
+
 def save_outputs(outputs: Mapping[str, Array], path: Path, layout: str | None = None) -> None:
     """Write the kind of file that the suffix says. With none, a folder of .npy files."""
-    if path.is_dir() or not path.suffix:
-        path.mkdir(parents=True, exist_ok=True)
-        for stem, array in zip(file_stems(outputs), outputs.values(), strict=True):
-            write_atomically(path / f"{stem}.npy", encode_npy(array))
+    if names_a_folder(path):
+        files = claim_in_folder(path, [f"{stem}.npy" for stem in file_stems(outputs)])
+        for file, array in zip(files, outputs.values(), strict=True):
+            write_atomically(file, encode_npy(array))
         return
     with in_file(path):
         data = _encode(outputs, path.suffix.lower(), layout)
@@ -52,7 +63,7 @@ def save_outputs(outputs: Mapping[str, Array], path: Path, layout: str | None = 
 
 def _encode(outputs: Mapping[str, Array], suffix: str, layout: str | None) -> bytes:
     if suffix == ".npz":
-        return encode_npz(outputs)
+        return encode_npz({printable(name): array for name, array in outputs.items()})
     if suffix in (".txt", ".out"):
         return encode_expected(outputs)
     if suffix not in (".npy", ".bin", *images.SUFFIXES):

@@ -7,10 +7,11 @@ from pathlib import Path
 import click
 
 from opulate.cli.console import say
-from opulate.cli.options import FILE, unused_beside
+from opulate.cli.options import FILE
 from opulate.graph.pack import pack
 from opulate.inputs.text import read_text
 from opulate.schema.errors import in_file
+from opulate.schema.guard import claim_output
 
 
 @click.command()
@@ -19,8 +20,8 @@ from opulate.schema.errors import in_file
 def command(path: Path, output: Path | None) -> None:
     """Make a model from what `dump` wrote."""
     text = read_text(path)
-    output = output or unused_beside(path, ".ms")
+    output = claim_output(output or path.with_suffix(".ms"), is_made_up=not output)
     with in_file(path):
-        model = pack(text, path.parent)
+        model = pack(text, path)
     model.save(output)
     say(f"Saved {output}: {model!r}")

@@ -18,6 +18,7 @@ from opulate.graph.names import unique_names
 from opulate.runtime.watch import StepProfile
 from opulate.schema.errors import printable
 from opulate.schema.files import write_atomically
+from opulate.schema.guard import claim_output
 
 Row = dict[str, Any]
 
@@ -34,6 +35,8 @@ _FIGURES = (">ms", ">%", ">GFLOP/s")
 @json_option
 def command(job: Job, runs: int, top: int | None, trace: Path | None, as_json: bool) -> None:
     """Time each node, and say who runs it. Inputs are as for `run`."""
+    if trace:
+        claim_output(trace)
     print_profile(job, runs, top, trace, as_json)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -21,15 +21,20 @@ from opulate.cli.benchmark import (
 from opulate.cli.console import json_option, print_json, print_table, say, track
 from opulate.cli.labels import read_labels, score_rows, top_classes
 from opulate.cli.options import FILE, Job, job_options
-from opulate.cli.outputs import format_value, save_outputs, summarise
-from opulate.graph.arrays import encode_npz
+from opulate.cli.outputs import (
+    claim_in_folder,
+    format_value,
+    names_a_folder,
+    save_outputs,
+    summarise,
+)
 from opulate.graph.display import counted
 from opulate.graph.inference import declared_spec
 from opulate.inputs import images
 from opulate.inputs.arrays import files_in, split_source
 from opulate.schema.dtypes import Array
 from opulate.schema.errors import InputError, OpulateError
-from opulate.schema.files import write_atomically
+from opulate.schema.guard import claim_output
 
 _CHOOSE_A_SUBGRAPH = ("PartialFusion", "Switch", "SwitchLayer")  # so their results are no arrays
 
@@ -70,6 +75,11 @@ def command(
     An INPUT is a .npy, .npz, raw .bin or image file, or a folder of them. With none, the inputs
     are random. --modelFile and --inDataFile are read as MindSpore Lite's benchmark reads them.
     """
+    if output and not names_a_folder(output):
+        claim_output(output)
+    # Pixels on the wrong scale show in a picture, but scores and boxes look as good as ever.
+    if labels or top or not all(images.is_picture(y.shape) for y in job.model.outputs):
+        job = replace(job, image=replace(job.image, needs_scale=True))
     runner = _Runner(
         job,
         _computed_tensors(job) if all_tensors else tensors or None,
@@ -196,20 +206,22 @@ def _run_folder(runner: _Runner, output: Path | None, as_json: bool) -> None:
         raise click.UsageError("Only one input can be a folder; put the others in .npz files.")
     position, files = split.index((name, folder)), files_in(folder)
     if output:
-        if output.resolve() == folder.resolve() or (output.suffix and not output.is_dir()):
+        if output.resolve() == folder.resolve() or not names_a_folder(output):
             raise click.UsageError("For a folder of inputs, --output must be another folder.")
-        output.mkdir(parents=True, exist_ok=True)
+        claim_in_folder(output, [f"{file.name}.npz" for file in files])
     reports: list[Report] = []
     for file in track(files, "Running"):
         sources = list(job.sources)
         sources[position] = f"{name}={file}" if name else str(file)
         try:
             outputs, report = runner.run(job.feeds(sources))
+        except images.ScaleNeeded:  # no fault of this one file
+            raise
         except OpulateError as error:
             reports.append({"file": file.name, "error": str(error)})
             continue
         if output:
-            write_atomically(output / f"{file.name}.npz", encode_npz(outputs))
+            save_outputs(outputs, output / f"{file.name}.npz")
         reports.append({"file": file.name} | report)
     if as_json:
         print_json(job.describe() | {"files": reports})

@@ -16,6 +16,8 @@ from opulate.graph import load
 from opulate.graph.display import counted
 from opulate.inputs.batches import Batches
 from opulate.schema.errors import OpulateError
+from opulate.schema.files import real_path
+from opulate.schema.guard import allow_replacing, claim_output
 from opulate.training.trainer import Trainer
 
 
@@ -58,8 +60,8 @@ def command(
 
     A loss that is not finite stops the run, and nothing is saved.
     """
-    _check_targets([target for target in (output, inference_output) if target])
     trainer = Trainer(load(path), backend, threads, seed=seed)
+    _claim_outputs(path, output, inference_output)
     if learning_rate is not None:
         trainer.learning_rate = learning_rate
     if inference_output:
@@ -86,14 +88,15 @@ def command(
         say("Nothing is saved without --output or --inference-output.")
 
 
-def _check_targets(targets: Sequence[Path]) -> None:
-    for target in targets:
-        if target.is_dir() or not target.parent.is_dir():
-            raise click.UsageError(
-                f"Cannot save to {target}: expected a file in an existing folder."
-            )
-    if len({target.resolve() for target in targets}) < len(targets):
-        raise click.UsageError("--output and --inference-output name the same file.")
+def _claim_outputs(checkpoint: Path, output: Path | None, inference_output: Path | None) -> None:
+    if inference_output:
+        claim_output(inference_output)
+        if output and real_path(output) == real_path(inference_output):
+            raise click.UsageError("--output and --inference-output name the same file.")
+    if output:
+        if output.exists() and output.samefile(checkpoint):
+            allow_replacing(checkpoint)  # training goes on from it
+        claim_output(output)
 
 
 def _epoch(trainer: Trainer, batches: Batches, label: str) -> list[float]:

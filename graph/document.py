@@ -13,6 +13,7 @@ from opulate.graph.structure import WRITTEN_VERSION
 
 FORMAT = "opulate-dump"
 FORMAT_VERSION = 1
+WEIGHTS_MARK = b"opulate weights "
 
 Int32 = Annotated[int, pydantic.Field(ge=-(1 << 31), lt=1 << 31)]
 Bytes = list[Annotated[int, pydantic.Field(ge=0, le=255)]]
@@ -87,6 +88,8 @@ class Document(Entry):
     version: str | None = WRITTEN_VERSION
     weights: str | None = None
     """The .npz file beside this one."""
+    weights_id: str | None = None
+    """What `dump` also wrote as that file's zip comment. A file that numpy saved again has none."""
     outputs: list[str]
     subgraphs: Annotated[list[SubgraphEntry], pydantic.Field(min_length=1)]
     unused_nodes: list[NodeEntry] = []

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
+import io
 import json
 import math
+import os
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +23,8 @@ from opulate.graph.node import Node
 from opulate.graph.storage import QuantParam
 from opulate.graph.tensor import Tensor
 from opulate.schema.dtypes import Array
-from opulate.schema.files import write_atomically
+from opulate.schema.errors import FileError, printable
+from opulate.schema.files import beside, read_source, real_path, with_companion, write_atomically
 
 _MOST_INLINE_VALUES = 16
 
@@ -31,13 +36,14 @@ def dump(model: Model, path: Path) -> list[Path]:
     array_names = dict(zip(keys, file_stems(keys.values()), strict=True))
     arrays: dict[str, Array] = {}
     tensors = {key: _tensor(t, key, array_names[t], arrays) for t, key in keys.items()}
-    weights = path.with_name(f"{path.stem}.weights.npz")
+    weights, (weights_id, archive) = _weights_path(path), _archive(arrays)
     root = document.Document(
         format="opulate-dump",
         format_version=1,
         name=model.name,
         version=model.version,
         weights=weights.name if arrays else None,
+        weights_id=weights_id if arrays else None,
         outputs=[keys[tensor] for tensor in model.outputs],
         subgraphs=[
             document.SubgraphEntry(
@@ -52,10 +58,33 @@ def dump(model: Model, path: Path) -> list[Path]:
         tensors={},
         wire=_wire(model._wire),
     )
-    if arrays:
-        write_atomically(weights, encode_npz(arrays))
-    write_atomically(path, f"{_laid_out(_plain(root) | {'tensors': _plain(tensors)})}\n".encode())
-    return [path, weights] if arrays else [path]
+    text = f"{_laid_out(_plain(root) | {'tensors': _plain(tensors)})}\n".encode()
+    if not arrays:
+        write_atomically(path, text)
+        return [path]
+    if os.path.lexists(weights) and read_source(weights)[0] != archive:
+        raise FileError(
+            f"{printable(str(weights))} exists and holds other weights, which a dump may need; "
+            "move it away, or choose another output with -o"
+        )
+    with with_companion(path, weights.name, archive):
+        write_atomically(path, text)
+    return [path, weights]
+
+
+def _weights_path(path: Path) -> Path:
+    """Only ".json" is dropped from the name, so that net.v1 and net.v2 get a file each."""
+    real = real_path(path)
+    return beside(path, f"{real.stem if real.suffix.lower() == '.json' else real.name}.weights.npz")
+
+
+def _archive(arrays: Mapping[str, Array]) -> tuple[str, bytes]:
+    """An id for `arrays`, and a .npz file of them that states it where `np.load` does not look."""
+    file = io.BytesIO(encode_npz(arrays))
+    weights_id = hashlib.sha256(file.getvalue()).hexdigest()[:16]
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.comment = document.WEIGHTS_MARK + weights_id.encode()
+    return weights_id, file.getvalue()
 
 
 def _wire(wire: Mapping[str, Any]) -> document.ModelWire:

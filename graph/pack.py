@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import json
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,15 +26,15 @@ from opulate.registry.primitive import CUSTOM_PREFIX, Primitive
 from opulate.schema import ms_schema
 from opulate.schema.dtypes import FLOAT32, UINT8, Array, DType, dtype_of, type_id_of
 from opulate.schema.errors import FormatError, ModelError, UnsupportedError, located, printable
-from opulate.schema.files import file_within, read_source
+from opulate.schema.files import file_within, folders_of, read_source
 
 _QUANT = pydantic.TypeAdapter(tuple[QuantParam, ...])
 
 
-def pack(text: str, folder: Path) -> Model:
-    """The validated model that `text` describes. Its weights file is in `folder`."""
+def pack(text: str, path: Path) -> Model:
+    """The validated model that `text` describes. Its weights file is beside `path`."""
     root = _parse(text)
-    arrays = _read_weights(folder, root.weights) if root.weights else {}
+    arrays = _read_weights(path, root.weights, root.weights_id) if root.weights else {}
     tensors = {}
     for key, entry in root.tensors.items():
         with located(f"tensor {key!r}"):
@@ -74,6 +76,11 @@ def _wire(entry: document.ModelWire) -> dict[str, Any]:
 def _parse(text: str) -> document.Document:
     try:
         root = json.loads(text, object_pairs_hook=_without_repeats)
+        # As the writer does. Surrogates from \udc80 to \udcff stand for a name's stray bytes.
+        json.dumps(root, ensure_ascii=False).encode(errors="surrogateescape")
+    except UnicodeEncodeError as error:
+        place = error.object[max(error.start - 30, 0) : error.end]
+        raise FormatError(f"a string has half of a surrogate pair: {printable(place)}") from None
     except (ValueError, RecursionError) as error:
         raise FormatError(f"not JSON: {error}") from None
     if not isinstance(root, dict) or root.get("format") != document.FORMAT:
@@ -98,12 +105,20 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _read_weights(folder: Path, name: str) -> dict[str, Array]:
-    data = read_source(file_within([folder], name))[0]
+def _read_weights(path: Path, name: str, wanted_id: str | None) -> dict[str, Array]:
+    data = read_source(file_within(folders_of(path), name))[0]
     with located(printable(name)):
         arrays = decode_arrays(data)
         if not isinstance(arrays, dict):
             raise FormatError("expected a .npz file, found one array")
+        _, is_marked, mark = zipfile.ZipFile(io.BytesIO(data)).comment.partition(
+            document.WEIGHTS_MARK
+        )
+        if is_marked and (found_id := mark.decode(errors="replace")) != wanted_id:
+            raise FormatError(
+                "these weights were dumped with another graph; dump the model again, or to use "
+                f'them all the same, set "weights_id" to "{printable(found_id)}"'
+            )
     return arrays
 
 

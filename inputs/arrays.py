@@ -13,7 +13,7 @@ from opulate.graph.inference import declared_spec
 from opulate.graph.names import unique_names
 from opulate.graph.state import first_values
 from opulate.inputs import images
-from opulate.inputs.text import read_lines
+from opulate.inputs.text import read_text
 from opulate.registry import TensorSpec
 from opulate.schema.dtypes import OBJECT, Array, Shape
 from opulate.schema.errors import InputError, in_file, located, printable
@@ -100,13 +100,13 @@ def _read_inputs(
     """What one file gives to the inputs that are `free`."""
     name, spec = next(iter(free.items()))
     if spec.dtype == OBJECT and path.suffix.lower() not in (".npy", ".npz"):
-        return {name: np.array([line.encode() for _, line in read_lines(path)], object)}
+        return {name: np.array(read_text(path).encode().splitlines(), object)}
     data = read_source(path)[0]
     with in_file(path):
         if path.suffix.lower() in _TEXT_SUFFIXES:
             raise InputError("inputs are not read from text; save the array with numpy.save")
         if path.suffix.lower() in images.SUFFIXES:
-            return {name: images.read_image(path, spec, image or images.ImageOptions())}
+            return {name: images.read_image(data, spec, image or images.ImageOptions())}
         if path.suffix.lower() not in (".npy", ".npz") and not data.startswith(NPY_MAGIC):
             return {name: _from_raw(data, name, spec)}
         arrays = decode_arrays(data)

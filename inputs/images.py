@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import io
-import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -22,11 +20,12 @@ SUFFIXES = frozenset(
 
 _BITS_TAG, _PHOTOMETRIC_TAG = 258, 262  # TIFF's; a photometric value of 0 means that 0 is white
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_FILTERS = {"LINEAR": "BILINEAR", "NEAREST": "NEAREST", "CUBIC": "BICUBIC"}
 _SHADES = " .:+*#"
-_ASK_FOR_SCALE = (
-    "the model takes real numbers, and does not say which range of pixels it was trained on; give "
-    "--scale 1/255 for 0 to 1, --mean 127.5 --scale 1/127.5 for -1 to 1, or --scale 1 for 0 to 255"
-)
+
+
+class ScaleNeeded(InputError):
+    """An image cannot become a model's input until the user says how its pixels are scaled."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +37,14 @@ class ImageOptions:
     channel_order: str = "rgb"
     layout: str | None = None
     """Either "nhwc" or "nchw", where the input's shape does not tell."""
+    resize_method: str = "LINEAR"
+    """Or "NEAREST" or "CUBIC"."""
     needs_scale: bool = False
     """Whether an input of real numbers refuses images while `scale` is None."""
 
 
-def read_image(path: Path, spec: TensorSpec, options: ImageOptions) -> Array:
-    """The image at `path`, resized to the input `spec`, with a batch axis if that has one."""
+def read_image(data: bytes, spec: TensorSpec, options: ImageOptions) -> Array:
+    """The image in `data`, resized to the input `spec`, with a batch axis if that has one."""
     if spec.ndim not in (2, 3, 4):
         raise InputError(f"an image needs an input of rank 2 to 4, but this one is {spec}")
     shape = (*spec.shape, 1) if spec.ndim == 2 else spec.shape[-3:]
@@ -51,7 +52,7 @@ def read_image(path: Path, spec: TensorSpec, options: ImageOptions) -> Array:
     height, width, channels = (*shape[1:], shape[0]) if channels_first else shape
     if channels not in (-1, *_MODES):
         raise InputError(f"an image has 1, 3 or 4 channels, but the input {spec} has {channels}")
-    pixels = _pixels(path, height, width, _MODES.get(channels, "RGB"))
+    pixels = _pixels(data, height, width, _MODES.get(channels, "RGB"), options.resize_method)
     if options.channel_order == "bgr":
         pixels[..., :3] = pixels[..., :3][..., ::-1].copy()
     values = _normalised(pixels, spec, options)
@@ -65,21 +66,23 @@ def _has_channels_first(shape: Shape, layout: str | None) -> bool:
     return shape[-1] not in _MODES and shape[0] in _MODES
 
 
-def _pixels(path: Path, height: int, width: int, mode: str) -> Array:
+def _pixels(data: bytes, height: int, width: int, mode: str, resize_method: str) -> Array:
     images, operations = (import_extra(f"PIL.{name}", "image") for name in ("Image", "ImageOps"))
     try:
-        with images.open(path) as file:
+        with images.open(io.BytesIO(data)) as file:
             image = operations.exif_transpose(file)  # as a viewer shows a photograph
             if image.mode.startswith(("I", "F")):  # which convert would clip instead of scaling
                 image = images.fromarray(_deep_grey(np.asarray(image), file))
             else:
                 image = (image if mode == "RGBA" else _opaque(image, images)).convert(mode)
+    except images.UnidentifiedImageError as error:
+        raise FileError("cannot read it as an image: Pillow does not know its format") from error
     except (OSError, ValueError, SyntaxError, images.DecompressionBombError) as error:
         raise FileError(f"cannot read it as an image: {error}") from error
     size = (image.width if width < 0 else width, image.height if height < 0 else height)
     if 0 in size:
         raise InputError(f"an image cannot be resized to {size[1]}x{size[0]}")
-    pixels = np.array(image.resize(size, images.Resampling.BILINEAR), FLOAT32)
+    pixels = np.array(image.resize(size, images.Resampling[_FILTERS[resize_method]]), FLOAT32)
     if image.mode == "F":
         return np.dstack([np.full_like(pixels, 255) if band == "A" else pixels for band in mode])
     return np.atleast_3d(pixels)
@@ -99,16 +102,14 @@ def _deep_grey(values: Array, file: Any) -> Array:
 def _white_of(values: Array) -> int:
     """For floats and signed integers, whose files do not state it."""
     low, high = values.min(), values.max()
-    if not 0 <= low <= high <= 255:
-        raise InputError(
-            f"its pixels run from {low:g} to {high:g}, so black and white are unknown; "
-            "scale them to floats from 0 to 1, or give the array as a .npy file"
-        )
-    if values.dtype.kind != "f":
+    if values.dtype.kind == "f" and 0 <= low <= high <= 1:
+        return 1
+    if 0 <= low <= high <= 255 and (values == values.round()).all():
         return 255
-    if high > 1:
-        warnings.warn(f"an image's floats reach {high:g}, so white is taken as 255", stacklevel=2)
-    return 255 if high > 1 else 1
+    raise InputError(
+        f"its pixels run from {low:g} to {high:g}, so black and white are unknown; "
+        "scale them to floats from 0 to 1, or give the array as a .npy file"
+    )
 
 
 def _opaque(image: Any, images: ModuleType) -> Any:
@@ -131,13 +132,25 @@ def _normalised(pixels: Array, spec: TensorSpec, options: ImageOptions) -> Array
     is_raw = options.mean is None and options.scale is None
     takes_reals = spec.dtype.kind == "f" or (spec.quant and not is_raw)
     if options.needs_scale and options.scale is None and takes_reals:
-        raise InputError(_ASK_FOR_SCALE)
+        raise ScaleNeeded(
+            "the model takes real numbers, and does not say which range of pixels it was trained "
+            "on; give --scale 1/255 for 0 to 1, --mean 127.5 --scale 1/127.5 for -1 to 1, or "
+            "--scale 1 for 0 to 255 (in a configuration file, normalize_mean and normalize_std)"
+        )
     if spec.dtype.kind in "iu" and (is_raw or not spec.quant):
         pixels = pixels.round()  # those of a deep image have fractions
     if is_raw and spec.dtype == np.int8:
         return pixels - 128  # an int8 image input is a uint8 one, shifted
     real = (pixels - np.array(options.mean or 0, FLOAT32)) * np.array(options.scale or 1, FLOAT32)
     return spec.quant.quantize(real, spec.dtype) if spec.quant and not is_raw else real
+
+
+def is_picture(shape: Shape) -> bool:
+    """Whether `shape` is plainly a batch of images: a plane, and 1, 3 or 4 channels."""
+    return len(shape) == 4 and any(
+        channels in _MODES and all(extent < 0 or extent > 1 for extent in plane)
+        for channels, plane in ((shape[3], shape[1:3]), (shape[1], shape[2:]))
+    )
 
 
 def as_picture(array: Array, layout: str | None = None) -> Array | None:

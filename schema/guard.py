@@ -84,7 +84,7 @@ def _check(ledger: _Ledger, path: Path) -> None:
     if os.path.realpath(path) in ledger.made_up and os.path.lexists(path):
         raise FileError(
             f"{printable(str(path))} exists, and only a file that -o names is replaced; "
-            "move it away, or give -o"
+            "move it away, or choose another output with -o"
         )
 
 

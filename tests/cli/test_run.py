@@ -5,6 +5,8 @@ import pytest
 from PIL import Image
 
 import opulate
+from opulate.inputs.arrays import gather_inputs
+from opulate.inputs.images import ImageOptions
 from support.command import EDGES, EXAMPLES, invoke
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -206,7 +208,7 @@ def test_a_deep_image_is_rounded_for_an_input_of_bytes():
     assert result_of("m.ms", "a.tif").tolist() == [0, 128, 230, 255]
 
 
-@pytest.mark.parametrize("value", [-3, 4000, np.nan])
+@pytest.mark.parametrize("value", [-3, 1.02, 4000, np.nan])
 def test_floats_with_no_known_white_are_refused(value):
     Image.fromarray(np.array([[0, value]], "f4")).save("a.tif")
     assert "black and white are unknown" in run(doubler((1, 2, 2, 1)), "a.tif").error
@@ -226,6 +228,26 @@ def test_a_drawing_in_the_alpha_channel_shows(mode, channels, ink, expected):
         Image.fromarray(np.dstack([*planes, alpha])).save("a.png")
     np.testing.assert_allclose(pixels_of("a.png", channels), np.dstack([expected] * channels))
     np.testing.assert_array_equal(pixels_of("a.png", 4)[..., 3], alpha)
+
+
+@pytest.mark.parametrize("options", [[], ["--top", 1], ["--mean", 127.5]])
+@pytest.mark.parametrize("source", ["in", "in/a.png"])
+def test_classifying_must_be_told_the_scale(source, options):
+    Path("in").mkdir()
+    Image.new("L", (2, 2), 51).save("in/a.png")
+    builder = opulate.Builder()
+    builder.finish(y=builder.add("Reshape", builder.input("x", (1, 2, 2, 1)), [1, 4])).save("m.ms")
+    assert "--scale 1/255" in run("m.ms", source, *options).error
+    assert run("m.ms", source, *options, "--scale", 1).code == 0
+    np.testing.assert_allclose(result_of("m.ms", "in/a.png", "--scale", "1/255"), [[0.2] * 4], 1e-6)
+
+
+def test_an_image_is_resized_by_the_method_asked_for():
+    Image.frombytes("L", (2, 1), bytes([0, 200])).save("a.png")
+    specs = {"x": opulate.TensorSpec((1, 4), np.dtype("float32"))}
+    for method, row in ("NEAREST", [0, 0, 200, 200]), ("LINEAR", [0, 50, 150, 200]):
+        image = ImageOptions(resize_method=method)
+        assert gather_inputs(specs, ["a.png"], image=image)["x"].tolist() == [row]
 
 
 def test_a_browsers_name_for_a_jpeg():
@@ -280,6 +302,8 @@ def test_labels_name_the_top_classes(name, contents):
         (["猫", "狗", "鸟"], "gbk"),
         (["向日葵", "鸊鷉", "cat"], "gbk"),
         (["café", "crème", "thé"], "cp1252"),
+        (["Möwe", "cat", "dog"], "cp1252"),
+        (["a", "b", "ö"], "utf-16-le"),
         (["+", "×", "÷"], "utf-8"),
         (["€5", "€10", "±"], "utf-8-sig"),
         (["猫", "狗", "鸟"], "utf-32"),
@@ -290,16 +314,32 @@ def test_labels_name_the_top_classes(name, contents):
 def test_labels_come_out_as_they_were_typed(labels, encoding):
     Path("labels.txt").write_bytes("\r\n".join(labels).encode(encoding))
     np.save("x.npy", [[3, 2, 1]])
-    done = run(doubler((1, 3)), "x.npy", "--labels", "labels.txt", "--json")
-    assert [c["label"] for c in done.json["outputs"]["y"]["top"][0]] == labels
-    assert ("save it as UTF-8" in done.err) == (not encoding.startswith("utf"))
+    arguments = [doubler((1, 3)), "x.npy", "--labels", "labels.txt", "--json"]
+    if not encoding.startswith("utf"):
+        assert "is not utf-8 text" in run(*arguments).error
+        assert "--encoding" in run(*arguments).error
+        arguments += ["--encoding", encoding]
+    assert [c["label"] for c in run(*arguments).json["outputs"]["y"]["top"][0]] == labels
+
+
+def test_a_byte_order_mark_counts_for_more_than_the_option():
+    Path("labels.txt").write_text("Möwe\nBär\nSäge", "utf-8-sig")
+    arguments = doubler((1, 3)), "--labels", "labels.txt", "--encoding"
+    assert "Möwe" in run(*arguments, "gbk").out
+    assert "expected an encoding" in run(*arguments, "hex").error
+
+
+def test_an_input_of_strings_keeps_its_blank_lines_and_spaces():
+    Path("a.txt").write_bytes(" a b \r\n\r\n猫\u2028\x0c\t\r\n\r\n".encode("utf-8-sig"))
+    given = gather_inputs({"x": opulate.TensorSpec((-1,), np.dtype(object))}, ["a.txt"])
+    assert given["x"].tolist() == [b" a b ", b"", "猫\u2028\x0c\t".encode(), b""]
 
 
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("labels.txt", EDGES.read_bytes(), "expected text in UTF-8"),
-        ("labels.txt", "a\nb\nc".encode("utf-16-le"), "byte order mark"),
+        ("labels.txt", EDGES.read_bytes(), "save it as UTF-8"),
+        ("labels.txt", "a\nb\nc".encode("utf-16")[:-1], "truncated"),
         ("labels.txt", b"", "holds no labels"),
         ("labels.json", b'{"0": "a", "1": "b", "3": "c"}', "a number is missing"),
         ("labels.json", b"3", "expected a JSON list"),
@@ -347,6 +387,7 @@ def test_the_threshold_is_a_mean_relative_error_in_per_cent():
     [
         (b"", "holds no outputs"),
         (b"0 2 4 6.5 8 10.5", "line 1: expected a name"),
+        pytest.param(b"1 " * 300_000 + b"0.5", "line 1: expected a name", id="long"),
         (b"y 2 2 3\n0 2 4", "expected 6 values"),
         (b"y 2 2 3\n0,0 2,0 4,0", "line 2"),
         (b"y 2 3 2\n0 2 4 6 8 10", "the shape [3, 2], not [2, 3]"),
@@ -358,8 +399,9 @@ def test_faulty_expected_outputs(expected, message):
 
 
 @pytest.mark.parametrize("name", ["y.txt", "y.npz", "y.npy"])
-def test_saved_outputs_serve_as_expected_ones(name):
-    run(doubler(output="a b"), "-o", name)
+@pytest.mark.parametrize("output", ["a b", "stray \udcfe"], ids=["space", "stray byte"])
+def test_saved_outputs_serve_as_expected_ones(name, output):
+    run(doubler(output=output), "-o", name)
     assert run("m.ms", "--expect", name, "--threshold", 0).code == 0
     assert "over the threshold" in run("m.ms", "--expect", name, "--seed", 1).error
 
