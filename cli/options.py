@@ -77,7 +77,6 @@ _BENCHMARK_FLAGS = (
     official.accepted("decryptKey", (), "opulate does not decrypt models"),
     official.accepted("perfProfiling", official.OFF, "opulate reads no hardware counters"),
     official.accepted("enableParallelPredict", official.OFF, "opulate times one caller"),
-    official.ignored("enableFp16", official.OFF, "arithmetic stays float32"),
     official.ignored("configFile", (), "opulate takes no runtime configuration"),
     official.ignored("cpuBindMode", ("0", "1"), _NOT_PINNED),
     official.ignored("cpuCoreList", (), _NOT_PINNED),
@@ -92,6 +91,7 @@ _JOB_OPTIONS = (
     click.argument("files", metavar="MODEL [[NAME=]INPUT]...", nargs=-1),
     click.option("--modelFile", "model_file", hidden=True),
     click.option("--inDataFile", "data_files", hidden=True),
+    official.switch("enableFp16", "is_float16"),
     *_BENCHMARK_FLAGS,
     input_option,
     shape_option,
@@ -110,6 +110,7 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
         files: tuple[str, ...],
         model_file: str | None,
         data_files: str | None,
+        is_float16: bool | None,
         sources: tuple[str, ...],
         shapes: Mapping[str, Shape],
         seed: int,
@@ -123,7 +124,7 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("Missing argument 'MODEL'.")
         listed = [name.strip() for name in (data_files or "").split(",") if name.strip()]
         model = load_with_shapes(Path(files[0]), shapes)
-        session = Session(model, backend, threads)
+        session = Session(model, backend, threads, precision="float16" if is_float16 else "float32")
         command(Job(model, session, [*files[1:], *sources, *listed], seed, image), **others)
 
     return official.with_options(with_job, _JOB_OPTIONS)

@@ -406,6 +406,12 @@ def test_saved_outputs_serve_as_expected_ones(name, output):
     assert "over the threshold" in run("m.ms", "--expect", name, "--seed", 1).error
 
 
+def test_the_official_flag_for_float16_rounds():
+    np.save("x.npy", x := X + np.float32(0.1))
+    found = result_of(doubler(), "x.npy", "--enableFp16=true")
+    np.testing.assert_array_equal(found, 2 * x.astype(np.float16))
+
+
 DOUBLED = b"y 2 2 3\n0 2 4 6 8 10"
 
 
@@ -435,7 +441,7 @@ def test_the_cosine_threshold(command):
     ("flag", "code", "words"),
     [
         ("--timeProfiling=true", 0, "MulFusion"),
-        ("--enableFp16=true", 0, "no effect: arithmetic stays float32"),
+        ("--enableParallel=true", 0, "no effect: opulate runs one node at a time"),
         ("--device=GPU", 2, "opulate runs on the CPU"),
         ("--decryptKey=0123", 2, "--decryptKey is not supported"),
     ],
