@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from opulate.converter.device import RULES, find_faults, legalize, nnrt, refuse_silent_faults
-from opulate.converter.device.float16 import LARGEST, find_overflows
+from opulate.converter.device import find_faults, legalize, nnrt, refuse_silent_faults
 from opulate.converter.device.official import OfficialRuntime
-from opulate.converter.device.rules import DESKTOP, Rules
+from opulate.converter.device.rules import DESKTOP, PHONE_FLOAT16, RULES, Rules
+from opulate.converter.findings import Finding, finding_at
+from opulate.converter.float16.fitting import fit_to_float16, refuse_overflows
+from opulate.converter.float16.forecast import Forecast, find_overflows
+from opulate.converter.float16.verdict import judge_float16, overflow_findings
 from opulate.converter.samples import accepted_inputs
 from opulate.converter.trial import try_on
 from opulate.graph import Model, Node, load
@@ -32,28 +35,12 @@ from opulate.schema.errors import (
     LimitError,
     OpulateError,
     UnsupportedError,
+    located,
 )
 from opulate.schema.files import Source, read_source
 
 _RULES = {"mindspore-lite": RULES, "nnrt": nnrt.RULES}
 TARGETS = tuple(_RULES)
-
-Kind = Literal["file", "structure", "parameter", "kernel", "shape", "target", "run"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: Kind
-    message: str
-    node: str | None = None
-    op: str | None = None
-    is_certain: bool = True
-    """False for a warning, such as of a field whose meaning is not known."""
-    seen_on: str | None = None
-    """For a fault of the target, the version of its runtime that showed it."""
-    is_fixable: bool = False
-    is_silent: bool = False
-    """Whether the target can give wrong numbers, and no error."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +48,8 @@ class CheckReport:
     findings: Sequence[Finding]
     ran_on: str | None = None
     """The version of MindSpore Lite that has run the model, if one has and nothing was wrong."""
+    float16: Forecast | None = None
+    """Each output's error with float16 enabled, and what overflows, if that was asked for."""
 
     @property
     def ok(self) -> bool:
@@ -81,16 +70,21 @@ def check(
     inputs: Feeds | None = None,
     runtime: str | os.PathLike[str] | None = None,
     tolerance: float | None = None,
+    float16: bool = False,
 ) -> CheckReport:
     """All that is wrong with a model, or with a file, even one that `load` refuses.
 
-    A `target` adds what that runtime refuses or computes wrongly; for "nnrt" also the tensors
-    that `inputs` drive beyond float16. `runtime` is a Python that has `mindspore_lite`: the model
-    really runs there, on `inputs` or else on random ones, and has to give opulate's outputs.
+    A `target` adds what that runtime refuses or computes wrongly, and the values that `inputs`
+    drive beyond float16. `runtime` is a Python that has `mindspore_lite`: the model really runs
+    there, on `inputs` or else on random ones, and has to give opulate's outputs. With `float16`,
+    it has to give them with float16 enabled: on that runtime, or else as opulate emulates it.
     """
+    if float16 and inputs is None:
+        raise InputError("float16 needs real inputs, since random ones do not show what overflows")
+    target = target or (TARGETS[0] if float16 else None)
     rules = () if target is None else _rules_of(target)
-    if inputs is not None and runtime is None and target != "nnrt":
-        raise InputError("inputs are of use only with a runtime, or with the target 'nnrt'")
+    if inputs is not None and runtime is None and target is None:
+        raise InputError("inputs are of use only with a runtime, a target or float16")
     if isinstance(model, Model):
         sized, problems = model.copy(), find_problems(model)
     else:
@@ -114,28 +108,37 @@ def check(
     if any(f.is_certain and f.kind != "target" for f in report.findings):
         skipped = Finding("run", "nothing was run, since opulate cannot run it", is_certain=False)
         return CheckReport([*report.findings, skipped])
-    specs = input_specs(sized)
-    given = None if inputs is None else CarriedState(sized, specs).completed(inputs)
-    feeds = accepted_inputs(sized) if given is None else bind_inputs(specs, given)
-    findings = list(report.findings)
-    if target == "nnrt" and inputs is not None:
-        findings += _overflows(sized, feeds)
-    if runtime is None:
-        return CheckReport(findings)
-    data = model.to_bytes() if isinstance(model, Model) else _whole_file(model, sized)
-    with OfficialRuntime(runtime) as official:
-        trial = try_on(official, sized, feeds, data=data, tolerance=tolerance)
-    if trial.problem:
-        findings.append(_at(trial.node, "run", trial.problem, trial.has_failed, trial.version))
-    return CheckReport(findings, None if trial.has_failed else trial.version)
+    feeds = accepted_inputs(sized) if inputs is None else _bound(sized, inputs)
+    findings, on_npu = list(report.findings), target == "nnrt"
+    if target and inputs is not None and not float16:
+        findings += overflow_findings(find_overflows(sized, [feeds], on_npu=on_npu), False)
+    with OfficialRuntime(runtime) if runtime else nullcontext() as official:
+        data, forecast = _whole_file(model, sized) if official else None, None
+        if float16:
+            forecast, more = judge_float16(sized, feeds, official, data, tolerance, on_npu=on_npu)
+        else:
+            more = _trial_findings(sized, feeds, official, data, tolerance)
+    is_right = not any(finding.is_certain for finding in more)
+    ran_on = official.version if official and is_right else None
+    if float16 and not ran_on:  # the emulation has no kernel's faults, so the rules have to tell
+        findings = [
+            replace(finding, is_certain=True) if finding.seen_on == PHONE_FLOAT16 else finding
+            for finding in findings
+        ]
+    return CheckReport([*findings, *more], ran_on, forecast)
 
 
 @sparing_variables
 def fix(
-    model: Model | Source, *, target: str = "mindspore-lite", allow_device_faults: bool = False
+    model: Model | Source,
+    *,
+    target: str = "mindspore-lite",
+    samples: Iterable[Feeds] | None = None,
+    allow_device_faults: bool = False,
 ) -> Model:
     """A copy in which each fault on the target that has an equivalent is rewritten.
 
+    Given `samples` of its inputs, it also scales down what they would drive beyond float16.
     A fault that is left, and can give wrong numbers there, is an error unless it is allowed.
     """
     rules = _rules_of(target)
@@ -144,7 +147,40 @@ def fix(
     faults = legalize(fixed, rules=rules)
     if not allow_device_faults:
         refuse_silent_faults(faults)
+    if samples is not None:
+        feeds = _bound_samples(fixed, samples)
+        fit_to_float16(fixed, feeds, rules)
+        if not allow_device_faults:
+            refuse_overflows(fixed, feeds, on_npu=target == "nnrt")
     return fixed
+
+
+def _trial_findings(
+    model: Model,
+    feeds: Sequence[Array],
+    official: OfficialRuntime | None,
+    data: bytes | None,
+    tolerance: float | None,
+) -> list[Finding]:
+    trial = try_on(official, model, feeds, data=data, tolerance=tolerance) if official else None
+    if not trial or not trial.problem:
+        return []
+    return [finding_at(trial.node, "run", trial.problem, trial.has_failed, trial.version)]
+
+
+def _bound(model: Model, inputs: Feeds) -> list[Array]:
+    specs = input_specs(model)
+    return bind_inputs(specs, CarriedState(model, specs).completed(inputs))
+
+
+def _bound_samples(model: Model, samples: Iterable[Feeds]) -> list[list[Array]]:
+    bound = []
+    for index, sample in enumerate(samples):
+        with located(f"sample {index}"):
+            bound.append(_bound(model, sample))
+    if not bound:
+        raise InputError("samples is empty; give at least one set of the model's inputs")
+    return bound
 
 
 def _rules_of(target: str) -> Rules:
@@ -153,23 +189,16 @@ def _rules_of(target: str) -> Rules:
     return _RULES[target]
 
 
-def _whole_file(source: Source, model: Model) -> bytes:
+def _whole_file(source: Model | Source, model: Model) -> bytes:
     """The very bytes that would ship, unless their weights lie in other files."""
+    if isinstance(source, Model):
+        return source.to_bytes()
     data = read_source(source)[0]
     try:
         load(data)
     except OpulateError:
         return model.to_bytes()
     return data
-
-
-def _overflows(model: Model, feeds: Sequence[Array]) -> Iterator[Finding]:
-    keys = {tensor: key for key, tensor in model.tensors_by_name().items()}
-    for node, tensor, peak in find_overflows(model, feeds):
-        text = (
-            f"tensor {keys[tensor]!r} reaches {peak:.3g}, and float16 overflows at {LARGEST:,.0f}"
-        )
-        yield Finding("run", text, node.name, node.op, is_certain=False)
 
 
 def _findings(model: Model, problems: list[OpulateError], rules: Rules) -> list[Finding]:
@@ -239,10 +268,7 @@ def _target_faults(
 ) -> Iterator[Finding]:
     for fault in find_faults(model, skip=broken, try_rewrites=may_fix, rules=rules):
         rule = fault.rule
-        finding = _at(fault.node, "target", rule.text, rule.severity == "error", rule.seen_on)
+        finding = finding_at(
+            fault.node, "target", rule.text, rule.severity == "error", rule.seen_on
+        )
         yield replace(finding, is_fixable=fault.is_fixable, is_silent=rule.is_silent)
-
-
-def _at(node: Node | None, kind: Kind, text: str, is_certain: bool, seen_on: str | None) -> Finding:
-    name, op = (node.name, node.op) if node else (None, None)
-    return Finding(kind, text, name, op, is_certain, seen_on)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numbers
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from opulate.graph.constants import Constants
 from opulate.graph.inference import declared_spec
 from opulate.graph.lowering import lowered
 from opulate.graph.names import look_up, unique_names
-from opulate.graph.validate import warn_unknown_fields
+from opulate.graph.overflow import explained, with_overflow_checks
+from opulate.graph.validate import require_known_fields
 from opulate.graph.variables import refuse_training
 from opulate.registry import TensorSpec, load_plugin
 from opulate.registry.forking import Lock
@@ -40,14 +41,15 @@ from opulate.runtime.watch import (
 from opulate.schema.dtypes import Array
 from opulate.schema.errors import (
     InputError,
-    LimitError,
     ModelError,
     OpulateError,
-    in_file,
     located,
     printable,
+    within_memory,
 )
 from opulate.schema.limits import Limits
+
+Precision: TypeAlias = Literal["float32", "float16"]
 
 MAX_THREADS = 256
 _MAX_DEFAULT_THREADS = 8
@@ -58,6 +60,7 @@ class Session:
 
     `backend` is "auto", "numpy", "jit" or a plugin's provider. `threads` defaults to the cores
     that this process may use, up to 8, and `limits` to those that the model was loaded with.
+    A `precision` of "float16" rounds as a phone does with float16 enabled, which is slow.
     Any number of threads may call `run` at once.
     """
 
@@ -68,15 +71,18 @@ class Session:
         threads: int | None = None,
         *,
         limits: Limits | None = None,
+        precision: Precision = "float32",
     ) -> None:
         if not isinstance(model, Model):
             raise InputError(f"expected a Model, as load returns it; found {type(model).__name__}")
+        if precision not in get_args(Precision):
+            raise InputError(f"precision must be 'float32' or 'float16', not {precision!r}")
         self._model = model.copy()
         self._model.limits = limits or model.limits
         self._model.validate()
-        warn_unknown_fields(model)
+        require_known_fields(self._model)
         self._originals = dict(zip(self._model.nodes, model.nodes, strict=True))
-        self._arguments = backend, threads
+        self._arguments = {"backend": backend, "threads": threads, "precision": precision}
         self._scheduler = Scheduler(
             Constants(model.version),
             providers_for(backend),
@@ -92,9 +98,14 @@ class Session:
             providers = self._scheduler.providers
             self._admit()
             require_kernels(self._model.nodes, providers)
-            # Watching a run takes the model as it is, where each node has a kernel of its own.
-            self._lowered, found = lowered(self._model, lambda n: runs_lowered(n, providers))
-            self._originals |= {new: self._originals[old] for new, old in found.origins.items()}
+            # Watching a run takes the model node for node, where each has a kernel of its own.
+            self._watched, checks = with_overflow_checks(self._model)
+            if precision == "float16":
+                self._round_to_float16()
+            self._shown = dict(self._originals)
+            self._lowered, found = lowered(self._watched, lambda n: runs_lowered(n, providers))
+            self._credit(checks)
+            self._credit(found.origins)
             specs = map(declared_spec, inputs)
             self._inputs = dict(zip(unique_names(inputs, "input"), specs, strict=True))
             self._state = CarriedState(self._model, self._inputs)
@@ -151,7 +162,7 @@ class Session:
             return dict(zip(self._outputs, ys, strict=False))
         inspector = None
         if on_node or check_finite:
-            inspector = Inspector(self._originals, on_node, check_finite)
+            inspector = Inspector(self._shown, on_node, check_finite)
         with self._running():
             wanted = self._outputs if outputs is None else self._find(outputs)
             values = bind_inputs(self._inputs, inputs)
@@ -181,17 +192,27 @@ class Session:
     def _admit(self) -> None:
         refuse_training(self._model, "a Session does not run")
 
+    def _round_to_float16(self) -> None:
+        from opulate.runtime.precision import float16_nodes, rounding  # it imports many operators
+
+        self._watched, origins = rounding(self._watched, float16_nodes(self._model))
+        self._credit(origins)
+
+    def _credit(self, origins: Mapping[Node, Node]) -> None:
+        """Have the session's own nodes count as the user's nodes that they come from."""
+        self._originals |= {new: self._originals[old] for new, old in origins.items()}
+
     @contextmanager
     def _running(self) -> Iterator[None]:
         try:
-            with self._model.limits.in_force(), np.errstate(all="ignore"):
+            with self._model.limits.in_force(), np.errstate(all="ignore"), within_memory("running"):
                 yield
-        except MemoryError as error:
-            with in_file(self._model.source):
-                raise LimitError(f"out of memory: {error}") from error
         except OpulateError as error:
-            error.locate(printable(self._model.source))
-            raise
+            found = explained(error)
+            found.locate(printable(self._model.source))
+            if found is error:
+                raise
+            raise found from None
 
     def _plan_if_static(self) -> None:
         """Plan now where shapes allow, so that faults show early and the first run is quick."""
@@ -206,7 +227,7 @@ class Session:
     def _executor(self, wanted: tuple[Tensor, ...], *, fuse: bool) -> Executor:
         with self._lock:
             executor = self._executors.pop((wanted, fuse), None) or Executor(
-                self._lowered if fuse else self._model,
+                self._lowered if fuse else self._watched,
                 wanted,
                 self._scheduler,
                 self._lock,
@@ -226,7 +247,7 @@ class Session:
         return {name: look_up(name, self._tensors, "tensor") for name in names}
 
     def __reduce__(self) -> tuple[Callable[..., Session], tuple[Any, ...]]:
-        return _restore, (requested_plugins(), type(self), self._model, *self._arguments)
+        return _restore, (requested_plugins(), type(self), self._model, self._arguments)
 
     def __repr__(self) -> str:
         return f"Session({self._model!r}, backend={self.backend!r}, threads={self.threads})"
@@ -239,10 +260,12 @@ class PureSession(Session):
         pass
 
 
-def _restore(plugins: Sequence[str], kind: type[Session], *arguments: Any) -> Session:
+def _restore(
+    plugins: Sequence[str], kind: type[Session], model: Model, arguments: dict[str, Any]
+) -> Session:
     for plugin in plugins:
         load_plugin(plugin)
-    return kind(*arguments)
+    return kind(model, **arguments)
 
 
 def _by_own_nodes(steps: Iterable[StepProfile]) -> list[StepProfile]:

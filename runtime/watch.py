@@ -49,13 +49,15 @@ class Inspector(Watcher):
     """Shows every node's outputs to a callback, and can stop at the first that is not finite."""
 
     originals: Mapping[Node, Node]
+    """Other nodes are the session's own checks, and are not shown."""
     on_node: NodeCallback | None
     check_finite: bool
 
     def begin(self, stage: Stage) -> None:
         if self.on_node:
             for node, values in stage.outline.folded.items():
-                self.on_node(self.originals[node], [value.copy() for value in values])
+                if node in self.originals:
+                    self.on_node(self.originals[node], [value.copy() for value in values])
 
     def step(self, stage: Stage, choice: Choice, call: Call, outputs: Sequence[Array]) -> None:
         call()
@@ -69,6 +71,8 @@ class Inspector(Watcher):
         return result if isinstance(result, Invoke) else self._show(node, result)
 
     def _show(self, node: Node, outputs: Sequence[Any]) -> list[Any]:
+        if node not in self.originals:
+            return list(outputs)
         copies = [presented(v.copy()) if isinstance(v, np.ndarray) else v for v in outputs]
         returned = self.on_node(self.originals[node], copies) if self.on_node else None
         if self.check_finite:

@@ -1,0 +1,43 @@
+"""`fit_to_float16`: moving scales until the samples fit, or saying where none can be moved."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opulate.converter.device import legalize
+from opulate.converter.device.rules import Rules
+from opulate.converter.float16.forecast import TOLERANCE, errors_against_float32, find_overflows
+from opulate.converter.float16.plan import Plan
+from opulate.converter.float16.ranges import Ranges
+from opulate.converter.float16.rescale import rescale
+from opulate.converter.hints import annotate
+from opulate.graph import Model
+from opulate.runtime import Session
+from opulate.schema.dtypes import Array
+from opulate.schema.errors import ConversionError
+
+
+def fit_to_float16(model: Model, samples: Sequence[Sequence[Array]], rules: Rules) -> None:
+    """Rescale, in place, a model that keeps to `rules`. Its float32 results stay the same."""
+    inference = annotate(model)
+    plan = Plan(model, Ranges(model, samples), inference)
+    if plan.is_needed:
+        rescale(model, plan, inference)
+    legalize(model, rules=rules)
+
+
+def refuse_overflows(model: Model, samples: Sequence[Sequence[Array]], *, on_npu: bool) -> None:
+    """Raise if an overflow spoils an output. That of a mask before a softmax does not."""
+    for index, feeds in enumerate(samples):
+        if not (overflows := find_overflows(model, [feeds], on_npu=on_npu)):
+            continue
+        found = Session(model, "numpy", precision="float16").run(list(feeds))
+        errors = errors_against_float32(model, feeds, list(found.values()))
+        if wrong := [error.name for error in errors if error.exceeds(TOLERANCE)]:
+            first, obstacle = next(iter(overflows.items()))
+            raise ConversionError(
+                f"with float16, sample {index} makes the output {wrong[0]!r} wrong. {first.node}: "
+                f"{first}. No scale can be moved{f', since {obstacle}' * bool(obstacle)}. The app "
+                "must leave float16 off, so fix the model without samples; or, to keep the scales "
+                "that did move, pass --allow-device-faults, or allow_device_faults=True in Python"
+            )
