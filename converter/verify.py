@@ -109,14 +109,16 @@ def verify(
     weight_file: Source | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    signature: str | None = None,
 ) -> Verification:
     """Run a source model and its conversion on `inputs`, or else on random ones.
 
-    `nhwc_inputs`, `weight_file` and the names are as they were given to `convert`.
+    `nhwc_inputs`, `weight_file`, the names and `signature` are as they were given to `convert`.
     A tolerance is a share of an output's peak.
     """
     model = like = model if isinstance(model, Model) else load(model)
-    kind, data, path = opened = open_source(source, weight_file, input_names, output_names)
+    opened = open_source(source, weight_file, input_names, output_names, signature)
+    kind, data, path = opened
     with in_file(path), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # converting has given them
         if any(isinstance(node.params, QuantDTypeCastParameter) for node in model.nodes):
@@ -278,7 +280,7 @@ def _output_error(wanted: Array, wanted_as: Tensor, found: Array, found_as: Tens
     if wanted.shape != found.shape:
         note = f"shape {list(found.shape)}, expected {list(wanted.shape)}"
         return OutputError(name, INCOMPARABLE, np.inf, note)
-    difference = measure(_real(wanted, wanted_as), _real(found, found_as))
+    difference = measure(real_values(wanted, wanted_as), real_values(found, found_as))
     if quant := declared_spec(wanted_as).quant:
         steps = difference.max_error / quant.scale[0]
         return OutputError(name, difference, steps / 255, f"{steps:.0f} of 255 steps")
@@ -290,7 +292,7 @@ def _output_error(wanted: Array, wanted_as: Tensor, found: Array, found_as: Tens
     return OutputError(name, difference, share_of_peak(difference))
 
 
-def _real(x: Array, tensor: Tensor) -> Array:
+def real_values(x: Array, tensor: Tensor) -> Array:
     quant = declared_spec(tensor).quant
     return quant.dequantize(x) if quant else x
 
@@ -300,4 +302,4 @@ def recoded(x: Array, old: Tensor, new: Tensor) -> Array:
     if (old.dtype, old.quant) == (new.dtype, new.quant):
         return x
     quant = declared_spec(new).quant
-    return quant.quantize(_real(x, old), new.dtype) if quant else _real(x, old)
+    return quant.quantize(real_values(x, old), new.dtype) if quant else real_values(x, old)

@@ -71,6 +71,23 @@ def share_of_peak(difference: Difference) -> float:
     return min(difference.relative_error, difference.max_error / _LEAST_PEAK)
 
 
+def squared_norms(reference: Array, found: Array) -> tuple[float, float]:
+    """The sums of the squares of the error and of the reference, to add up over many samples.
+
+    Masked values are left out. Integers and strings are counted: those that differ, and all.
+    """
+    if reference.shape != found.shape:
+        return math.inf, reference.size
+    if reference.dtype.kind not in "fc":
+        return float(np.count_nonzero(reference != found)), reference.size
+    a, b = _as_floats(reference), _as_floats(found)
+    kept = np.isfinite(a)
+    if (masked := _masked(a)) is not None:
+        kept &= ~masked
+    a, error = a[kept], a[kept] - b[kept]
+    return float(error @ error) if np.isfinite(error).all() else math.inf, float(a @ a)
+
+
 def _masked(x: Array) -> Array | None:
     """Where a mask has put values far below all others. As the peak, they would hide any error."""
     masked = x < _MASKED_BELOW

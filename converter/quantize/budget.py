@@ -6,7 +6,7 @@ import bisect
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ from opulate.converter.passes.storage import weight_positions
 from opulate.converter.quantize.dynamic import quantize_dynamic
 from opulate.converter.quantize.int8 import calibrated
 from opulate.converter.quantize.loss import Loss, Reference
-from opulate.converter.quantize.scales import float_copy, listed_samples
+from opulate.converter.quantize.scales import checked_samples, float_copy, repeatable
 from opulate.converter.quantize.weights import quantize_weights
 from opulate.graph import Model
 from opulate.runtime.feeds import Feeds
@@ -53,7 +53,7 @@ def quantize_within(
     """
     if not 0 < budget < math.inf:
         raise InputError(f"the budget must be a positive number, such as 0.02; found {budget}")
-    samples = listed_samples(samples)
+    samples = repeatable(checked_samples(samples))
     quantized = _quantizer(kind, model, samples, options)
     reference, layers = Reference(model, samples), _layers(float_copy(model, skip), skip)
 
@@ -85,7 +85,7 @@ def quantize_within(
 
 
 def _quantizer(
-    kind: str, model: Model, samples: Sequence[Feeds], options: Mapping[str, Any]
+    kind: str, model: Model, samples: Iterable[Feeds], options: Mapping[str, Any]
 ) -> Callable[..., Model]:
     if kind == "int8":
         return calibrated(model, samples, **options)

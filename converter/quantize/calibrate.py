@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from opulate.converter.quantize.scales import repeatable
 from opulate.graph import Model, Node, Tensor
 from opulate.runtime import Session
 from opulate.runtime.feeds import Feeds, bind_inputs
@@ -17,7 +18,7 @@ from opulate.schema.dtypes import FLOAT32, Array, Shape
 from opulate.schema.errors import InputError, located
 
 RangeMethod: TypeAlias = Literal["minmax", "percentile", "entropy"]
-Progress: TypeAlias = Callable[[Sequence[Feeds]], Iterable[Feeds]]
+Progress: TypeAlias = Callable[..., Iterable[Feeds]]
 
 _BINS = 2048
 _LEVELS = 256
@@ -32,26 +33,32 @@ class Observation:
     high: float = -math.inf
     is_finite: bool = True
     shape: Shape = ()
-    channel_means: list[Array] = field(default_factory=list)
-    """Along the last axis, one for each time that it was computed."""
+    count: int = 0
+    """How many times it was computed."""
+    channel_means: Array | None = None
+    """The means along the last axis, or None if that does not keep its length."""
 
     def add(self, values: Array) -> None:
         low, high = float(values.min()), float(values.max())
         self.is_finite &= math.isfinite(low) and math.isfinite(high)
         self.low, self.high = min(self.low, low), max(self.high, high)
-        self.shape = values.shape
-        if values.ndim:
-            self.channel_means.append(values.reshape(-1, values.shape[-1]).mean(0))
+        self.shape, self.count = values.shape, self.count + 1
+        means = values.reshape(-1, *values.shape[-1:] or [1]).mean(0, np.float64)
+        if self.count == 1:
+            self.channel_means = means
+        elif self.channel_means is not None and self.channel_means.size == means.size:
+            self.channel_means += (means - self.channel_means) / self.count
+        else:
+            self.channel_means = None
 
 
 def calibrate(
-    model: Model, samples: Sequence[Feeds], method: RangeMethod, progress: Progress
+    model: Model, samples: Iterable[Feeds], method: RangeMethod, progress: Progress
 ) -> dict[Tensor, Observation]:
     """An observation of each float tensor that was computed, and stayed finite."""
     if method not in ("minmax", "percentile", "entropy"):
         raise InputError(f"ranges must be 'minmax', 'percentile' or 'entropy', found {method!r}")
-    if not samples:
-        raise InputError("calibration needs at least one sample of the model's inputs")
+    samples = samples if method == "minmax" else repeatable(samples)
     session = Session(model, "numpy")
     seen: dict[Tensor, Observation] = defaultdict(Observation)
     _watch(session, model, progress(samples), lambda tensor, values: seen[tensor].add(values))
@@ -92,6 +99,7 @@ def _watch(
     def on_node(node: Node, outputs: Sequence[Any]) -> None:
         observe_floats(node.outputs, outputs)
 
+    index = None
     for index, sample in enumerate(samples):
         with located(f"calibration sample {index}"):
             arrays = bind_inputs(session.inputs, session._state.completed(sample))
@@ -100,6 +108,8 @@ def _watch(
                     raise InputError(f"input {name!r} holds a NaN or an infinity")
             observe_floats(model.inputs, arrays)
             session.run(sample, on_node=on_node)
+    if index is None:
+        raise InputError("calibration needs at least one sample of the model's inputs")
 
 
 def _without_outliers(histogram: Array, share: float = _OUTLIER_SHARE) -> tuple[int, int]:

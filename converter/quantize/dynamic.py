@@ -12,7 +12,8 @@ from opulate.converter.lowering.weights import DYNAMIC
 from opulate.converter.passes.int8 import is_matrix_product, lower_to_int8, weight_axis
 from opulate.converter.passes.operands import is_a
 from opulate.converter.passes.storage import store_narrowly, weight_positions
-from opulate.converter.quantize.scales import float_constants, float_copy, has_short_channels
+from opulate.converter.quantize.roles import Roles
+from opulate.converter.quantize.scales import float_copy, has_short_channels
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.variables import sparing_variables
 from opulate.graph.weights import float_values, symmetric
@@ -36,7 +37,7 @@ def quantize_dynamic(
     Weights stay float as they do in `quantize_weights`.
     """
     original, model = model, float_copy(model, skip)
-    for tensor, uses in float_constants(model):
+    for tensor, uses in Roles(model).weights():
         values, axes = tensor.data, {_axis(node, at) for node, at in uses}
         assert values is not None
         if (axis := axes.pop()) is None or axes or any(node.name in skip for node, _ in uses):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from opulate.converter.hints import annotate, forget_unknown_hints
 from opulate.converter.passes.int8 import is_int8_product, lower_to_int8, weight_axis
 from opulate.converter.passes.operands import is_a
 from opulate.converter.quantize.calibrate import Observation, Progress, RangeMethod, calibrate
-from opulate.converter.quantize.scales import asymmetric, float_copy, listed_samples
+from opulate.converter.quantize.roles import Roles
+from opulate.converter.quantize.scales import asymmetric, checked_samples, float_copy
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.weights import LARGEST_BIAS, float_values, quantization_of, symmetric
 from opulate.kernels.operators.conv import Conv2DParameter
@@ -38,9 +39,10 @@ def quantize_int8(
     tensor's range follows from them: "minmax" spans all values, "percentile" drops 0.01% at each
     end, and "entropy" clips where the distribution suffers least. `correct_bias` cancels the shift
     in the mean that rounding a weight causes. The nodes that `skip` names stay float.
+    The samples are read one at a time, unless they are an iterator and `ranges` needs two passes.
     `progress`, such as `tqdm`, wraps each pass over the samples.
     """
-    start, samples = float_copy(model, skip), listed_samples(calibration)
+    start, samples = float_copy(model, skip), checked_samples(calibration)
     options = {"per_channel": per_channel, "correct_bias": correct_bias}
     model = calibrated(start, samples, ranges=ranges, progress=progress, **options)(skip)
     if not any(node.quant_type == "QUANT_ALL" for node in model.nodes):
@@ -52,7 +54,7 @@ def quantize_int8(
 
 def calibrated(
     model: Model,
-    samples: Sequence[Feeds],
+    samples: Iterable[Feeds],
     *,
     ranges: RangeMethod = "minmax",
     per_channel: bool = True,
@@ -62,14 +64,16 @@ def calibrated(
     """`quantize_int8` for any nodes to skip, after running the samples once."""
     start = float_copy(model, ())
     observed, broken = calibrate(start, samples, ranges, progress), broken_rules(start)
+    precise = set(filter(Roles(start).must_be_precise, start.nodes))
 
     def quantized(skip: Collection[str]) -> Model:
         model = start.copy()
         twins = dict(zip(start.tensors, model.tensors, strict=True))
         seen = {twins[tensor]: found for tensor, found in observed.items()}
-        for node in model.nodes:
+        for original, node in zip(start.nodes, model.nodes, strict=True):
             is_seen = all(tensor in seen for tensor in (*node.inputs[:1], *node.outputs))
-            if is_seen and node.name not in skip and is_int8_product(node):
+            is_spared = node.name in skip or original in precise
+            if is_seen and not is_spared and is_int8_product(node):
                 _round_weight(node, seen[node.inputs[0]], per_channel, correct_bias)
         offers = {tensor: asymmetric(found.low, found.high) for tensor, found in seen.items()}
         with within_memory("quantising"):
@@ -109,11 +113,10 @@ def _round_weight(node: Node, x: Observation, per_channel: bool, correct_bias: b
 
 def _mean_response(weights: Array, x: Observation) -> Array | float:
     """What `weights`, of shape [out, ..., in / groups], make of the mean of `x`."""
-    means = x.channel_means
     outputs, depth = weights.shape[0], weights.shape[-1]
-    if len({mean.size for mean in means}) != 1 or means[0].size % depth:
+    if (means := x.channel_means) is None or means.size % depth:
         return 0.0  # the node reshapes its input, so these are not its channels
-    by_group = np.mean(means, 0).reshape(-1, 1, depth)
+    by_group = means.reshape(-1, 1, depth)
     if len(by_group) > 1 and weights.ndim == 2:
         return 0.0
     summed = weights.reshape(outputs, -1, depth).sum(1).reshape(len(by_group), -1, depth)

@@ -8,13 +8,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opulate.converter.verify import OutputError, output_errors, recoded
-from opulate.graph import Model, load
+from opulate.converter.compare.measure import squared_norms
+from opulate.converter.compare.shelf import Shelf
+from opulate.converter.verify import OutputError, output_errors, real_values, recoded
+from opulate.graph import Model
 from opulate.graph.display import format_bytes
 from opulate.runtime import Session
 from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.schema.dtypes import Array
 from opulate.schema.errors import InputError
+
+_MOST_BYTES_ENCODED = 15 << 27
+"""Near 2 GiB the weights go in a file of their own, beside which the graph is as nothing."""
 
 
 @dataclass(frozen=True)
@@ -23,15 +28,27 @@ class Loss:
     bytes_after: int
     outputs: Sequence[OutputError]
     """Each output at its worst sample."""
+    noises: Sequence[float]
+    """Each output's root mean square error over all samples, as a share of its own root mean
+    square. For plain integers, the share of the elements that differ."""
+    median_error: float
+    """What `error` is for the median sample."""
+    is_blank: bool
+    """Whether the original's outputs were all empty or zero, so that nothing was measured."""
 
     @property
     def error(self) -> float:
         """The largest error of any output, as a share of that output's largest value."""
         return max(output.share for output in self.outputs)
 
+    @property
+    def noise(self) -> float:
+        """The largest of `noises`, which is steadier than `error`."""
+        return max(self.noises)
+
     def __str__(self) -> str:
         sizes = f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)}"
-        return f"{sizes}, error up to {self.error:.2%}"
+        return f"{sizes}, noise {self.noise:.2%}, error up to {self.error:.2%}"
 
 
 def measure_loss(original: Model, smaller: Model, samples: Iterable[Feeds]) -> Loss:
@@ -42,49 +59,74 @@ def measure_loss(original: Model, smaller: Model, samples: Iterable[Feeds]) -> L
     return Reference(original, samples).loss(smaller)
 
 
+def constant_bytes(model: Model) -> int:
+    return sum(tensor.stored.raw.size for tensor in model.tensors if tensor.stored)
+
+
+def _file_size(model: Model) -> int:
+    size = constant_bytes(model)
+    return size if size > _MOST_BYTES_ENCODED else len(model.to_bytes())
+
+
 class Reference:
     """A model's outputs on some samples, to hold smaller models against."""
 
     def __init__(self, model: Model, samples: Iterable[Feeds]) -> None:
         self._model, session = model, Session(model, "numpy")
-        self._inputs = [bind_inputs(session.inputs, session._state.completed(x)) for x in samples]
-        self._outputs = [list(session.run(arrays).values()) for arrays in self._inputs]
-        if not self._inputs:
+        self._shelf, self._is_blank = Shelf(), True
+        self._keys: list[tuple[list[str], list[str]]] = []
+        """For each sample, where its inputs and its outputs are on the shelf."""
+        for sample in samples:
+            inputs = bind_inputs(session.inputs, session._state.completed(sample))
+            outputs = list(session.run(inputs).values())
+            self._is_blank &= not any(y.any() for y in outputs)
+            self._keys.append((list(map(self._shelve, inputs)), list(map(self._shelve, outputs))))
+        if not self._keys:
             raise InputError("measuring the error needs at least one sample of the model's inputs")
 
     def loss(self, smaller: Model) -> Loss:
-        file = smaller.to_bytes()
-        return Loss(len(self._model.to_bytes()), len(file), self._worst(load(file)))
+        errors, noises = self._measure(smaller)
+        return Loss(
+            _file_size(self._model),
+            _file_size(smaller),
+            [max(column, key=lambda e: e.share) for column in zip(*errors, strict=True)],
+            noises,
+            float(np.median([max(e.share for e in row) for row in errors])),
+            self._is_blank,
+        )
 
     def error(self, smaller: Model) -> float:
-        return max(output.share for output in self._worst(smaller))
+        return max(error.share for row in self._measure(smaller)[0] for error in row)
 
     def noise(self, smaller: Model, samples: int) -> float:
-        """The worst output's root mean square error, over its own: steadier than `error`."""
-        shares = []
-        for pairs in zip(
-            *(zip(*run, strict=True) for run in self._runs(smaller, samples)), strict=True
-        ):
-            if any(wanted.shape != found.shape for wanted, found in pairs):
-                return math.inf
-            wanted, found = (
-                np.concatenate(side, None, dtype=float) for side in zip(*pairs, strict=True)
-            )
-            wanted, found = (x[np.isfinite(wanted)] for x in (wanted, found))
-            shares.append(np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1))
-        return float(np.nan_to_num(np.max(shares), nan=math.inf))
+        return max(self._measure(smaller, samples)[1])
 
-    def _worst(self, smaller: Model) -> list[OutputError]:
-        by_sample = [
-            output_errors(wanted, self._model.outputs, found, smaller)
-            for wanted, found in self._runs(smaller)
-        ]
-        return [max(errors, key=lambda e: e.share) for errors in zip(*by_sample, strict=True)]
+    def _shelve(self, array: Array) -> str:
+        self._shelf[key := str(len(self._shelf))] = array
+        return key
 
-    def _runs(
+    def _measure(
         self, smaller: Model, count: int | None = None
-    ) -> Iterator[tuple[list[Array], list[Array]]]:
+    ) -> tuple[list[list[OutputError]], list[float]]:
+        """Each sample's errors, and each output's noise."""
+        ports, errors = self._model.outputs, []
+        sums, are_integers = np.zeros((len(ports), 2)), [False] * len(ports)
+        for wanted, found in self._runs(smaller, count):
+            errors.append(output_errors(wanted, ports, found, smaller))
+            pairs = zip(
+                map(real_values, wanted, ports),
+                map(real_values, found, smaller.outputs),
+                strict=True,
+            )
+            for position, (a, b) in enumerate(pairs):
+                are_integers[position] = a.dtype.kind not in "fc"
+                sums[position] += squared_norms(a, b)
+        shares = [float(error / (size or 1)) for error, size in sums]
+        return errors, [s if i else math.sqrt(s) for s, i in zip(shares, are_integers, strict=True)]
+
+    def _runs(self, smaller: Model, count: int | None) -> Iterator[tuple[list[Array], list[Array]]]:
         session = Session(smaller, "numpy")
-        for arrays, wanted in zip(self._inputs[:count], self._outputs, strict=False):
+        for keys in self._keys[:count]:
+            arrays, wanted = ([self._shelf[key] for key in side] for side in keys)
             feeds = list(map(recoded, arrays, self._model.inputs, smaller.inputs))
             yield wanted, list(session.run(feeds).values())

@@ -7,21 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from opulate.converter.passes.storage import with_float_weights
 from opulate.converter.quantize.budget import Fit, quantize_within
 from opulate.converter.quantize.config import Config, Data
 from opulate.converter.quantize.dynamic import quantize_dynamic
+from opulate.converter.quantize.folders import Calibration
 from opulate.converter.quantize.int8 import quantize_int8
 from opulate.converter.quantize.weights import quantize_weights, to_float16
 from opulate.graph import Model
 from opulate.inputs import images
-from opulate.inputs.arrays import files_in, gather_inputs, input_specs, split_source
-from opulate.registry import TensorSpec
-from opulate.runtime.feeds import bind_inputs
-from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import InputError, located, printable
+from opulate.schema.dtypes import Array
+from opulate.schema.errors import InputError, printable
 
 _RANGES = {"MAX_MIN": "minmax", "KL": "entropy", "REMOVAL_OUTLIER": "percentile"}
 _WITHOUT_SAMPLES: dict[str, Callable[..., Model]] = {
@@ -33,80 +29,11 @@ _WITHOUT_SAMPLES: dict[str, Callable[..., Model]] = {
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """Where typical inputs are: for each of the model's inputs, a folder or a file."""
-
-    places: Sequence[str] = ()
-    """Each as "[NAME=]PATH"."""
-    image: images.ImageOptions = field(default_factory=images.ImageOptions)
-    limit: int | None = None
-    resized: tuple[int, int] | None = None
-    """The height and width that an image takes before its centre is cut out."""
-    has_nhwc_bytes: bool = False
-    """Whether raw files are NHWC although the model takes NCHW."""
-
-    def read(self, model: Model) -> list[list[Array]]:
-        specs = input_specs(model)
-        named = [split_source(place, specs) for place in self.places]
-        free = iter([name for name in specs if name not in dict(named)])
-        if len(named) == 1 and named[0][0] is None and len(specs) > 1:
-            files = self._files(named[0][1])  # .npz files, each with every input
-            groups = [gather_inputs(specs, [str(file)]) for file in files]
-        else:
-            paths = {name or next(free, ""): path for name, path in named}
-            if paths.keys() != specs.keys():
-                raise InputError(f"calibration needs one folder or file for each of {list(specs)}")
-            columns = [
-                [self._array(file, name, spec) for file in self._files(paths[name])]
-                for name, spec in specs.items()
-            ]
-            if len(counts := {len(column) for column in columns}) > 1:
-                raise InputError(f"the inputs' calibration folders hold {sorted(counts)} files")
-            groups = [dict(zip(specs, row, strict=True)) for row in zip(*columns, strict=True)]
-        samples = [row for group in groups for row in _unstacked(list(group.values()), specs)]
-        with located("calibration"):
-            return [list(bind_inputs(specs, sample)) for sample in samples[: self.limit]]
-
-    def _files(self, path: Path) -> list[Path]:
-        return files_in(path)[: self.limit] if path.is_dir() else [path]
-
-    def _array(self, path: Path, name: str, spec: TensorSpec) -> Array:
-        def read(shape: Shape) -> Array:
-            wanted = {name: TensorSpec(shape, spec.dtype, quant=spec.quant)}
-            return gather_inputs(wanted, [f"{name}={path}"], image=self.image)[name]
-
-        suffix = path.suffix.lower()
-        if spec.ndim == 4 and self.has_nhwc_bytes and suffix == ".bin":
-            return read(tuple(spec.shape[axis] for axis in (0, 2, 3, 1))).transpose(0, 3, 1, 2)
-        if spec.ndim != 4 or not self.resized or suffix not in images.SUFFIXES:
-            return read(spec.shape)
-        first = 1 if spec.shape[3] in (1, 3, 4) else 2
-        whole = read((*spec.shape[:first], *self.resized, *spec.shape[first + 2 :]))
-        for axis, size in enumerate(self.resized, first):
-            kept = size if spec.shape[axis] < 0 else spec.shape[axis]
-            if kept > size:
-                raise InputError(f"images resized to {list(self.resized)} cannot fill {spec}")
-            whole = whole.take(np.arange(kept) + (size - kept) // 2, axis)
-        return whole
-
-
-def _unstacked(arrays: list[Array], specs: dict[str, TensorSpec]) -> list[list[Array]]:
-    """The samples in `arrays`, which may hold several along a new axis or a batch axis of 1."""
-    pairs = list(zip(arrays, specs.values(), strict=True))
-    if len({x.shape[:1] for x in arrays}) == 1:
-        if all(x.ndim == spec.ndim + 1 for x, spec in pairs):
-            return [list(row) for row in zip(*arrays, strict=True)]
-        if all(x.ndim == spec.ndim and spec.shape[:1] in ((1,), (-1,)) for x, spec in pairs):
-            return [[x[i : i + 1] for x in arrays] for i in range(len(arrays[0]))]
-    return [arrays]
-
-
-@dataclass(frozen=True)
 class Recipe:
     kind: str
     """One of "float32", "float16", "weights", "dynamic" and "int8"."""
     options: dict[str, Any] = field(default_factory=dict)
-    calibration: Calibration = Calibration()
+    calibration: Calibration = field(default_factory=Calibration)
     budget: float | None = None
     """The error to stay within on the calibration samples, by leaving nodes in float."""
     on_fit: Callable[[Fit], None] = lambda fit: None
@@ -159,6 +86,7 @@ def _calibration(data: Data, has_nhwc_bytes: bool) -> Calibration:
         mean=data.normalize_mean or None,
         scale=tuple(1 / std for std in data.normalize_std) or None,
         channel_order="bgr" if data.image_to_format == "BGR" else "rgb",
+        resize_method=data.resize_method,
     )
     height, width = data.resize_height, data.resize_width
     resized = (height, width) if height and width else None

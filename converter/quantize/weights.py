@@ -8,7 +8,8 @@ import numpy as np
 
 from opulate.converter.passes.int8 import weight_axis
 from opulate.converter.passes.storage import with_float_weights
-from opulate.converter.quantize.scales import float_constants, float_copy, has_short_channels
+from opulate.converter.quantize.roles import Roles
+from opulate.converter.quantize.scales import float_copy, has_short_channels
 from opulate.graph import Model, Tensor
 from opulate.graph.entropy import encode_fse
 from opulate.graph.storage import Stored
@@ -16,9 +17,6 @@ from opulate.graph.variables import sparing_variables
 from opulate.graph.weights import store_integers, symmetric
 from opulate.schema.dtypes import Array
 from opulate.schema.errors import InputError
-
-_SMALLEST_WORTH_HALVING = 16
-"""Fewer elements are epsilons, bounds and resize scales: no bytes to win, but meaning to lose."""
 
 _MOST_STEPS = 2047
 """On either side of zero, in a mixed-bit weight: the codec's table has to stay small."""
@@ -28,17 +26,15 @@ _MOST_STEPS = 2047
 def to_float16(model: Model) -> Model:
     """A copy that stores its weights as float16. Arithmetic, inputs and outputs stay float32.
 
-    A constant that float16 cannot hold, being too large or wholly too small, stays as it is.
+    Other constants stay as they are, and so does a weight that is too large or wholly too small.
     """
     model = with_float_weights(model)
-    for tensor, uses in float_constants(model):
+    for tensor, _ in Roles(model).weights():
         values = tensor.data
         assert values is not None
         largest = np.abs(values[np.isfinite(values)]).max(initial=0)
         bounds = np.finfo(np.float16)
-        fits = largest == 0 or bounds.smallest_normal <= largest <= bounds.max
-        is_weight = values.size >= _SMALLEST_WORTH_HALVING
-        if fits and is_weight and all(node.op != "QuantDTypeCast" for node, _ in uses):
+        if largest == 0 or bounds.smallest_normal <= largest <= bounds.max:
             tensor.data = values.astype(np.float16)
     return model
 
@@ -66,7 +62,7 @@ def quantize_weights(
     if not 0 < weight_error < 1:
         raise InputError(f"weight_error must be between 0 and 1, found {weight_error}")
     model = float_copy(model, skip)
-    for tensor, uses in float_constants(model):
+    for tensor, uses in Roles(model).weights():
         values = tensor.data
         assert values is not None
         axes = {

@@ -108,7 +108,7 @@ def test_skipped_nodes_stay_float(net):
 @pytest.mark.parametrize("value", [1e6, 1e-9])
 def test_float16_leaves_what_it_cannot_hold(value):
     b = Builder()
-    model = b.finish(b.add("MulFusion", b.input("x", (64,)), np.full(64, value, "f")))
+    model = b.finish(b.add("MatMulFusion", b.input("x", (1, 64)), np.full((64, 8), value, "f")))
     assert to_float16(model).to_bytes() == model.to_bytes()
 
 
