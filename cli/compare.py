@@ -12,7 +12,7 @@ from opulate.cli.console import json_option, plain, print_json, print_table, say
 from opulate.cli.input_options import image_options, input_option, seed_option, shape_option
 from opulate.cli.options import FILE, load_with_shapes
 from opulate.converter.compare import DEFAULT_TOLERANCE, Comparison, TensorComparison, compare
-from opulate.converter.sources import find_format
+from opulate.converter.sources import find_format, open_source
 from opulate.inputs.arrays import gather_inputs, input_specs
 from opulate.inputs.images import ImageOptions
 from opulate.schema.dtypes import Shape
@@ -26,6 +26,7 @@ _STYLES = {"ok": "green", "diverges": "bold red", "unchecked": "dim"}
 @click.command()
 @click.argument("reference", metavar="A", type=FILE)
 @click.argument("candidate", metavar="[B]", type=FILE, required=False)
+@click.option("--signature", metavar="NAME", help="The signature of a TFLite reference.")
 @input_option
 @shape_option
 @seed_option
@@ -47,6 +48,7 @@ _STYLES = {"ok": "green", "diverges": "bold red", "unchecked": "dim"}
 def command(
     reference: Path,
     candidate: Path | None,
+    signature: str | None,
     sources: tuple[str, ...],
     shapes: dict[str, Shape],
     seed: int,
@@ -70,7 +72,8 @@ def command(
         claim_output(page)
     model = load_with_shapes(candidate, shapes)
     inputs = gather_inputs(input_specs(model), sources, seed=seed, image=image)
-    comparison = compare(reference, model, inputs, **options)
+    chosen = open_source(reference, signature=signature) if signature else reference
+    comparison = compare(chosen, model, inputs, **options)
     if page:
         write_atomically(page, comparison.to_html().encode())
     if as_json:

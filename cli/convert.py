@@ -17,14 +17,17 @@ from opulate.cli.convert_report import Report
 from opulate.cli.input_options import image_options, input_option, seed_option, shape_option
 from opulate.cli.official import runtime_option
 from opulate.converter.job import Job
+from opulate.converter.quantize.bound import MOST_NOISE
 from opulate.converter.quantize.config import load_config
-from opulate.converter.quantize.recipe import Calibration, Recipe
+from opulate.converter.quantize.folders import Calibration
+from opulate.converter.quantize.recipe import Recipe
 from opulate.converter.sources import open_source, read_model
 from opulate.converter.sources.base import SourceFormat
 from opulate.inputs.images import ImageOptions
 from opulate.schema.dtypes import Shape
-from opulate.schema.errors import FileError, InputError, printable
+from opulate.schema.errors import InputError, printable
 from opulate.schema.files import file_kind
+from opulate.schema.guard import claim_output
 
 T = TypeVar("T")
 
@@ -50,10 +53,18 @@ _LITE_TYPES = {"FLOAT": "float32"} | {n.upper(): n for n in ("float32", "int8", 
     multiple=True,
     help="End a TensorFlow graph or a Caffe net at this tensor.",
 )
+@click.option(
+    "--signature", metavar="NAME", help="The one to convert, if a TFLite file has several."
+)
 @click.option("--nhwc-inputs", is_flag=True, help="Take an NCHW model's 4-D inputs as NHWC.")
 @click.option("--float-inputs", is_flag=True, help="Take quantised inputs as float32.")
 @click.option("--float-outputs", is_flag=True, help="Give quantised outputs as float32.")
 @click.option("--allow-custom", is_flag=True, help="Write unknown operators as Custom nodes.")
+@click.option(
+    "--allow-device-faults",
+    is_flag=True,
+    help="Write a file for opulate alone, even if a device would compute it wrongly.",
+)
 @click.option("--opset", type=int, help="That of an .onnx output.  [default: 18]")
 @click.option("--custom-domain", metavar="NAME", help="The ONNX domain to write Custom nodes in.")
 @click.option(
@@ -68,13 +79,19 @@ _LITE_TYPES = {"FLOAT": "float32"} | {n.upper(): n for n in ("float32", "int8", 
     help="Leave in float the nodes that cost most, until the error on --calibrate is within this.",
 )
 @click.option(
+    "--max-noise",
+    type=click.FloatRange(0),
+    help="The root mean square error that quantising may add, as a share of an output's own.  "
+    f"[default: {MOST_NOISE}]",
+)
+@click.option(
     "--calibrate",
     metavar="[NAME=]PATH",
     multiple=True,
-    help="Typical inputs, for int8 or a budget: a folder of files, or one array of many samples.",
+    help="Typical inputs, to calibrate and measure on: a folder, or an array of many samples.",
 )
 @click.option("--verify/--no-verify", default=True, help="Run the source beside the result.")
-@click.option("--strict", is_flag=True, help="Fail if the result cannot be verified.")
+@click.option("--strict", is_flag=True, help="Fail if unverified, or if a device refuses it.")
 @runtime_option
 @click.option(
     "--tolerance",
@@ -92,14 +109,17 @@ def command(
     shapes: Mapping[str, Shape],
     input_names: tuple[str, ...],
     output_names: tuple[str, ...],
+    signature: str | None,
     nhwc_inputs: bool,
     float_inputs: bool,
     float_outputs: bool,
     allow_custom: bool,
+    allow_device_faults: bool,
     opset: int | None,
     custom_domain: str | None,
     quantize: str | None,
     budget: float | None,
+    max_noise: float | None,
     calibrate: tuple[str, ...],
     verify: bool,
     strict: bool,
@@ -121,15 +141,17 @@ def command(
     source = _either(source, lite.model_file, "SOURCE", "--modelFile")
     if source is None:
         raise click.UsageError("Missing argument 'SOURCE'.")
-    kind = _kind(source, lite.weight_file, input_names, output_names)
+    kind = _kind(source, lite.weight_file, input_names, output_names, signature)
     layout = kind and kind.layout
     lite.check_source(kind)
-    if tolerance is not None and math.isnan(tolerance):
-        raise click.UsageError("--tolerance must be a number")
+    for name, bound in {"--tolerance": tolerance, "--max-noise": max_noise}.items():
+        if bound is not None and math.isnan(bound):
+            raise click.UsageError(f"{name} must be a number")
     if nhwc_inputs and lite.input_format == "NCHW":
         raise click.UsageError("--nhwc-inputs contradicts --inputDataFormat=NCHW")
     if nhwc_inputs and kind is None:
         raise click.UsageError("--nhwc-inputs needs the source, not a .ms file")
+    nhwc_inputs |= lite.makes_inputs_nhwc(kind)
     is_layout_open = layout == "NCHW" and not nhwc_inputs and not lite.input_format
 
     def port_type(is_float: bool, name: str | None, side: str) -> str | None:
@@ -144,6 +166,8 @@ def command(
     _check_verifying(verify, strict, runtime, output)
     report = Report(as_json)
     recipe = _recipe(quantize, Calibration(calibrate, image), lite, is_layout_open)
+    if max_noise is not None and not recipe:
+        raise click.UsageError("--max-noise needs --quantize")
     if budget is not None:
         if not (recipe and recipe.calibration.places) or recipe.kind.startswith("float"):
             raise click.UsageError("--budget needs --calibrate, and --quantize to integers")
@@ -154,7 +178,7 @@ def command(
         output=output,
         export_options=export_options,
         shapes=shapes,
-        nhwc_inputs=layout == "NCHW" and (nhwc_inputs or lite.input_format == "NHWC"),
+        nhwc_inputs=layout == "NCHW" and nhwc_inputs,
         nchw_inputs=layout == "NHWC" and lite.input_format == "NCHW",
         output_layout=lite.output_format,
         optimizes=lite.optimize != "none" and not lite.no_fusion,
@@ -162,7 +186,9 @@ def command(
         input_type=port_type(float_inputs, lite.input_type, "input"),
         output_type=port_type(float_outputs, lite.output_type, "output"),
         allow_custom=allow_custom,
+        allow_device_faults=allow_device_faults,
         recipe=recipe,
+        most_noise=max_noise,
         verifies=verify,
         is_strict=strict,
         runtime=runtime,
@@ -181,12 +207,16 @@ def command(
 
 
 def _kind(
-    source: Path, weights: str | None, inputs: tuple[str, ...], outputs: tuple[str, ...]
+    source: Path,
+    weights: str | None,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    signature: str | None,
 ) -> SourceFormat | None:
-    if file_kind(read_model(source)[0]) == "ms" and not (weights or inputs or outputs):
+    if file_kind(read_model(source)[0]) == "ms" and not (weights or inputs or outputs or signature):
         return None
     try:
-        return open_source(source, weights or None, inputs, outputs).kind
+        return open_source(source, weights or None, inputs, outputs, signature).kind
     except InputError as error:  # an option that is for another format
         raise click.UsageError(error.reason) from None
 
@@ -208,16 +238,10 @@ def _output(source: Path, kind: SourceFormat | None, output: Path | None) -> Pat
     """Checked now, so that a long conversion does not end in a path that cannot be written."""
     if output is None and kind is None:
         raise click.UsageError("give the output with -o: a .onnx file, or another .ms file")
-    output = output or source.with_suffix(".ms")
-    name = printable(str(output))
-    if output.suffix.lower() == ".tflite":
+    if output and output.suffix.lower() == ".tflite":
+        name = printable(str(output))
         raise click.UsageError(f"{name}: the output can be .ms or .onnx, not TFLite")
-    if output.is_dir() or not output.parent.is_dir():
-        reason = "it is a folder" if output.is_dir() else "its folder does not exist"
-        raise FileError(f"{name}: cannot write it: {reason}")
-    if output.exists() and output.samefile(source):
-        raise click.UsageError(f"{name} is the source itself; give another output with -o")
-    return output
+    return claim_output(output or source.with_suffix(".ms"), is_made_up=output is None)
 
 
 def _recipe(
@@ -236,6 +260,9 @@ def _recipe(
         raise click.UsageError(f"{' and '.join(recipes)} each ask for a quantisation; give one")
     if kind == "int8" and not calibration.places:
         raise click.UsageError("--quantize int8 needs typical inputs: give them with --calibrate")
-    if calibration.places and not kind:
-        raise click.UsageError("--calibrate needs --quantize")
-    return next(iter(recipes.values()), None)
+    recipe = next(iter(recipes.values()), None)
+    if not calibration.places or kind:
+        return recipe
+    if recipe is None or recipe.calibration.places:
+        raise click.UsageError("--calibrate needs --quantize, or a configuration without samples")
+    return replace(recipe, calibration=calibration)

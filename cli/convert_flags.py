@@ -55,6 +55,12 @@ class LiteFlags:
             return None
         return Path(self.output_file + ".ms" * (not self.output_file.endswith((".ms", ".onnx"))))
 
+    def makes_inputs_nhwc(self, kind: SourceFormat | None) -> bool:
+        """converter_lite does so unasked for MindIR, and keeps the other formats' layouts."""
+        is_lite = bool(self.fmk or self.model_file)
+        default = "NHWC" if is_lite and kind and kind.fmk == "MINDIR" else None
+        return kind is not None and (self.input_format or default) == "NHWC"
+
     def check_source(self, kind: SourceFormat | None) -> None:
         found = kind.fmk if kind else "MSLITE"
         if self.fmk not in (None, found):

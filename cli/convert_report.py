@@ -5,15 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from opulate.cli.console import console, plain, print_json, print_table, say, track
 from opulate.converter.device import Fault
 from opulate.converter.pipeline import PortabilityWarning
-from opulate.converter.quantize import Loss
 from opulate.converter.quantize.budget import Fit
+from opulate.converter.quantize.loss import Loss, constant_bytes
 from opulate.converter.trial import Trial
 from opulate.converter.verify import OutputError, Verification
 from opulate.graph import Model
@@ -85,9 +84,16 @@ class Report:
     def loss(self, kind: str, loss: Loss, basis: str) -> None:
         sizes = f"{format_bytes(loss.bytes_before)} to {format_bytes(loss.bytes_after)}"
         share = loss.bytes_after / loss.bytes_before
-        self._table(f"With {_STORAGE[kind]}: {sizes} ({share:.0%}); error on {basis}", loss.outputs)
+        title = f"With {_STORAGE[kind]}: {sizes} ({share:.0%}); error on {basis}"
+        self._table(title, loss.outputs, loss.noises)
         self._verdicts = [f"{verdict} before quantising" for verdict in self._verdicts]
-        self._document["quantized"] = asdict(loss) | {"kind": kind, "outputs": _rows(loss.outputs)}
+        rows = [r | {"noise": n} for r, n in zip(_rows(loss.outputs), loss.noises, strict=True)]
+        self._document["quantized"] = {
+            "kind": kind,
+            "bytes_before": loss.bytes_before,
+            "bytes_after": loss.bytes_after,
+            "outputs": rows,
+        }
 
     def fit(self, fit: Fit) -> None:
         self._document["float_nodes"] = dict(fit.float_nodes)
@@ -114,17 +120,28 @@ class Report:
         if self._as_json:
             print_json({"source": source, "output": output, "bytes": size} | self._document)
         else:
-            nodes = f", {counted(len(model.nodes), 'node')}" * (output.suffix.lower() != ".onnx")
+            contents = format_bytes(size)
+            if output.suffix.lower() != ".onnx":
+                weights = constant_bytes(model)
+                contents += f" and {format_bytes(weights)} of weights beside it" * (weights > size)
+                contents += f", {counted(len(model.nodes), 'node')}"
             doubts = [f"NOT VERIFIED: {reason}" for reason in self._document["unverified"][:1]]
-            parts = [f"Wrote {output}: {format_bytes(size)}{nodes}", *self._verdicts, *doubts]
+            parts = [f"Wrote {output}: {contents}", *self._verdicts, *doubts]
             say("; ".join(parts), style="bold yellow" if doubts else "")
 
-    def _table(self, title: str, outputs: Sequence[OutputError]) -> None:
+    def _table(
+        self, title: str, outputs: Sequence[OutputError], noises: Sequence[float] = ()
+    ) -> None:
+        columns = {
+            "output": [output.name for output in outputs],
+            ">max error": [f"{output.max_error:.2e}" for output in outputs],
+            ">relative": [f"{output.share:.2e}" for output in outputs],
+            ">noise": [f"{noise:.2e}" for noise in noises],
+            "": [output.note for output in outputs],
+        }
+        shown = {header: cells for header, cells in columns.items() if cells}
         if not self._as_json:
-            rows = [
-                (o.name, f"{o.difference.max_error:.2e}", f"{o.share:.2e}", o.note) for o in outputs
-            ]
-            print_table(("output", ">max error", ">relative", ""), rows, title)
+            print_table(list(shown), zip(*shown.values(), strict=True), title)
 
 
 def _rows(outputs: Sequence[OutputError]) -> list[dict[str, Any]]:

@@ -3,39 +3,41 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from opulate.converter import boundary, quantize
-from opulate.converter.device import Fault, find_faults, legalize
+from opulate.converter.device import Fault, find_faults, grouped, legalize, refuse_silent_faults
 from opulate.converter.device.official import OfficialRuntime
 from opulate.converter.hints import annotate, forget_unknown_hints
 from opulate.converter.pipeline import convert_fully
 from opulate.converter.quantize import ports
-from opulate.converter.quantize.loss import Loss
+from opulate.converter.quantize.bound import ASK_FOR_INPUTS, require_small_loss
+from opulate.converter.quantize.loss import Loss, constant_bytes
 from opulate.converter.quantize.recipe import Recipe
 from opulate.converter.samples import accepted_inputs
 from opulate.converter.sources.base import SourceFile, SourceFormat
 from opulate.converter.trial import Trial, try_on
 from opulate.converter.verify import Boundary, Verification, recoded, run_beside
 from opulate.graph import Model, load
+from opulate.graph.validate import require_known_fields
 from opulate.inputs.arrays import by_name, gather_inputs, input_specs
 from opulate.inputs.images import ImageOptions
 from opulate.registry.primitive import V0
 from opulate.runtime import Session
 from opulate.runtime.feeds import bind_inputs
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import ConversionError, OpulateError
+from opulate.schema.errors import ConversionError, OpulateError, UnsupportedError
 from opulate.schema.files import read_source, write_atomically
 
 _MOST_LOSS_SAMPLES = 16
-_NOTABLE_LOSS = 0.1
 _WEIGHT_NOTE = (
     "the Model class of mindspore-lite 2.0.0 for Python cannot load integer weights under "
     "float nodes, whoever wrote them; it loads the results of float16 and int8"
@@ -84,7 +86,10 @@ class Job:
     export_options: Mapping[str, Any] = field(default_factory=dict)
     """The keywords of `to_onnx`."""
     is_strict: bool = False
-    """Whether a result that cannot be verified is refused."""
+    """Whether a result that cannot be verified, or that a device refuses, is refused."""
+    allow_device_faults: bool = False
+    most_noise: float | None = None
+    """The bound on the noise of quantising, or None for the usual one."""
     runtime: str | None = None
     """A Python whose `mindspore_lite` has to run the result rightly."""
     _feeds: Sequence[Array] | None = field(default=None, init=False)
@@ -101,7 +106,8 @@ class Job:
             self._require_int32_inputs(model)
         if self.input_files:
             specs = input_specs(model)
-            given = gather_inputs(specs, self.input_files, image=self.image)
+            image = replace(self.image, needs_scale=self.recipe is not None)
+            given = gather_inputs(specs, self.input_files, image=image)
             self._feeds = bind_inputs(specs, given)
         if self.kind:
             self._verify_against_source(model, moved_outputs)
@@ -126,7 +132,9 @@ class Job:
         model.validate()
         with self.report.step("checking against the official runtime's limits"):
             faults = find_faults(model)
-        self.report.faults(faults)
+        if not self.allow_device_faults:
+            self._refuse_faults(faults)
+        self.report.faults(grouped(faults))
         if any(n.quant_type == "QUANT_WEIGHT" and n.op != "Gather" for n in model.nodes):
             self.report.note(_WEIGHT_NOTE)
         if official:
@@ -137,6 +145,21 @@ class Job:
                 raise self._refusal(str(trial))
             self.report.trial(trial)
         model.save(self.output)
+
+    def _refuse_faults(self, faults: Sequence[Fault]) -> None:
+        faults = [fault for fault in faults if fault.rule.severity != "note"]
+        with self._refusing():
+            refuse_silent_faults(faults)
+        if faults and self.is_strict:
+            raise self._refusal(
+                f"--strict: a device can fail on it: {'; '.join(map(str, grouped(faults)))}. "
+                "For a model that only opulate will run, pass --allow-device-faults"
+            )
+
+    def _source_file(self) -> SourceFile:
+        assert self.kind
+        data, path = read_source(self.source)
+        return SourceFile(self.kind, self.kind.chosen_part(data), path)
 
     def _imported(self, *, as_source: bool) -> tuple[Model, list[int]]:
         """The model, and the outputs whose layout has changed.
@@ -149,6 +172,7 @@ class Job:
         layout = None if as_source else self.output_layout
         if self.kind is None:
             model = load(self.source)
+            require_known_fields(model)
             if model._schema_version == V0:
                 legalize(model)  # it is being brought to today's runtime
             if self.shapes:
@@ -162,7 +186,7 @@ class Job:
             if floats[1]:
                 boundary.make_outputs_float(model)
             return model, []
-        source = SourceFile(self.kind, *read_source(self.source))
+        source = self._source_file()
         names = self.kind.input_names(source.data) if self.shapes else []
         is_nchw = self.nchw_inputs and not as_source
         model, _, moved = convert_fully(  # the final model is checked for faults instead
@@ -187,10 +211,7 @@ class Job:
         if self.nchw_inputs:
             boundary.set_input_layout(twin, "NHWC")
             self._transpose_feeds("NHWC")
-        assert self.kind
-        self._verify(
-            twin, SourceFile(self.kind, *read_source(self.source)), self._source_boundary(twin)
-        )
+        self._verify(twin, self._source_file(), self._source_boundary(twin))
         if self.nchw_inputs:
             self._transpose_feeds("NCHW")
 
@@ -238,27 +259,44 @@ class Job:
         samples = recipe.calibration.read(model) if recipe.calibration.places else []
         self.report.announce("quantising")
         smaller = recipe.apply(model, samples, self.report.calibrating)
-        if smaller.to_bytes() == model.to_bytes():
+        if constant_bytes(smaller) == constant_bytes(model):
             warnings.warn("no weight is large enough to gain from quantising", stacklevel=2)
-        if samples and not self.input_files:
-            samples, basis = samples[:_MOST_LOSS_SAMPLES], "calibration samples"
-        else:
-            basis = "the given inputs" if self.input_files else "random inputs"
-            try:
-                samples = [list(self._feeds or accepted_inputs(model, self.seed))]
-            except OpulateError as error:
-                if self.is_strict:
-                    raise self._refusal(f"--strict: cannot measure quantising: {error}") from error
-                self.report.unverified(f"the error of quantising is unknown: {error}")
-                return smaller
         with self.report.step("measuring the error"):
-            loss = quantize.measure_loss(model, smaller, samples)
-        self.report.loss(recipe.kind, loss, basis)
-        if self.verifies and self.tolerance is not None and loss.error > self.tolerance:
-            raise self._refusal(f"quantising costs {loss.error:.3g}, over the tolerance")
-        if loss.error > _NOTABLE_LOSS:
-            warnings.warn(f"quantising changes an output by {loss.error:.0%}", stacklevel=2)
+            self._check_loss(model, smaller, recipe, samples)
         return smaller
+
+    def _check_loss(
+        self, model: Model, smaller: Model, recipe: Recipe, samples: Sequence[Sequence[Array]]
+    ) -> None:
+        is_calibrated = bool(samples) and not self.input_files
+        are_random = not samples and not self.input_files
+        is_lossy = not recipe.kind.startswith("float")
+        if is_calibrated:  # from all over the folder, whose first files may well be of one class
+            samples = samples[:: math.ceil(len(samples) / _MOST_LOSS_SAMPLES)]
+        try:
+            samples = (
+                samples if is_calibrated else [self._feeds or accepted_inputs(model, self.seed)]
+            )
+        except OpulateError as error:
+            reason = f"the cost of quantising is unknown: {error}"
+            if self.is_strict:
+                raise self._refusal(f"--strict: {reason}") from error
+            if is_lossy and self.most_noise is None and not isinstance(error, UnsupportedError):
+                raise self._refusal(f"{reason}; {ASK_FOR_INPUTS}") from error
+            self.report.unverified(reason)
+            return
+        loss = quantize.measure_loss(model, smaller, samples)
+        basis = "random inputs" if are_random else "the given inputs"
+        self.report.loss(recipe.kind, loss, "calibration samples" if is_calibrated else basis)
+        tolerance = self.tolerance if self.verifies else None
+        if tolerance is not None and loss.error > tolerance:
+            raise self._refusal(f"quantising costs {loss.error:.3g}, over the tolerance")
+        has_own_bound = tolerance is not None or (recipe.budget is not None and is_calibrated)
+        if self.most_noise is not None or not (has_own_bound or (loss.is_blank and not is_lossy)):
+            with self._refusing():
+                require_small_loss(
+                    model, smaller, samples, loss, most_noise=self.most_noise, are_random=are_random
+                )
 
     def _require_int32_inputs(self, model: Model) -> None:
         """As in converter_lite this concerns only integers, and int64 has become int32 already."""
@@ -282,6 +320,13 @@ class Job:
             data = to_onnx(model, **self.export_options).SerializeToString()
         self._verify(model, data)
         write_atomically(self.output, data)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except ConversionError as error:
+            raise self._refusal(error.reason) from None
 
     def _refusal(self, reason: str) -> ConversionError:
         return ConversionError(f"{reason}; {self.output} was not written")

@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opulate.converter import boundary, passes
-from opulate.converter.device import Fault, broken_rules, keep_portable, legalize
+from opulate.converter.device import (
+    Fault,
+    broken_rules,
+    grouped,
+    keep_portable,
+    legalize,
+    refuse_silent_faults,
+)
 from opulate.converter.device.container import rename_nodes
 from opulate.converter.hints import proven_hints
 from opulate.converter.passes.int8 import lower_to_int8
@@ -24,7 +31,6 @@ from opulate.schema.errors import (
 )
 from opulate.schema.files import Source
 
-_FAULTS_SHOWN = 20
 _WIDE_NOTE = (
     "int8 weights became float32 in {}, and in {} more, so the file grew. `--quantize weights` "
     "makes them int8 again, in a form that the official Python package cannot load"
@@ -54,23 +60,30 @@ def convert(
     float_inputs: bool = False,
     float_outputs: bool = False,
     allow_custom: bool = False,
+    allow_device_faults: bool = False,
     weight_file: Source | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    signature: str | None = None,
 ) -> Model:
     """Convert an ONNX, TFLite, MindIR, TensorFlow or Caffe model, given as a path or as bytes.
 
     `weight_file` is a Caffe net's .caffemodel, if that does not share its stem. The names say where
-    a TensorFlow graph starts and ends, or where a Caffe net ends.
+    a TensorFlow graph starts and ends, or where a Caffe net ends. `signature` picks one of a TFLite
+    file's. A model that a device would compute wrongly is refused, unless `allow_device_faults`.
     """
+    opened = open_source(source, weight_file, input_names, output_names, signature)
     model, faults, _ = convert_fully(
-        open_source(source, weight_file, input_names, output_names),
+        opened,
         input_shapes=input_shapes,
         input_layout="NHWC" if nhwc_inputs else None,
         float_inputs=float_inputs,
         float_outputs=float_outputs,
         allow_custom=allow_custom,
     )
+    if not allow_device_faults:
+        with in_file(opened.path):
+            refuse_silent_faults(faults)
     if faults:
         warnings.warn(_portability_message(faults), PortabilityWarning, stacklevel=2)
     return model
@@ -128,10 +141,7 @@ def optimize(model: Model) -> Model:
 
 
 def _portability_message(faults: list[Fault]) -> str:
-    listed = "; ".join(map(str, faults[:_FAULTS_SHOWN]))
-    if len(faults) > _FAULTS_SHOWN:
-        more = len(faults) - _FAULTS_SHOWN
-        listed += f"; and {more} more, which `opulate check --target mindspore-lite` lists"
+    listed = "; ".join(map(str, grouped(faults)))
     if all(fault.rule.severity == "risk" for fault in faults):
         return f"the converted model can fail on a device: {listed}"
     return f"only opulate can run the converted model: {listed}"

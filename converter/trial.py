@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,11 +55,12 @@ def try_on(
     *,
     data: bytes | None = None,
     tolerance: float | None = None,
+    float16: bool = False,
 ) -> Trial:
     """Run `model`, or else the `data` that it was loaded from, beside opulate."""
     is_coarse = any(is_quantized(n) or n.quant_type == "QUANT_DYNAMIC" for n in model.nodes)
-    usual = COARSE_TOLERANCE if is_coarse else TOLERANCE
-    judge = _Judge(runtime, usual if tolerance is None else tolerance)
+    usual = COARSE_TOLERANCE if is_coarse or float16 else TOLERANCE
+    judge = _Judge(runtime, usual if tolerance is None else tolerance, float16=float16)
     wanted = _results(model, feeds)
     if not (problem := judge.problem(model, feeds, wanted, data)):
         judge.threads = _SEVERAL_THREADS
@@ -76,7 +77,8 @@ def try_on(
         excuse = "runs it, but its values cannot be compared, since it draws random numbers"
         return Trial(runtime.version, excuse, is_excused=True)
     is_noisy = False
-    if tolerance is None and problem.share is not None and not problem.is_exact:
+    # The noisy runs round as float32 does, so they say nothing of float16.
+    if tolerance is None and problem.share is not None and not (problem.is_exact or float16):
         is_noisy = any(
             problem.share <= NOISE_MARGIN * error.share
             for others in noisy_runs(model, feeds)
@@ -126,18 +128,21 @@ class _Judge:
     runtime: OfficialRuntime
     tolerance: float
     threads: int = 1
+    float16: bool = False
 
     def problem(
         self, model: Model, feeds: Sequence[Array], wanted: list[Array], data: bytes | None = None
     ) -> _Problem | None:
         stored = [x.astype(t.dtype, copy=False) for x, t in zip(feeds, model.inputs, strict=True)]
         try:
-            found = self.runtime.run(data or model, stored, self.threads)
+            found = self.runtime.run(data or model, stored, self.threads, self.float16)
         except DeviceError as error:
             return _Problem(str(error))
         if len(found) != len(wanted):
             return _Problem(f"gives {len(found)} outputs, not {len(wanted)}")
         errors = output_errors(wanted, model.outputs, found, model)
+        if self.float16 and any(x.dtype.kind == "f" for x in model.tensors):  # inputs round too
+            errors = [replace(error, must_be_exact=False) for error in errors]
         if not (wrong := [error for error in errors if error.exceeds(self.tolerance)]):
             return None
         worst = max(wrong, key=lambda error: (error.must_be_exact, error.share))

@@ -12,7 +12,7 @@ from opulate.converter.compare.match import Matcher
 from opulate.converter.compare.measure import Difference
 from opulate.converter.compare.result import ComparisonResult, TensorComparison
 from opulate.converter.compare.sides import ModelSide, Side, open_side
-from opulate.converter.sources.base import Step
+from opulate.converter.sources.base import SourceFile, Step
 from opulate.graph import Model
 from opulate.runtime.feeds import Feeds
 from opulate.schema.dtypes import Array
@@ -37,7 +37,7 @@ class Comparison(ComparisonResult):
 
 
 def compare(
-    reference: Model | Source,
+    reference: Model | Source | SourceFile,
     candidate: Model | Source,
     inputs: Feeds,
     *,

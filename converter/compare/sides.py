@@ -133,10 +133,12 @@ class SourceSide(Side):
         self.values.update(source_tensors(self._source, feeds))
 
 
-def open_side(source: Model | Source, role: str, backend: str) -> Side:
+def open_side(source: Model | Source | SourceFile, role: str, backend: str) -> Side:
     """`role` names a model that comes from no file."""
     if isinstance(source, Model):
         return ModelSide(source, Path(source.source).name or source.name or role, backend)
+    if isinstance(source, SourceFile):
+        return SourceSide(source, source.path.name if source.path else role)
     data, path = read_source(source)
     name = path.name if path else role
     if kind := find_format(data):

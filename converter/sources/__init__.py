@@ -22,6 +22,7 @@ _FLAGS = {
     "weight_file": "--weightFile",
     "input_names": "--input-name",
     "output_names": "--output-name",
+    "signature": "--signature",
 }
 
 
@@ -55,16 +56,20 @@ def open_source(
     weight_file: Source | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    signature: str | None = None,
 ) -> SourceFile:
     if isinstance(source, SourceFile):
         return source
     data, path = read_model(source)
-    names = ([x] if isinstance(x, str) else list(x or ()) for x in (input_names, output_names))
-    choices = Choices(weight_file, *names)
+    inputs, outputs = (
+        [x] if isinstance(x, str) else list(x or ()) for x in (input_names, output_names)
+    )
+    choices = Choices(weight_file, inputs, outputs, signature)
     with in_file(path):
         kind = format_of(data)
         for field, value in choices._asdict().items():
             if value and field not in kind.choosable:
                 takers = " and ".join(other.title for other in FORMATS if field in other.choosable)
                 raise InputError(f"{field} ({_FLAGS[field]}) is for {takers}, not {kind.title}")
-    return SourceFile(kind.with_choices(choices), data, path)
+        kind = kind.with_choices(choices)
+        return SourceFile(kind, kind.chosen_part(data), path)

@@ -63,6 +63,7 @@ class Choices(NamedTuple):
     weight_file: Source | None = None
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
+    signature: str | None = None
 
 
 class SourceFormat(ABC):
@@ -83,6 +84,10 @@ class SourceFormat(ABC):
         chosen = copy.copy(self)
         chosen.choices = choices
         return chosen
+
+    def chosen_part(self, data: bytes) -> bytes:
+        """The file that every other method takes, where `choices` pick one of several models."""
+        return data
 
     @property
     def fmk(self) -> str:

@@ -34,6 +34,12 @@ if TYPE_CHECKING:
 class Tflite(SourceFormat):
     name, title, layout = "tflite", "TFLite", "NHWC"
     runtime, runtime_module = "LiteRT", "ai_edge_litert"
+    choosable = ("signature",)
+
+    def chosen_part(self, data: bytes) -> bytes:
+        from opulate.converter.tflite_import.file import with_signature
+
+        return with_signature(data, name) if (name := self.choices.signature) else data
 
     def import_model(
         self, data: bytes, path: Path | None, shapes: Mapping[str, Shape] | None, allow_custom: bool

@@ -14,7 +14,10 @@ from opulate.converter.quantize.config import load_config
 from opulate.converter.quantize.recipe import Recipe
 from opulate.converter.sources import running
 from opulate.converter.tflite_import import reg_tflite_import
+from opulate.converter.tflite_import.file import tflite_schema
 from opulate.registry import scoped_registrations
+from opulate.schema import write
+from support.sources import mindir_model
 from support.tflite import Graph, fed, floats, integers, out, run, single, weights
 from support.tflite_cases import QUANTIZED, window
 
@@ -81,15 +84,15 @@ def test_it_verifies_by_default_on_an_isolated_runtime(convert, source, runtime)
 def test_a_wrong_result_fails_and_keeps_the_earlier_file(convert, tmp_path):
     Path("abs.tflite").write_bytes(single("ABS", fed(floats(9)), to=out(name="y")).to_bytes())
     Path("abs.ms").write_text("earlier")
-    before = set(tmp_path.iterdir())
+    before, line = set(tmp_path.iterdir()), "abs.tflite -o abs.ms"
     with scoped_registrations():
         reg_tflite_import("ABS", override=True)(lambda op, x: op.add("MulFusion", x, 1.0))
-        assert "the error of 'y' against LiteRT is over the tolerance" in convert("abs.tflite", 1)
+        assert "the error of 'y' against LiteRT is over the tolerance" in convert(line, 1)
         assert (set(tmp_path.iterdir()), Path("abs.ms").read_text()) == (before, "earlier")
         np.save("positive.npy", floats(9, low=0))
-        assert "Verified" in convert("abs.tflite -i positive.npy")
-        assert "Verified" in convert("abs.tflite --tolerance 3")
-        assert "Not verified" in convert("abs.tflite --no-verify")
+        assert "Verified" in convert(f"{line} -i positive.npy")
+        assert "Verified" in convert(f"{line} --tolerance 3")
+        assert "Not verified" in convert(f"{line} --no-verify")
 
 
 def test_it_says_when_the_isolated_runtime_is_missing(convert, monkeypatch):
@@ -137,6 +140,35 @@ def test_inputs_become_nhwc_and_fixed(convert, line):
     assert opulate.load("out.ms").inputs[0].shape == (2, 6, 5, 3)
 
 
+@pytest.mark.parametrize(
+    ("line", "order"),
+    [
+        ("--fmk=MINDIR --modelFile=net.mindir", (0, 2, 3, 1)),
+        ("--fmk=MINDIR --modelFile=net.mindir --inputDataFormat=NCHW", (0, 1, 2, 3)),
+        ("net.mindir", (0, 1, 2, 3)),
+    ],
+)
+def test_converter_lite_s_flags_make_mindir_inputs_nhwc(convert, line, order):
+    x = floats(1, 3, 4, 5)
+    Path("net.mindir").write_bytes(mindir_model(x.shape, ("y", "ReLU", "x")))
+    assert "keep their NCHW" not in convert(f"{line} --no-verify")
+    np.testing.assert_array_equal(run(opulate.load("net.ms"), [x.transpose(order)])[0], x.clip(0))
+
+
+def test_a_signature_is_converted_verified_and_compared(convert):
+    x = floats(5)
+    both = single("ABS", fed(x)).to_record(single("NEG", fed(x)))
+    entries = [{"signature_key": name, "subgraph_index": at} for at, name in enumerate("ab")]
+    data = write(tflite_schema(), both | {"signature_defs": entries})
+    Path("two.tflite").write_bytes(data)
+    assert "--signature" in convert("two.tflite", 1)
+    assert "Verified" in convert("two.tflite --signature b")
+    np.testing.assert_array_equal(run(opulate.load("two.ms"), [x])[0], -x)
+    assert opulate.verify(data, opulate.convert(data, signature="b"), signature="b").ok
+    codes = [main(["compare", "two.tflite", "two.ms", "--signature", name]) for name in "ab"]
+    assert codes == [1, 0]
+
+
 def test_a_moved_script_hears_that_the_layout_is_kept(convert):
     assert "but that of 2.0 made" in convert("--fmk=ONNX --modelFile=net.onnx --outputFile=out")
     assert opulate.load("out.ms").inputs[0].shape == (-1, 3, 6, 5)
@@ -176,7 +208,7 @@ def test_fusion_can_be_turned_off(convert, flag):
     graph.add("RELU", graph.add("ADD", x, floats(3)))
     Path("two.tflite").write_bytes(graph.to_bytes())
     for line, count in ("two.tflite", 1), (f"two.tflite {flag}", 2):
-        assert "Verified" in convert(line)
+        assert "Verified" in convert(f"{line} -o two.ms")
         assert len(opulate.load("two.ms").nodes) == count
 
 
@@ -316,7 +348,7 @@ def test_calibration_images_are_resized_cropped_and_normalised():
         ("bit_num=8", "bit_num=0", "bit_num"),
         ("bit_num=8", "bits=8", "[common_quant_param] bits is not supported"),
         ("bit_num=8", "bit_num 8", "line 3"),
-        ("bit_num=8", "quant_type=WEIGHT_QUANT", "already set"),
+        ("bit_num=8", "quant_type=WEIGHT_QUANT", "already exists"),
         ("[full_quant_param]", "[micro_param]", "[micro_param]"),
         (FULL_QUANT, "", "has no keys"),
         ("x:samples", "x:nowhere", "nowhere"),
@@ -344,7 +376,8 @@ def test_a_key_that_cannot_be_honoured_is_named(convert, old, new, named):
         ("net.onnx --unheardOf=1", "--unheardOf"),
         ("net.onnx --quantize int8", "--calibrate"),
         ("net.onnx --quantize weights --fp16=on", "--quantize and --fp16"),
-        ("net.onnx -o net.onnx", "the source itself"),
+        ("net.onnx --max-noise 1", "--max-noise needs"),
+        ("net.onnx --signature a", "(--signature) is for TFLite"),
         ("", "SOURCE"),
     ],
 )

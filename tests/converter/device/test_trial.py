@@ -166,7 +166,7 @@ class OtherZeroPoints:
 
     version = "9.9"
 
-    def run(self, model, inputs, threads):
+    def run(self, model, inputs, threads, float16):
         def leave_out(node, outputs):
             return [-outputs[0]] if node.op == "Neg" else None
 
@@ -202,7 +202,7 @@ class Int8Faults:
     def __init__(self, steps):
         self.steps = steps
 
-    def run(self, model, inputs, threads):
+    def run(self, model, inputs, threads, float16):
         def disturb(node, outputs):
             if node.op != "MatMulFusion":
                 return None
@@ -225,10 +225,10 @@ def test_int8_rounding_that_adds_up_is_excused_but_a_node_that_is_five_steps_off
 
 
 class CrashesLater(OtherZeroPoints):
-    def run(self, model, inputs, threads):
+    def run(self, model, inputs, threads, float16):
         if model.nodes[-1].op == "Square":
             raise DeviceError("crashes")
-        return super().run(model, inputs, threads)
+        return super().run(model, inputs, threads, float16)
 
 
 def test_an_earlier_difference_does_not_hide_a_crash():
