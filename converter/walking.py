@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from opulate.converter import emit
-from opulate.converter.importing import Imported, ImportGraph
+from opulate.converter.budget import BudgetedGraph, check_nesting
+from opulate.converter.importing import Imported
 from opulate.converter.lowering import structures
 from opulate.converter.refusals import Refusals
 from opulate.graph import Tensor
@@ -23,11 +27,15 @@ from opulate.schema.errors import (
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
-_MOST_DEPTH = 48
+_REMARKS = ("input_names", "output_names", "_class", "_output_shapes")
 
 
 class Rules(dict[str, Rule]):
     """A function for each operator. It takes the inputs in order, then attributes by name."""
+
+    def __init__(self, **assumed: Sequence[Any]) -> None:
+        """`assumed` has the only values that an attribute may have if a rule does not take it."""
+        self.assumed = assumed
 
     def __call__(self, *ops: str) -> Callable[[R], R]:
         def register(rule: R) -> R:
@@ -46,6 +54,8 @@ class Rules(dict[str, Rule]):
         signature, attrs = inspect.signature(self[op]), {**attrs, "op": op}
         names = signature.parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in names.values())
+        for key in sorted(attrs.keys() & self.assumed.keys() - names.keys()):
+            emit.one_of(key, attrs[key], *self.assumed[key])
         try:
             given = signature.bind_partial(*inputs).arguments
             named = {k: v for k, v in attrs.items() if k not in given and (takes_all or k in names)}
@@ -55,18 +65,20 @@ class Rules(dict[str, Rule]):
         return self[op](*inputs, **named)
 
 
-class Walk(ImportGraph):
+class Walk(BudgetedGraph):
     """Converts node after node. After a refusal it goes on with stand-ins, to judge the rest."""
 
     def __init__(
         self,
         rules: Rules,
+        source_bytes: int,
         ports: Mapping[str, Tensor],
         shapes: Mapping[str, Shape] | None,
         allow_custom: bool,
     ) -> None:
         """`ports` are the inputs as the file declares them, and `shapes` the caller's for them."""
-        super().__init__(keeps_float64=any(x.dtype.name == "float64" for x in ports.values()))
+        has_float64 = any(x.dtype.name == "float64" for x in ports.values())
+        super().__init__(source_bytes, keeps_float64=has_float64)
         self.rules, self.allow_custom = rules, allow_custom
         self.refusals = Refusals()
         self._depth = 0
@@ -80,14 +92,13 @@ class Walk(ImportGraph):
         tensors, refused = structures.tensors_in(inputs), len(self.refusals)
         outer, self.label = self.label, name
         self.computes_in_int64 = any(x.dtype == INT64 and not x.is_constant for x in tensors)
-        self.spend(1)
+        self.count_nodes()
         self._depth += 1
         failure = None
         try:
-            if self._depth > _MOST_DEPTH:
-                raise LimitError(f"the model's functions and graphs nest over {_MOST_DEPTH} deep")
+            check_nesting(self._depth)
             result = convert()
-        except (LimitError, MemoryError):
+        except (LimitError, MemoryError, RecursionError):
             raise
         except OpulateError as error:
             failure = error
@@ -99,10 +110,9 @@ class Walk(ImportGraph):
         if failure:
             self.refusals.add(name, op, failure, is_affected=follows)
             return self.stand_in()
+        self.count_constants(results := structures.tensors_in(result))
         if follows:
-            self.refusals.stand_ins.update(
-                y for y in structures.tensors_in(result) if not y.is_constant
-            )
+            self.refusals.stand_ins.update(y for y in results if not y.is_constant)
         return result
 
     def operator(self, op: str, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
@@ -114,7 +124,7 @@ class Walk(ImportGraph):
             "allow_custom (--allow-custom) keeps it as a Custom node",
         )
         tensors = list(map(emit.as_tensor, inputs))
-        plain = {k: v for k, v in attrs.items() if isinstance(v, int | float | str) or _is_flat(v)}
+        plain = {k: _custom_attribute(v) for k, v in attrs.items() if not _is_remark(k, v)}
         y = Tensor("", UNRANKED, computed_as(tensors[0].dtype) if tensors else FLOAT32)
         return self.add_custom(f"Custom:{op}", tensors, plain, [y])[0]
 
@@ -167,5 +177,16 @@ class Walk(ImportGraph):
         return self.input(Tensor(name, shape, computed_as(port.dtype)))
 
 
-def _is_flat(value: object) -> bool:
-    return isinstance(value, tuple) and all(isinstance(item, int | float) for item in value)
+def _is_remark(key: str, value: object) -> bool:
+    """Whether an attribute only names or types a node's tensors, which speak for themselves."""
+    items = value if isinstance(value, tuple) else (value,)
+    is_type = any(isinstance(item, np.dtype) for item in items)
+    return is_type or value is None or key in _REMARKS
+
+
+def _custom_attribute(value: Any) -> Any:
+    """Numbers, text and lists of numbers as they are, a tensor's bytes, and the rest as JSON."""
+    if isinstance(value, Tensor):
+        return emit.values(value, "an attribute").tobytes()
+    is_flat = isinstance(value, tuple) and all(isinstance(item, int | float) for item in value)
+    return value if is_flat or isinstance(value, int | float | str) else json.dumps(value)

@@ -59,9 +59,13 @@ RULES.add(
 )
 
 
+def _by_channel(layer: Layer, x: Tensor, is_shared: bool) -> Tensor:
+    return emit.along(layer.blob(0, 1 if is_shared else x.shape[1]), 1, x.ndim)
+
+
 @RULES("PReLU")
 def prelu(layer: Layer, x: Tensor, *, channel_shared: bool = False) -> Tensor:
-    return functions.prelu(x, emit.along(layer.blob(0, -1), 1, x.ndim))
+    return functions.prelu(x, _by_channel(layer, x, channel_shared))
 
 
 @RULES("Eltwise")
@@ -120,13 +124,11 @@ def batch_norm(
     moving_average_fraction: float = 0.999,
 ) -> Tensor:
     """The stored mean and variance are sums, and the third blob is what to divide them by."""
-    emit.require(
-        len(layer.blobs or ()) <= 3, "it has more blobs than a mean, a variance and a count"
-    )
     if use_global_stats:
         count = emit.values(layer.blob(2), "the count").item()
-        mean, variance = (layer.blob(at, -1) * (1 / count if count else 0) for at in (0, 1))
+        mean, variance = (layer.blob(at, x.shape[1]) * (1 / count if count else 0) for at in (0, 1))
     else:
+        layer.blobs_read = 3  # it has them all the same
         mean, variance = normalization.batch_moments(x)
     ones, zeros = (emit.full(emit.shape_of(mean), fill) for fill in (1.0, 0.0))
     return normalization.batch_norm(x, ones, zeros, mean, variance, eps)
@@ -174,7 +176,7 @@ def normalize(
     eps: float = 1e-10,
 ) -> Tensor:
     squares = emit.reduce("Sum", emit.square(x), range(1, x.ndim if across_spatial else 2), True)
-    return x / emit.sqrt(squares + eps) * emit.along(layer.blob(0, -1), 1, x.ndim)
+    return x / emit.sqrt(squares + eps) * _by_channel(layer, x, channel_shared)
 
 
 @RULES("InnerProduct")

@@ -22,7 +22,8 @@ def import_caffe(
     net: Net, output_names: Sequence[str], shapes: Mapping[str, Shape] | None, allow_custom: bool
 ) -> Imported:
     """The model that computes what `net` does, up to the named blobs if any are."""
-    walk, outputs = Walk(RULES, net.inputs, shapes, allow_custom), net.outputs(output_names)
+    walk = Walk(RULES, net.size, net.inputs, shapes, allow_custom)
+    outputs = net.outputs(output_names)
     types, blobs = {squashed(name): name for name in RULES}, dict(walk.inputs)
     with walk.active():
         for layer in net.layers_for(outputs):
@@ -41,14 +42,35 @@ def import_caffe(
 
 
 def _convert(walk: Walk, layer: Layer, op: str | None, bottoms: list[Tensor]) -> list[Tensor]:
-    parameters: dict[str, Any] = layer.parameters
     if op is None and squashed(layer.type).endswith(_FOR_TRAINING):
         raise ConversionError("it is for training; convert the net's deploy version")
+    blobs = layer.blobs or ()
     if op:
-        known = inspect.signature(RULES[op]).parameters
-        if unknown := parameters.keys() - known.keys():
-            raise ConversionError(f"the parameter {min(unknown)!r} is not supported")
-    result = walk.operator(op or layer.type, [layer, *bottoms] if op else bottoms, parameters)
+        result = walk.operator(op, [layer, *bottoms], _checked_parameters(layer, op))
+        emit.require(
+            len(blobs) <= layer.blobs_read,
+            f"the weight file has {len(blobs)} blobs for it, but it takes {layer.blobs_read}",
+        )
+    else:
+        weights = [layer.blob(at, *blob.shape or [-1]) for at, blob in enumerate(blobs)]
+        result = walk.operator(layer.type, [*bottoms, *weights], layer.parameters)
     tops = result if isinstance(result, list) else [result]
     emit.require(len(tops) == len(layer.tops), f"it gives {len(tops)} tops, not {len(layer.tops)}")
     return tops
+
+
+def _checked_parameters(layer: Layer, op: str) -> dict[str, Any]:
+    """The text has no schema, so the rule's signature says what is known, and what is a truth."""
+    parameters, known = layer.parameters, inspect.signature(RULES[op]).parameters
+    # Caffe ignores the parameters of another of its layers. Any others are a fork's.
+    ignored = {f"{squashed(kind)}param" for kind in (*RULES, *_FOR_TRAINING)} | {"param"}
+    blocks = {key for key in layer.block if key.endswith("param") and squashed(key) not in ignored}
+    if unknown := (parameters.keys() - known.keys()) | blocks.difference(layer.own_blocks):
+        raise ConversionError(f"the parameter {min(unknown)!r} is not supported")
+    for key, value in parameters.items():
+        if isinstance(known[key].default, bool):
+            emit.one_of(key, value, True, False)
+    if layer.block.get("phase", ["TEST"])[-1] not in ("TEST", 1):
+        is_alike = op != "Dropout" and (op != "BatchNorm" or "use_global_stats" in parameters)
+        emit.require(is_alike, "its own `phase` makes it compute as in training; remove that field")
+    return parameters

@@ -18,7 +18,7 @@ _TOKEN = re.compile(
 _INTEGER = re.compile(r"[+-]?\d{1,19}")
 _OTHER_BASE = re.compile(r"[+-]?0(?:([0-7]{1,21})|x[\da-f]{1,16})", re.IGNORECASE)
 _FLOAT = re.compile(r"([+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|inf|nan))f?", re.IGNORECASE)
-_TRUTHS = {"true": True, "True": True, "false": False, "False": False}
+_TRUTHS = {"true": True, "True": True, "t": True, "false": False, "False": False, "f": False}
 _MOST_DEPTH = 100  # as in protobuf; Python recurses to print or compare a block
 
 

@@ -88,6 +88,7 @@ def pool(
     ceil_mode: bool = True,
 ) -> Tensor:
     emit.one_of("pool", pool, "MAX", "AVE", 0, 1)
+    emit.one_of("round_mode", round_mode, "CEIL", "FLOOR", 0, 1)
     is_max, rank = pool in ("MAX", 0), x.ndim - 2
     if global_pooling:
         return pooling.global_pool(x, is_max)

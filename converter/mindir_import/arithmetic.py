@@ -14,7 +14,6 @@ from opulate.converter import emit
 from opulate.converter.lowering import contraction, functions, indexing
 from opulate.converter.mindir_import.operands import (
     RULES,
-    dtype,
     integer,
     integers,
     number,
@@ -140,7 +139,8 @@ def nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = Non
 
 @RULES("Cast")
 def cast(x: Any, to: Any = None, *, DstT: Any = None) -> Tensor:  # noqa: N803
-    return functions.converted(tensor(x), dtype(DstT if to is None else to))
+    emit.require(to is not None or DstT is not None, "it names no type to cast to")
+    return typed(tensor(x), DstT if to is None else to)
 
 
 def reduce(

@@ -39,7 +39,7 @@ def import_mindir(
 ) -> Imported:
     """The model that computes what `data` does. Split weights are looked for in `folder`."""
     file = MindirFile(data, folder)
-    walk = _Walk(file, shapes, allow_custom)
+    walk = _Walk(file, len(data), shapes, allow_custom)
     with walk.active():
         result = walk.run(file.graph, list(walk.inputs.values()), walk.weights, _Path())
         results = structures.leaves(result)
@@ -77,15 +77,16 @@ class _Path:
 
 class _Walk(Walk):
     def __init__(
-        self, file: MindirFile, shapes: Mapping[str, Shape] | None, allow_custom: bool
+        self, file: MindirFile, size: int, shapes: Mapping[str, Shape] | None, allow_custom: bool
     ) -> None:
-        super().__init__(RULES, file.ports(), shapes, allow_custom)
+        super().__init__(RULES, size, file.ports(), shapes, allow_custom)
         self.file, self.is_resized = file, bool(shapes)
         graphs = [file.graph, *file.model.functions]
         self.functions = {graph.name: graph for graph in graphs}
         self.primitives: dict[str, Message] = {f"REF::{p.name}": p for p in file.model.primitives}
         self.nodes = {name: n for graph in graphs for n in graph.nodes for name in n.outputs}
         self.weights = ChainMap({p.name: file.tensor(p) for g in graphs for p in g.parameters})
+        self.source_bytes += file.external_bytes
 
     def run(
         self, graph: Message, arguments: Sequence[Any], outer: ChainMap[str, Any], path: _Path
@@ -131,10 +132,9 @@ class _Walk(Walk):
             read = [inputs, getattr(callee, "condition", None)]
             read += [getattr(arm, "bound", arm) for arm in arms]
             return self.attempt(name, "Call", read, call)
-        if op == "UpdateState":
-            return Marker.MONAD
-        if op in ("Load", "Depend") and inputs:
-            return inputs[0]
+        if op in ("UpdateState", "Load", "Depend") and inputs:
+            self.count_nodes()
+            return Marker.MONAD if op == "UpdateState" else inputs[0]
         return self.attempt(name, op, inputs, partial(self._primitive, node, op, inputs))
 
     def _primitive(self, node: Message, op: str, inputs: list[Any]) -> Any:
@@ -148,8 +148,12 @@ class _Walk(Walk):
             return structures.branch(condition, lambda: then, lambda: otherwise)
         while inputs and inputs[-1] is Marker.MONAD and op != "MakeTuple":
             inputs = inputs[:-1]
-        release = {"release": self.file.release} if op in RULES else {}
-        result = self.operator(op, inputs, self._attributes(node) | release)
+        attrs = self._attributes(node)
+        if op in RULES:
+            attrs["release"] = self.file.release
+            if "data_format" in attrs:
+                attrs.setdefault("format", attrs["data_format"])
+        result = self.operator(op, inputs, attrs)
         types = [t for a in node.attributes if is_tensor_type(a) for t in a.tensors]
         if len(types) == 1 and isinstance(result, Tensor):
             return self._as_declared(result, declared(types[0]))

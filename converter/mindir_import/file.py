@@ -35,6 +35,9 @@ MESSAGES = Messages(
 _DTYPES = dict(enumerate("f4 u1 i1 u2 i2 i4 i8 O ? f2 f8 u4 u8 c8 c16 bfloat16 f8".split(), 1))  # noqa: SIM905
 _BOOL, _TUPLE, _LIST, _MONADS, _SCALAR = 9, 20, 21, (23, 24), 39
 
+BFLOAT16_ID = 45
+"""New files give a type by its number in a .ms file. numpy has no other name for this one."""
+
 
 class Marker(enum.Enum):
     MONAD = "the token that orders side effects, and carries no data"
@@ -50,6 +53,7 @@ class MindirFile:
             raise ConversionError("the model was exported on a big-endian machine")
         self.release = tuple(map(int, re.findall(r"\d{1,4}", self.model.release)[:2]))
         self._files = ExternalFiles(folder)
+        self.external_bytes = 0
 
     def short(self, name: str) -> str:
         """Without the graph's name, which every other name starts with."""
@@ -95,6 +99,7 @@ class MindirFile:
                 if self._files.read([place])[0] != 1:
                     raise FormatError(f"{place['location']!r} is no little-endian file of weights")
                 raw = self._files.read([{key: getattr(proto.external_data, key) for key in place}])
+                self.external_bytes += raw.size
             tensor = Tensor.of(array_of(raw, _type_name(proto.data_type), proto.dims))
         tensor.name = name if name != "value0" else ""
         return tensor
@@ -113,7 +118,7 @@ class MindirFile:
         items = list(map(bool, items)) if attribute.type == _BOOL else items
         for proto in attribute.tensors:
             has_data = proto.HasField("raw_data") or proto.HasField("external_data")
-            items.append(self.tensor(proto) if has_data else declared(proto).dtype)
+            items.append(self.tensor(proto) if has_data else _named_type(proto.data_type))
         return _nested(spelled, items) if "[" in spelled else next(iter(items), None)
 
 
@@ -137,7 +142,11 @@ def _type_name(code: int) -> str:
 
 
 def _dtype(code: int) -> DType:
-    return np.dtype(_type_name(code).replace("bfloat16", "f2"))  # both are computed as float32
+    return np.dtype(_type_name(code).replace("bfloat16", "f4"))
+
+
+def _named_type(code: int) -> DType | int:
+    return BFLOAT16_ID if _type_name(code) == "bfloat16" else _dtype(code)
 
 
 def declared(proto: Message) -> Tensor:

@@ -9,15 +9,23 @@ from typing import Any
 import numpy as np
 
 from opulate.converter import emit
+from opulate.converter.lowering import functions, halves
+from opulate.converter.mindir_import.file import BFLOAT16_ID
 from opulate.converter.walking import Rules
 from opulate.graph import Tensor
 from opulate.graph.emit import alike
-from opulate.schema.dtypes import FLOAT32, DType, computed_as, dtype_of
+from opulate.schema.dtypes import computed_as, dtype_of
 
-RULES = Rules()
+RULES = Rules(
+    format=(0, "NCHW", "NCDHW", "ND", "DefaultFormat"),
+    padding_mode=("CALCULATED",),
+    base=(-1,),
+    scale=(1,),
+    shift=(0,),
+    offset_x=(0,),
+)
 
 _KINDS = "buif"
-_BFLOAT16_ID = 45
 
 
 def tensor(x: Any) -> Tensor:
@@ -54,13 +62,13 @@ def bounds(x: Any) -> Tensor:
     return emit.vector([emit.cast(emit.saturated(tensor(item)), "int32") for item in items])
 
 
-def dtype(x: Any) -> DType:
-    """New files give a type by its number in a .ms file."""
-    return x if isinstance(x, np.dtype) else FLOAT32 if x == _BFLOAT16_ID else dtype_of(x)
-
-
 def typed(x: Tensor, to: Any) -> Tensor:
-    return x if to is None else emit.cast(x, dtype(to))
+    """`x` cast to a dtype or to a type's number, if one is given."""
+    if to is None:
+        return x
+    if isinstance(to, np.dtype):
+        return functions.converted(x, to)
+    return halves.to_bfloat16(x) if to == BFLOAT16_ID else functions.converted(x, dtype_of(to))
 
 
 def promoted(*operands: Any) -> list[Tensor]:

@@ -100,10 +100,12 @@ def deconvolve(
     dilation: Any = 1,
     pad_mode: Any = "valid",
     pad: Any = 0,
+    pad_list: Any = (),
     group: int = 1,
     format: Any = 0,
 ) -> Tensor:
     require_nchw(format)
+    pad = pad_list if min(pad_list or [-1]) >= 0 else pad  # a caller may set the list alone
     forwards = _slides(extents(shape)[2:], w.shape[2:], stride, dilation, pad_mode, pad)
     return _first(convolution.deconvolve_to(_last(x), _last(w), None, forwards, group))
 

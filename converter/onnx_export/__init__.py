@@ -23,7 +23,7 @@ from opulate.converter.onnx_export.table import reg_onnx_export
 from opulate.converter.onnx_export.walk import Walk
 from opulate.graph import Model
 from opulate.graph.names import unique_names
-from opulate.graph.validate import warn_unknown_fields
+from opulate.graph.validate import require_known_fields
 from opulate.graph.variables import refuse_training
 from opulate.schema.errors import (
     ConversionError,
@@ -57,7 +57,7 @@ def to_onnx(
     from opulate.converter.onnx_export.writer import at_opset, write_model
 
     model.validate()
-    warn_unknown_fields(model)
+    require_known_fields(model)
     with (
         in_file(model.source),
         model.limits.in_force(),

@@ -122,7 +122,8 @@ class Walk:
         (exporter, owner), graph = self._exporter(node), self.graph
         check_input_count(site.params, len(site.inputs))
         graph.site, graph.has_shapes, graph.origin = site, is_known, node.name or node.op
-        inputs = [self._operand(node, site, position) for position in range(len(node.inputs))]
+        is_dynamic = any(spec.dtype == DYNAMIC_INT8 for spec in site.inputs)
+        inputs = [self._operand(node, site, at, is_dynamic) for at in range(len(node.inputs))]
         try:
             returned = exporter(site.params, graph, *inputs)
             results = list(returned) if isinstance(returned, list | tuple) else [returned]
@@ -143,11 +144,10 @@ class Walk:
             raise blame(site, owner, "ONNX exporter", error)  # noqa: B904
         return results
 
-    def _operand(self, node: Node, site: Site, position: int) -> Value:
+    def _operand(self, node: Node, site: Site, position: int, is_dynamic: bool) -> Value:
         tensor, spec = node.inputs[position], site.inputs[position]
         if spec.dtype == OBJECT:
             raise ConversionError("strings and tensor lists are not exported")
-        is_dynamic = any(other.dtype == DYNAMIC_INT8 for other in site.inputs)
         as_real = (site.is_quantized and not site.params.reads_quantized) or is_dynamic
         if tensor not in self.values and spec not in self._constants:
             constant = self._constants[spec] = self.graph.constant(spec.value)

@@ -31,11 +31,10 @@ from opulate.converter.onnx_import import (  # noqa: F401 (each registers its op
     slices,
 )
 from opulate.converter.onnx_import.table import OnnxNode, reg_onnx_import
-from opulate.converter.onnx_import.values import Value
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import import_extra
 
-__all__ = ["OnnxNode", "Value", "import_onnx", "reg_onnx_import"]
+__all__ = ["OnnxNode", "import_onnx", "reg_onnx_import"]
 
 
 def import_onnx(

@@ -176,8 +176,10 @@ def multi_head_attention(
     if mask:
         biases.append(hiding(_padding(mask, keys, emit.dim(q, 0)), mask_filter_value))
     if unidirectional:
-        newest = emit.arange(length) + held + (2 - emit.minimum(length, 2)) * emit.dim(k, 2)
-        biases.append(hiding(keys > emit.unsqueeze(newest, [1])))  # a lone query sees every key
+        queries = emit.arange(length)
+        is_last = (queries + 1) / length  # that one sees every key, however many there are
+        newest = queries + held + is_last * emit.dim(k, 2)
+        biases.append(hiding(keys > emit.unsqueeze(newest, [1])))
     return [merge_heads(attend(q, k, v, biases, scale=scale)), k, v]
 
 

@@ -112,11 +112,19 @@ def integer_matmul_to_float(
 ) -> Tensor:
     if x := current().unrounded(a, a_scale, a_zero):
         return dynamic_matmul(node, x, b, b_scale, b_zero, bias)
-    a, b = (
-        dequantize(node, a, a_scale, a_zero, axis=-2),
-        dequantize(node, b, b_scale, b_zero, axis=-1),
-    )
-    return emit.matmul(a, b) + bias if bias else emit.matmul(a, b)
+    # The scales apply to the product, and onnxruntime takes the two in either order.
+    if emit.is_single(b_scale) and not emit.is_single(a_scale):
+        a_scale, b_scale = b_scale, a_scale
+    if emit.is_single(a_scale) and all(extent == 1 for extent in b_scale.shape[:-1]):
+        y = emit.matmul(
+            dequantize(node, a, a_scale, a_zero, axis=-2),
+            dequantize(node, b, b_scale, b_zero, axis=-1),
+        )
+        return y + bias if bias else y
+    emit.require(not bias, "with these shapes of scales, onnxruntime would scale the bias too")
+    one = emit.const(1.0)
+    steps = dequantize(node, a, one, a_zero, axis=-2), dequantize(node, b, one, b_zero, axis=-1)
+    return emit.matmul(*steps) * a_scale * b_scale
 
 
 @reg_onnx_import("QAttention", domain=ORT)

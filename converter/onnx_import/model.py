@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from opulate.converter import emit
 from opulate.converter.importing import Imported
+from opulate.converter.lowering import halves
 from opulate.converter.onnx_import import protos
 from opulate.converter.onnx_import.graph import OnnxImport, current
 from opulate.converter.onnx_import.quantization import as_input, as_output
@@ -31,7 +31,7 @@ def import_model(
     walker = Walker(source, protos.Reader(folder), allow_custom)
     # Narrowing what the caller computed in float64 could change the result by any amount.
     input_types = {entry.type.tensor_type.elem_type for entry in _true_inputs(source.graph)}
-    graph = OnnxImport(keeps_float64=onnx.TensorProto.DOUBLE in input_types)
+    graph = OnnxImport(len(data), keeps_float64=onnx.TensorProto.DOUBLE in input_types)
     with graph.active():
         graph.inputs = _inputs(source.graph, input_shapes, walker)
         results = walker.graph(source.graph, Scope(opsets), *graph.inputs)
@@ -109,7 +109,7 @@ def _outputs(
                 raise ConversionError("it is not a tensor")
             is_half = entry.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
             if is_half and value.dtype == FLOAT32:
-                value = _rounded_to_float16(value)
+                value = halves.to_float16(value)
             tensor = as_output(value)
             current().narrowing.check(tensor)
             if tensor in taken or tensor.is_constant:
@@ -121,10 +121,3 @@ def _outputs(
         taken.add(tensor)
         outputs.append(tensor)
     return outputs
-
-
-def _rounded_to_float16(x: Tensor) -> Tensor:
-    """float32 that holds only what float16 can. Adding a larger number pushes out the last bits."""
-    size, spread = emit.absolute(x), x * (2**13 + 1)
-    rounded = emit.where(size < 2**-14, (x + 0.75) - 0.75, spread - (spread - x))
-    return emit.where(size < 65520, rounded, x * np.inf)

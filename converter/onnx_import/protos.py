@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
+from opulate.converter.onnx_import.graph import current
 from opulate.graph import Tensor
 from opulate.graph.external import ExternalFiles
 from opulate.schema.dtypes import UNRANKED, Array, DType, computed_as
@@ -84,6 +85,10 @@ def type_of_tensor(value: Any) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
+def type_of_weight(weight: TensorProto) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(weight.data_type, None)
+
+
 def infer_outputs(
     schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Any]
 ) -> dict[str, onnx.TypeProto]:
@@ -117,6 +122,7 @@ class Reader:
             except (ValueError, TypeError, IndexError, OverflowError) as error:
                 raise FormatError(f"its data does not fit its type and shape: {error}") from None
         value.name = name
+        current().count_constants([value])
         return value
 
     def attribute(self, attribute: AttributeProto) -> Any:
@@ -152,6 +158,7 @@ class Reader:
             "length": int(entries.get("length", -1)),
         }
         raw = self.files.read([place])
+        current().source_bytes += raw.size
         if dtype.kind in "biuf" and issubclass(dtype.type, np.number | np.bool_):
             size = math.prod(tensor.dims) * dtype.itemsize
             return raw[:size].view(dtype.newbyteorder("<")).reshape(tuple(tensor.dims))

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from opulate.converter import emit
 from opulate.converter.emit import one_of as one_of
 from opulate.converter.narrowing import Narrowing
-from opulate.converter.onnx_import.values import Value, unwrapped
 from opulate.graph import Tensor
 from opulate.graph.emit import Operand
 from opulate.registry.table import Table
@@ -36,15 +35,13 @@ class OnnxNode:
     def wants(self, position: int) -> bool:
         return position < len(self.outputs) and bool(self.outputs[position])
 
-    def add(self, op: str, /, *inputs: Operand | Value, **attrs: Any) -> Value:
-        """Add a .ms node and return its output. Operands that are not values become constants."""
-        return self.add_multi(op, *inputs, outputs=1, **attrs)[0]
+    def add(self, op: str, /, *inputs: Operand, **attrs: Any) -> Tensor:
+        """Add a .ms node and return its output. Operands that are not tensors become constants."""
+        return emit.add(op, *inputs, **attrs)
 
-    def add_multi(
-        self, op: str, /, *inputs: Operand | Value, outputs: int, **attrs: Any
-    ) -> list[Value]:
+    def add_multi(self, op: str, /, *inputs: Operand, outputs: int, **attrs: Any) -> list[Tensor]:
         """As `add`, for a node with any number of outputs."""
-        return list(map(Value, emit.add_multi(op, *unwrapped(inputs), outputs=outputs, **attrs)))
+        return emit.add_multi(op, *inputs, outputs=outputs, **attrs)
 
 
 class Importer:
@@ -87,7 +84,7 @@ def domain_key(domain: str) -> str:
 
 
 def reg_onnx_import(*ops: str, domain: str = "", override: bool = False) -> Callable[[F], F]:
-    """Register `lower(node, *inputs, **attributes)`, which returns a value or a sequence of them.
+    """Register `lower(node, *inputs, **attributes)`, which returns a tensor or a list of them.
 
     Inputs are positional, and an absent one is None. Attributes are keyword-only: a node with
     one that the signature does not name is refused, rather than converted without it.

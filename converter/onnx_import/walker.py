@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 
 from opulate.converter import emit
+from opulate.converter.budget import check_nesting
 from opulate.converter.hints import without_extents
 from opulate.converter.lowering.subgraphs import Step
 from opulate.converter.onnx_import import protos
@@ -26,12 +27,12 @@ from opulate.converter.onnx_import.scope import (
     standard_body,
 )
 from opulate.converter.onnx_import.table import IMPORTERS, Importer, OnnxNode, domain_key
-from opulate.converter.onnx_import.values import Body, Value, unwrapped, wrapped
+from opulate.converter.onnx_import.values import Body
 from opulate.converter.refusals import Refusals
 from opulate.graph import Node, Tensor
 from opulate.registry.lowering import find_lowering
 from opulate.registry.table import BUILT_IN
-from opulate.schema.dtypes import FLOAT32, INT64, UNRANKED
+from opulate.schema.dtypes import FLOAT32, UNRANKED
 from opulate.schema.errors import (
     ConversionError,
     LimitError,
@@ -44,10 +45,6 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 """The importers were written against the operators' definitions up to this version."""
 
-_MOST_DEPTH = 48
-_GROWING = ("Add", "Sub", "Sum", "Mul", "Pow", "MatMul", "Gemm", "Einsum", "Reduce", "Cum")
-"""How the names start of the operators whose results can outgrow their operands."""
-
 
 class Walker:
     """Lowers nodes onto the current graph. After a failure it goes on with stand-ins."""
@@ -59,7 +56,8 @@ class Walker:
 
     def graph(self, graph: onnx.GraphProto, outer: Scope, *inputs: Any) -> list[Any]:
         """The outputs of `graph`, given its inputs that have no initializer."""
-        declared = {v.name: v.type for v in (*graph.value_info, *graph.output)}
+        declared = {v.name: v.type for v in (*graph.input, *graph.value_info, *graph.output)}
+        declared |= {w.name: protos.type_of_weight(w) for w in graph.initializer}
         scope = replace(
             outer,
             values=outer.values.new_child(),
@@ -79,10 +77,9 @@ class Walker:
         return [look_up(entry.name, scope) for entry in graph.output]
 
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
-        if scope.depth > _MOST_DEPTH:
-            raise LimitError(f"the model's functions and graphs nest over {_MOST_DEPTH} deep")
+        check_nesting(scope.depth)
         graph = current()
-        graph.spend(len(nodes))
+        graph.count_nodes(len(nodes))
         outer_label = graph.label
         for position, node in in_order(recognized(nodes)):
             name = scope.path + (node.name or f"{node.op_type}_{position}")
@@ -99,6 +96,7 @@ class Walker:
             while inputs and inputs[-1] is None:
                 inputs.pop()
             results = self._lower(node, name, inputs, scope)
+            current().count_constants(results)
             if any(node.output[len(results) :]):
                 raise ConversionError(f"output {len(results)} is not supported")
         except LimitError as error:
@@ -121,6 +119,8 @@ class Walker:
 
     def _lower(self, node: onnx.NodeProto, name: str, inputs: list[Any], scope: Scope) -> list[Any]:
         domain = domain_key(node.domain)
+        if (domain, node.op_type) == ("", "CastLike") and _is_float16(node.input[1:], scope):
+            node, inputs = _cast_to_float16(node), inputs[:1]
         schema = schema_of(node, scope)
         entry = IMPORTERS.get((domain, node.op_type))
         function = self.functions.get((domain, node.op_type, node.overload))
@@ -151,23 +151,17 @@ class Walker:
         context = OnnxNode(node.op_type, name, opset, list(node.output))
         steps = current().steps
         first_step = len(steps)
-        is_int64 = any(isinstance(x, Tensor) and x.dtype == INT64 for x in inputs[:1])
-        can_grow = owner != BUILT_IN or (
-            node.op_type.startswith(_GROWING) and not scope.is_standard
-        )
-        current().computes_in_int64 = is_int64 and can_grow
         try:
-            given = inputs, self._attributes(node, scope)
-            result = importer(context, *(given if owner == BUILT_IN else wrapped(given)))
-        except (OpulateError, MemoryError):
+            result = importer(context, inputs, self._attributes(node, scope))
+        except (OpulateError, MemoryError, RecursionError):
             raise
         except Exception as error:
             who = "it is malformed" if owner == BUILT_IN else f"plugin {owner!r} failed"
             raise ModelError(f"{who}: {type(error).__name__}: {error}") from error
         results = list(result) if type(result) in (list, tuple) else [result]
         if owner != BUILT_IN:
-            if not all(isinstance(value, Value) for value in results):
-                raise ConversionError(f"expected values from plugin {owner!r}, found {result!r}")
+            if not all(isinstance(value, Tensor) for value in results):
+                raise ConversionError(f"expected tensors from plugin {owner!r}, found {result!r}")
             nodes = [step for step in steps[first_step:] if isinstance(step, Node)]
             custom = [n.op for n in nodes if n.primitive.is_custom and not find_lowering(n.params)]
             if custom and not self.allow_custom:
@@ -175,7 +169,7 @@ class Walker:
                     f"plugin {owner!r} writes it as {custom[0]}, "
                     "which needs allow_custom=True (--allow-custom)"
                 )
-            results = list(map(_refined, unwrapped(results), self._declared(node, inputs, scope)))
+            results = list(map(_refined, results, self._declared(node, inputs, scope)))
         return results
 
     def _attributes(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:
@@ -244,6 +238,16 @@ class Walker:
                 return None
 
         return [stand_in(name) for name in node.output]
+
+
+def _is_float16(names: Sequence[str], scope: Scope) -> bool:
+    """Only the file can tell, since such a tensor is held as float32."""
+    types = [scope.types[name].tensor_type.elem_type for name in names if name in scope.types]
+    return types == [onnx.TensorProto.FLOAT16]
+
+
+def _cast_to_float16(node: onnx.NodeProto) -> onnx.NodeProto:
+    return onnx.helper.make_node("Cast", node.input[:1], node.output, to=onnx.TensorProto.FLOAT16)
 
 
 def _refined(result: Tensor, declared: Tensor | None) -> Tensor:

@@ -13,6 +13,8 @@ from opulate.converter.tensorflow_import.file import RULES
 from opulate.graph import Tensor
 from opulate.schema.dtypes import FLOAT32, INT32, INT64, DType
 
+TRUNCATES = "it truncates to 16 bits, and only rounding converts"
+
 _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor IsFinite
     IsInf Log Log1p Neg Reciprocal Rsqrt Sign Sin Sinh Sqrt Square Tan"""
 
@@ -50,10 +52,9 @@ RULES.add(
         "LogicalAnd": operator.and_,
         "LogicalOr": operator.or_,
         "AddN AccumulateNV2": lambda *terms: emit.total(terms),
-        "ClipByValue": emit.clip,
+        "ClipByValue": lambda x, low, high: emit.maximum(emit.minimum(x, high), low),
         "SelectV2": emit.where,
         "Select": lambda c, a, b: emit.where(emit.along(c, 0, a.ndim), a, b),  # it may pick rows
-        "Cast": lambda x, DstT: functions.converted(x, DstT),  # noqa: N803
         "Elu": lambda x: emit.activation("ELU", x, alpha=1.0),
         "LeakyRelu": lambda x, alpha=0.2: emit.activation("LEAKY_RELU", x, alpha=alpha),
         "Softmax": lambda x: emit.add("Softmax", x, axis=-1),
@@ -61,15 +62,37 @@ RULES.add(
         "MatMul": lambda a, b, transpose_a=False, transpose_b=False: emit.matmul(
             emit.with_rank(a, 2), b, transpose_a=transpose_a, transpose_b=transpose_b
         ),
-        "BatchMatMul BatchMatMulV2 BatchMatMulV3": lambda a, b, adj_x=False, adj_y=False: (
-            emit.matmul(a, b, transpose_a=adj_x, transpose_b=adj_y)
-        ),
         "Einsum": lambda *operands, equation: contraction.einsum(equation, operands),
         "Cumsum": emit.cumsum,
-        "TopKV2": lambda x, k: indexing.top_k(x, k),
         "L2Loss": lambda x: emit.reduce("Sum", emit.square(x), None) / 2,
     }
 )
+
+
+@RULES("Cast")
+def cast(x: Tensor, *, DstT: DType, Truncate: bool = False) -> Tensor:  # noqa: N803
+    emit.require(not (Truncate and DstT == np.float16), TRUNCATES)
+    return functions.converted(x, DstT)
+
+
+@RULES("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def batch_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    adj_x: bool = False,
+    adj_y: bool = False,
+    Tout: DType | None = None,  # noqa: N803
+) -> Tensor:
+    if Tout is not None:
+        a, b = emit.cast(a, Tout), emit.cast(b, Tout)
+    return emit.matmul(a, b, transpose_a=adj_x, transpose_b=adj_y)
+
+
+@RULES("TopKV2")
+def top_k(x: Tensor, k: Tensor, *, index_type: DType = INT32) -> list[Tensor]:
+    values, indices = indexing.top_k(x, k)
+    return [values, emit.cast(indices, index_type)]
 
 
 @RULES("Sum", "Mean", "Prod", "Max", "Min", "All", "Any")

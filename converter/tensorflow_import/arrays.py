@@ -53,7 +53,10 @@ def pad(x: Tensor, widths: Tensor, fill: Tensor | None = None, *, mode: str = "C
 @RULES("StridedSlice")
 def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: int) -> Tensor:
     bounds = (emit.cast(emit.saturated(bound), INT32) for bound in (begin, end, strides))
-    return emit.add("StridedSlice", x, *bounds, **{k: v for k, v in masks.items() if "_mask" in k})
+    masks = {key: bits for key, bits in masks.items() if key.endswith("_mask")}
+    # TensorFlow shrinks to the index as given, where the primitive would heed begin_mask.
+    masks["begin_mask"] = masks.get("begin_mask", 0) & ~masks.get("shrink_axis_mask", 0)
+    return emit.add("StridedSlice", x, *bounds, **masks)
 
 
 @RULES("MatrixBandPart")

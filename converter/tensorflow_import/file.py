@@ -17,7 +17,7 @@ from opulate.schema.dtypes import OBJECT, UNRANKED, DType, Shape
 from opulate.schema.errors import ConversionError, FormatError
 from opulate.schema.limits import current_limits
 
-RULES = Rules()
+RULES = Rules(bad_indices_policy=("", "DEFAULT", "ERROR"))
 
 MESSAGES = Messages(
     "TensorFlow",
@@ -55,8 +55,8 @@ _OUTPUTS = {
         "empty_row_indicator",
         "reverse_index_map",
     ),
-    "Switch": ("output_false", "output_true"),
-    "Merge": ("output", "value_index"),
+    **dict.fromkeys(("Switch", "RefSwitch"), ("output_false", "output_true")),
+    **dict.fromkeys(("Merge", "RefMerge"), ("output",)),
     "TensorArrayV3": ("handle", "flow"),
     "NonMaxSuppressionV4": ("selected_indices", "valid_outputs"),
     "NonMaxSuppressionV5": ("selected_indices", "selected_scores", "valid_outputs"),
@@ -64,6 +64,16 @@ _OUTPUTS = {
     **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), ("y",)),
 }
 """Inside a function, an output goes by its name. Other operators have one, perhaps a list."""
+
+_LIST_LENGTHS = {
+    **dict.fromkeys(("Split", "SplitV"), "num_split"),
+    **dict.fromkeys(("If", "StatelessIf", "Case", "StatelessCase"), "Tout"),
+    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), "Tout"),
+    "Unpack": "num",
+}
+"""The attribute that counts an operator's outputs, or lists their types."""
+_ONE_FOR_EACH_INPUT = ("IdentityN", "ShapeN", "While", "StatelessWhile")
+_MOST_OUTPUTS = 1 << 16
 
 
 class Ref(NamedTuple):
@@ -87,7 +97,16 @@ class Node:
 
     @functools.cached_property
     def attrs(self) -> dict[str, Any]:
-        return {a.key: _value(a.value) for a in self.proto.attributes}
+        protos = {a.key: a.value for a in self.proto.attributes}
+        for key, proto in protos.items():
+            if proto.HasField("tensor") and (self.op, key) != ("Const", "value"):
+                raise ConversionError(f"its attribute {key!r} is a tensor, which is not supported")
+        return {key: _value(proto) for key, proto in protos.items()}
+
+    def is_bfloat16(self, key: str) -> bool:
+        """Whether an attribute names that type, which `attrs` gives as float32."""
+        codes = [a.value.type for a in self.proto.attributes if a.key == key]
+        return any(_DTYPES.get(code) == "bfloat16" for code in codes)
 
 
 class Graph:
@@ -131,6 +150,21 @@ class FrozenGraph(Graph):
         super().__init__(proto.nodes)
         self.functions = {f.signature.name: _function(f) for f in proto.library.functions}
 
+    def results_of(self, node: Node) -> list[Ref]:
+        """Every output of `node`."""
+        if node.op in self.functions:
+            count = len(self.functions[node.op].results)
+        elif node.op in _LIST_LENGTHS:
+            length = node.attrs.get(_LIST_LENGTHS[node.op], 1)
+            count = len(length) if isinstance(length, tuple) else length
+        elif node.op in _ONE_FOR_EACH_INPUT:
+            count = len(node.inputs)
+        else:
+            count = len(_OUTPUTS.get(node.op, ["output"]))
+        if not isinstance(count, int) or count > _MOST_OUTPUTS:
+            raise FormatError(f"node {node.name!r} cannot have {count!r} outputs")
+        return [Ref(node.name, port) for port in range(count)]
+
     def is_quantized(self) -> bool:
         return any("FakeQuant" in node.op for node in self._nodes_with_functions())
 
@@ -172,8 +206,8 @@ def _item(kind: str, value: Any) -> Any:
 
 
 def _dtype(code: int) -> DType:
-    """A reference to a variable is 100 more. bfloat16, like float16, is computed as float32."""
-    return np.dtype(_DTYPES.get(code % 100, "O").replace("bfloat16", "f2"))
+    """A reference to a variable is 100 more. bfloat16, which numpy lacks, is held as float32."""
+    return np.dtype(_DTYPES.get(code % 100, "O").replace("bfloat16", "f4"))
 
 
 def _shape(proto: Message) -> Shape:
@@ -185,10 +219,12 @@ def _constant(proto: Message) -> Tensor:
     shape, dtype = _shape(proto.shape), _dtype(proto.dtype)
     if dtype == OBJECT or dtype.kind == "c":
         raise ConversionError("a .ms model cannot compute with strings, handles or complex numbers")
+    name = _DTYPES[proto.dtype % 100]
     if proto.content or min(shape, default=0) < 0:
-        return Tensor.of(array_of(proto.content, _DTYPES[proto.dtype % 100], shape))
+        return Tensor.of(array_of(proto.content, name, shape))
     current_limits().check_tensor(shape, dtype.itemsize)
     listed = next((items for field, items in proto.ListFields() if field.number > 4), [0])
-    values = np.array(listed[: math.prod(shape)]).astype("u2" if dtype == np.float16 else dtype)
+    is_bits = name in ("f2", "bfloat16")
+    values = np.array(listed[: math.prod(shape)]).astype("u2" if is_bits else dtype)
     values = np.pad(values, (0, math.prod(shape) - len(values)), "edge")
-    return Tensor.of(array_of(values.view("u1"), _DTYPES[proto.dtype % 100], shape))
+    return Tensor.of(array_of(values.view("u1"), name, shape))

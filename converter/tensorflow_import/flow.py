@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 from opulate.converter import emit
 from opulate.converter.importing import Imported
-from opulate.converter.lowering import structures
+from opulate.converter.lowering import halves, structures
+from opulate.converter.tensorflow_import.arithmetic import TRUNCATES
 from opulate.converter.tensorflow_import.file import RULES, FrozenGraph, Graph, Node, Ref
 from opulate.converter.tensorflow_import.frames import SWITCHES, Frames, in_order
 from opulate.converter.tensorflow_import.ports import inputs_of, outputs_of
 from opulate.converter.walking import Walk
 from opulate.graph import Tensor
-from opulate.schema.dtypes import BOOL, Shape
+from opulate.schema.dtypes import BOOL, Array, Shape
 from opulate.schema.errors import ConversionError, ModelError, OpulateError
 
 Scope: TypeAlias = ChainMap[Any, Any]
@@ -37,7 +38,8 @@ def import_tensorflow(
     file = FrozenGraph(data)
     ports, outputs = inputs_of(file, input_names, output_names), outputs_of(file, output_names)
     shapes = {name.removesuffix(":0"): shape for name, shape in (shapes or {}).items()}
-    walk = _Walk(file, {str(ref): port for ref, port in ports.items()}, shapes, allow_custom)
+    named = {str(ref): port for ref, port in ports.items()}
+    walk = _Walk(file, len(data), named, shapes, allow_custom)
     with walk.active():
         results = walk.evaluate(file, outputs, ChainMap({r: walk.inputs[str(r)] for r in ports}))
         return walk.close(list(zip(map(str, outputs), results, strict=True)))
@@ -47,11 +49,12 @@ class _Walk(Walk):
     def __init__(
         self,
         file: FrozenGraph,
+        size: int,
         ports: Mapping[str, Tensor],
         shapes: Mapping[str, Shape],
         allow_custom: bool,
     ) -> None:
-        super().__init__(RULES, ports, shapes, allow_custom)
+        super().__init__(RULES, size, ports, shapes, allow_custom)
         self.file, self.frames = file, functools.cache(Frames)
 
     def evaluate(self, graph: Graph, refs: Sequence[Ref], scope: Scope) -> list[Any]:
@@ -91,15 +94,15 @@ class _Walk(Walk):
             if node.op in _EXITS:
                 loop = self.frames(graph).loop_of(node)
                 return [*loop.initial, *loop.captured]
-            if node.op in _MERGES:
+            if node.op in _MERGES and len(node.inputs) > 1:
                 branch = self.frames(graph).branch(node.name)
                 if branch.condition not in scope and branch.condition.node not in scope:
                     return [branch.condition]
                 known = getattr(self._find(branch.condition, scope), "data", None)
                 if known is None:
                     return [branch.condition, *branch.captured]
-                return [branch.condition, branch.then if known.all() else branch.otherwise]
-        except (OpulateError, LookupError):
+                return [branch.condition, branch.arms[_arm_for(known, len(branch.arms))]]
+        except (OpulateError, LookupError, ValueError):
             return []  # converting the node meets the same fault, and reports it
         return node.inputs[:1] if node.op in SWITCHES else node.inputs
 
@@ -107,11 +110,13 @@ class _Walk(Walk):
         match node.op:
             case op if op in _EXITS:
                 return self._frame(graph, node, scope)
-            case op if op in _MERGES:
-                branch = self.frames(graph).branch(node.name)
-                arms = (branch.then, branch.otherwise)
-                walks = (partial(self.evaluate, graph, [arm], scope.new_child()) for arm in arms)
-                return list(structures.branch(inputs[0], *walks))
+            case op if op in _MERGES and len(node.inputs) > 1:
+                arms = self.frames(graph).branch(node.name).arms
+                walks = [partial(self.evaluate, graph, [arm], scope.new_child()) for arm in arms]
+                return _chosen(inputs[0], walks)
+            case "Cast" if node.is_bfloat16("DstT"):
+                emit.require(not node.attrs.get("Truncate"), TRUNCATES)
+                return halves.to_bfloat16(*inputs)
             case op if op in _VARIABLES:
                 raise ConversionError("it is a variable, so the graph has to be frozen first")
             case "PartitionedCall" | "StatefulPartitionedCall":
@@ -120,7 +125,7 @@ class _Walk(Walk):
                 calls = (self._bound(node.attrs[f"{x}_branch"], inputs) for x in ("then", "else"))
                 return list(structures.branch(emit.cast(inputs[0], BOOL), *calls))
             case "Case" | "StatelessCase":
-                return self._case(inputs, node.attrs["branches"], 0)
+                return _chosen(inputs[0], [self._bound(f, inputs) for f in node.attrs["branches"]])
             case "While" | "StatelessWhile":
                 test, body = (partial(self._call, node.attrs[part]) for part in ("cond", "body"))
                 return list(self.loop(lambda *x: emit.cast(test(*x)[0], BOOL), body, inputs))
@@ -139,14 +144,6 @@ class _Walk(Walk):
     def _bound(self, name: str, inputs: Sequence[Any]) -> partial[list[Any]]:
         return partial(self._call, name, *inputs[1:])
 
-    def _case(self, inputs: Sequence[Any], arms: Sequence[str], at: int) -> list[Any]:
-        """The last arm takes every index that is out of range."""
-        chosen = self._bound(arms[at], inputs)
-        if at == len(arms) - 1:
-            return chosen()
-        others = partial(self._case, inputs, arms, at + 1)
-        return list(structures.branch(emit.equal(inputs[0], at), chosen, others))
-
     def _frame(self, graph: Graph, way_out: Node, scope: Scope) -> Any:
         loop = self.frames(graph).loop_of(way_out)
 
@@ -164,12 +161,33 @@ class _Walk(Walk):
         return scope[key][loop.switches.index(graph[way_out.inputs[0].node])]
 
 
+def _arm_for(index: Array, count: int) -> int:
+    return int(index.item()) if 0 <= index.item() < count else count - 1
+
+
+def _chosen(index: Tensor, arms: Sequence[Callable[[], list[Any]]], first: int = 0) -> list[Any]:
+    """The results of one arm. The last takes every index that is out of range."""
+    if index.dtype == BOOL:
+        otherwise, then = arms
+        return list(structures.branch(index, then, otherwise))
+    if first == len(arms) - 1:
+        return arms[first]()
+    others = partial(_chosen, index, arms, first + 1)
+    return list(structures.branch(emit.equal(index, first), arms[first], others))
+
+
+@RULES("_SwitchN")
+def switch_by_index(x: Any, *, num_outs: int) -> list[Any]:
+    emit.graph().spend(num_outs)
+    return [x] * num_outs
+
+
 RULES.add(
     {
         "Const": lambda value: value,
         """Identity StopGradient PreventGradient Snapshot CheckNumerics EnsureShape DeepCopy
         PlaceholderWithDefault ReadVariableOp Enter RefEnter NextIteration RefNextIteration
-        LoopCond Print""": lambda x, *_: x,
+        LoopCond Print Merge RefMerge""": lambda x, *_: x,
         "IdentityN": lambda *inputs: list(inputs),
         "Switch RefSwitch": lambda x: [x, x],
         "OptionalFromValue OptionalNone FakeParam": lambda *_: None,  # kept only for gradients

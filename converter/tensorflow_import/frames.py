@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -11,9 +11,9 @@ from opulate.converter.tensorflow_import.file import Graph, Node, Ref
 from opulate.schema.errors import ConversionError, FormatError
 
 Guards: TypeAlias = frozenset[tuple[Ref, int]]
-"""The conditions under which a node runs, each with the value that it needs."""
+"""The conditions under which a node runs, each with the Switch's output that it follows."""
 
-SWITCHES = ("Switch", "RefSwitch")
+SWITCHES = ("Switch", "RefSwitch", "_SwitchN")
 _ENTERS = ("Enter", "RefEnter")
 
 
@@ -28,8 +28,9 @@ class Loop(NamedTuple):
 
 class Branch(NamedTuple):
     condition: Ref
-    then: Ref
-    otherwise: Ref
+    """A truth, or the index of an arm. The last arm takes every index that is out of range."""
+    arms: list[Ref]
+    """In the order of the Switch's outputs, so that false comes first."""
     captured: list[Ref]
 
 
@@ -48,6 +49,11 @@ def in_order(
             stack += missing[::-1]
         else:
             yield name
+
+
+def _contested(guards: Guards) -> set[Ref]:
+    """The conditions that `guards` need to have several values."""
+    return {ref for ref, count in Counter(ref for ref, _ in guards).items() if count > 1}
 
 
 class Frames:
@@ -95,17 +101,20 @@ class Frames:
 
     def _branch(self, name: str) -> Branch:
         arms = self.graph[name].inputs
-        first, second = map(self._guards_of, arms) if len(arms) == 2 else ((), ())
-        parting = [(ref, value) for ref, value in first if (ref, 1 - value) in second]
-        if len(parting) != 1:
-            raise ConversionError("it does not join the two arms of one branch")
-        ((condition, value),) = parting
+        guards = list(map(self._guards_of, arms))
+        parting = _contested(frozenset().union(*guards))
+        ports = [[port for ref, port in each if ref in parting] for each in guards]
+        if len(parting) != 1 or sorted(ports) != [[port] for port in range(len(arms))]:
+            raise ConversionError("it does not join the arms of one branch")
+        (condition,) = parting
 
         def is_way_in(node: Node) -> bool:
             return node.op in SWITCHES and self._origin(node.inputs[1]) == condition
 
         captured = [node.inputs[0] for node in self._upstream(arms, is_way_in)]
-        return Branch(condition, arms[1 - value], arms[value], captured)
+        return Branch(
+            condition, [arm for _, arm in sorted(zip(ports, arms, strict=True))], captured
+        )
 
     def _upstream(self, refs: Iterable[Ref], is_last: Callable[[Node], bool]) -> list[Node]:
         """Where the search ends on each way back from `refs`."""
@@ -129,8 +138,9 @@ class Frames:
         for name in in_order([ref.node], self._sources, self._guards.__contains__):
             self._guards[name] = self._combined(self.graph.nodes.get(name))
         node = self.graph.nodes.get(ref.node)
-        own = {(self._origin(node.inputs[1]), ref.port)} if node and node.op in SWITCHES else set()
-        return self._guards[ref.node] | own
+        if node and node.op in SWITCHES and node.attrs.get("num_outs") != 1:
+            return self._guards[ref.node] | {(self._origin(node.inputs[1]), ref.port)}
+        return self._guards[ref.node]
 
     def _sources(self, name: str) -> list[str]:
         node = self.graph.nodes.get(name)
@@ -144,7 +154,8 @@ class Frames:
         guards = frozenset().union(*map(self._guards_of, node.inputs))
         guards = guards.union(*(self._guards[name] for name in node.after))
         if node.op.endswith("Merge"):
-            return frozenset(g for g in guards if (g[0], 1 - g[1]) not in guards)
+            joined = _contested(guards)
+            return frozenset(guard for guard in guards if guard[0] not in joined)
         if node.op.endswith("Exit") and node.inputs:
             return self._guards[node.inputs[0].node]
         return guards

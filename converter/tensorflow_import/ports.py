@@ -26,13 +26,13 @@ _TESTS = ("Equal", "Less", "Greater", "Logical", "Is", "NotEqual")
 
 
 def outputs_of(graph: FrozenGraph, names: Sequence[str]) -> list[Ref]:
-    """Those named, or else the nodes that nothing reads."""
+    """Those named, or else every output of the nodes that nothing reads."""
     if names:
         return _named(graph, names)
     nodes, frames = graph.nodes.values(), Frames(graph)
     read = {name for node in nodes for name in (*(x.node for x in node.inputs), *node.after)}
-    last = [node.name for node in nodes if node.name not in read and node.op not in _NO_RESULTS]
-    return [Ref(name) for name in last if not frames.is_enclosed(name)]
+    last = [node for node in nodes if node.name not in read and node.op not in _NO_RESULTS]
+    return [y for node in last if not frames.is_enclosed(node.name) for y in graph.results_of(node)]
 
 
 def inputs_of(
@@ -48,7 +48,9 @@ def inputs_of(
     for name, node in graph.nodes.items():
         if node.op in kinds and name in needed:
             port = _port(graph, Ref(name))
-            if port.dtype != OBJECT or name in readers:  # freezing leaves the variables' handles
+            # Freezing leaves the variables' handles, and a loop's results that nothing needs.
+            is_left_over = port.dtype == OBJECT or name.startswith("unused_control_flow_input")
+            if name in readers or not is_left_over:
                 ports.setdefault(Ref(name), port)
     return ports
 
@@ -57,7 +59,7 @@ def nodes_between(graph: FrozenGraph, inputs: Sequence[Ref], outputs: Sequence[R
     """Those that compute something once in every run, in the order of the file."""
     needed, frames = _upstream(graph, inputs, outputs), Frames(graph)
     nodes = [node for name, node in graph.nodes.items() if name in needed and node.inputs]
-    is_flow = ("Switch", "Enter", "Merge", "NextIteration", "LoopCond")
+    is_flow = ("Switch", "SwitchN", "Enter", "Merge", "NextIteration", "LoopCond")
     return [n for n in nodes if not n.op.endswith(is_flow) and not frames.is_enclosed(n.name)]
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from flatbuffers.table import Table
 
 from opulate.schema import Record
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import FormatError, printable
+from opulate.schema.errors import FormatError, InputError, printable
 from opulate.schema.idl import Schema, load_schema
 from opulate.schema.reader import read
 
@@ -19,6 +21,9 @@ T = TypeVar("T")
 CUSTOM_PREFIX = "Custom:"
 
 _SCHEMA_VERSION = 3
+_SUBGRAPHS, _SIGNATURES = 8, 18
+"""Where the vtable of a Model has these fields."""
+_OFFSET = struct.Struct("<I")
 
 
 def tflite_schema() -> Schema:
@@ -54,6 +59,11 @@ class TfliteFile:
     def subgraph(self, index: int) -> Record:
         subgraphs: list[Record] = self._root["subgraphs"]
         return item(subgraphs, index, "subgraph")
+
+    def signatures(self) -> dict[str, int]:
+        """The subgraph that each one starts in."""
+        listed = self._root["signature_defs"] or ()
+        return {entry["signature_key"] or "": entry["subgraph_index"] for entry in listed}
 
     def input_names(self) -> list[str]:
         graph = self.subgraph(0)
@@ -96,3 +106,23 @@ class TfliteFile:
                 f"but the file has {len(self._data)} bytes"
             )
         return np.frombuffer(self._data, np.uint8, size, offset)
+
+
+def with_signature(data: bytes, name: str) -> bytes:
+    """The file with one signature's subgraph as its entry, and no signatures left to choose from.
+
+    That subgraph trades places with the first. Nothing calls either, so no other index changes.
+    """
+    file = TfliteFile(data)
+    if (index := file.signatures().get(name)) is None:
+        raise InputError(f"there is no signature {name!r}; the model has {list(file.signatures())}")
+    file.subgraph(index)
+    changed = bytearray(data)
+    root = Table(data, *_OFFSET.unpack_from(data))
+    places = [root.Vector(root.Offset(_SUBGRAPHS)) + _OFFSET.size * at for at in (0, index)]
+    for place, other in zip(places, places[::-1], strict=True):
+        if (distance := root.Indirect(other) - place) <= 0:
+            raise FormatError("a subgraph lies inside the list of subgraphs")
+        _OFFSET.pack_into(changed, place, distance)
+    _OFFSET.pack_into(changed, root.Vector(root.Offset(_SIGNATURES)) - _OFFSET.size, 0)
+    return bytes(changed)

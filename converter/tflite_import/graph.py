@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from opulate.converter import emit
-from opulate.converter.importing import ImportGraph
+from opulate.converter.budget import BudgetedGraph
 from opulate.converter.passes.operands import is_a
 from opulate.graph import Node, Tensor
 from opulate.graph.emit import make_node
@@ -20,9 +20,9 @@ from opulate.registry import Quantization
 from opulate.schema.dtypes import FLOAT32, INT8, type_id_of
 
 
-class TfliteImport(ImportGraph):
-    def __init__(self) -> None:
-        super().__init__()
+class TfliteImport(BudgetedGraph):
+    def __init__(self, source_bytes: int) -> None:
+        super().__init__(source_bytes)
         self.channel_axes: dict[Tensor, int | None] = {}
         """Of the constants that have a scale for each channel."""
         self._weights: dict[Tensor, Tensor] = {}
@@ -39,6 +39,7 @@ class TfliteImport(ImportGraph):
                 values = float_values(x, self.channel_axes.get(x), dequantize=True)
                 self._weights[x] = Tensor.of(values, quant=x.quant)
                 self._weights[x].name = x.name
+                self.count_constants([self._weights[x]])
             return self._weights[x]
         if not _is_coded(x):
             return x

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from opulate.converter import emit
+from opulate.converter.budget import check_nesting
 from opulate.converter.hints import without_extents
 from opulate.converter.importing import Imported
-from opulate.converter.lowering import loops
+from opulate.converter.lowering import halves, loops
 from opulate.converter.lowering.weights import mark_dynamic
 from opulate.converter.tflite_import import tensors
 from opulate.converter.tflite_import.file import TfliteFile, item, numbers
@@ -33,9 +34,8 @@ from opulate.schema.errors import (
     printable,
 )
 
-_DEEPEST_NESTING = 32
-_MOST_SUBGRAPH_USES = 4096
 _NESTING = ("IF", "WHILE", "STABLEHLO_COMPOSITE", "CALL_ONCE")
+_HALVES = {"FLOAT16": halves.to_float16, "BFLOAT16": halves.to_bfloat16}
 _ON_VARIABLES = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 
 
@@ -46,7 +46,13 @@ def import_tflite(
 
     Raises `ConversionError`, listing every operator that cannot be converted.
     """
-    job = _Job(TfliteFile(data), allow_custom)
+    file = TfliteFile(data)
+    if any((signatures := file.signatures()).values()):
+        raise ConversionError(
+            f"it has the signatures {list(signatures)}, and a .ms model has one entry; "
+            "choose one with signature (--signature)"
+        )
+    job = _Job(file, allow_custom, TfliteImport(len(data)))
     with job.graph.active():
         inputs, outputs = _Walk(job, 0).as_entry(input_shapes or {})
     if job.refusals:
@@ -59,11 +65,10 @@ def import_tflite(
 class _Job:
     file: TfliteFile
     allow_custom: bool
-    graph: TfliteImport = field(default_factory=TfliteImport)
+    graph: TfliteImport
     refusals: dict[str, None] = field(default_factory=dict)
     is_resized: bool = False
     """Whether an input has a shape that the file does not allow for, which voids its shapes."""
-    subgraph_uses: int = 0
     is_initializing: bool = False
     """Whether this is the subgraph that runs once, to give variables their first values."""
 
@@ -77,10 +82,8 @@ class _Walk:
     def __init__(self, job: _Job, index: int, caller: _Walk | None = None) -> None:
         self.job = job
         self.path: tuple[int, ...] = (*(caller.path if caller else ()), index)
-        job.subgraph_uses += 1
         require(self.path.count(index) == 1, f"subgraph {index} calls itself")
-        require(len(self.path) <= _DEEPEST_NESTING, "its subgraphs are nested too deeply")
-        require(job.subgraph_uses <= _MOST_SUBGRAPH_USES, "the model uses too many subgraphs")
+        check_nesting(len(self.path))
         self.subgraph = job.file.subgraph(index)
         self.operators: list[Record] = self.subgraph["operators"] or []
         self.inputs, self.outputs = (
@@ -155,6 +158,7 @@ class _Walk:
         return tensor
 
     def _walk(self) -> None:
+        self.job.graph.count_nodes(len(self.operators))
         for position, operator in enumerate(self.operators):
             name, code = f"{self.subgraph['name'] or 'operator'}_{position}", "unknown"
             results, refused = numbers(operator["outputs"]), len(self.job.refusals)
@@ -200,12 +204,13 @@ class _Walk:
         require(writes, "it has no output")
         op.outputs = [self._declared(index) for index in writes]
         kinds = {self._record(index)["type"] for index in writes}
-        is_halved = code in ("CAST", "QUANTIZE") and kinds & {"FLOAT16", "BFLOAT16"}
-        require(not is_halved, "it rounds to float16, and a .ms model computes in float32")
         graph.label, graph.computes_in_int64 = name, "INT64" in kinds
         op._inputs = [None if index == -1 else self._value(index) for index in reads]
         first_step = len(graph.steps)
         results = apply_rule(rule, op) if rule else self._nested(op, reads)
+        if code in ("CAST", "QUANTIZE") and (rounded := _HALVES.get(min(kinds))):
+            results = list(map(rounded, results))
+        graph.count_constants(results)
         if _rounds_one_row(op, results[0]):
             mark_dynamic(graph.steps[first_step:])
         for index, declared, result in zip(writes, op.outputs, results, strict=True):
@@ -327,6 +332,7 @@ class _Walk:
             tensors.variable(record)  # a type that cannot be converted is the better reason
             raise FormatError("it has no data, and no earlier operator computes it")
         tensor, self.job.graph.channel_axes[tensor] = tensors.constant(record, stored)
+        self.job.graph.count_constants([tensor])
         return tensor
 
     def _passed(self, index: int) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
 from flatbuffers import flexbuffers
 
 from opulate.converter import emit
@@ -103,17 +102,12 @@ class TfliteOperator:
         return self._graph.declare(tensor, tuple(shape))
 
     def value(self, tensor: Tensor) -> Array | None:
-        """The real values of `tensor`, if they are known before the model runs."""
-        real = self._graph.real(tensor)
-        return float_values(real, None, dequantize=False) if real.is_constant else None
+        """The values of `tensor`, if they are known before the model runs."""
+        return float_values(tensor, None, dequantize=False) if tensor.is_constant else None
 
     def constant(self, tensor: Tensor, what: str) -> Array:
         """As `value`, but refuse the operator if there is none. `what` names the input."""
-        return emit.values(self._graph.real(tensor), what).astype(real_type(tensor), copy=False)
-
-    def integers(self, tensor: Tensor, what: str) -> list[int]:
-        """As `constant`, flattened to a list."""
-        return emit.ints(self._graph.real(tensor), what)
+        return emit.values(tensor, what).astype(real_type(tensor), copy=False)
 
     def rank(self, tensor: Tensor, *allowed: int) -> int:
         """The rank of `tensor`, which must be known, and one of `allowed` if any are given."""
@@ -124,16 +118,6 @@ class TfliteOperator:
     def extent(self, tensor: Tensor, axis: int) -> int:
         """The extent of `tensor` along `axis`, which must be fixed."""
         return emit.fixed_extent(tensor, axis)
-
-    def transposed(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
-        """`tensor` with its axes in `order`. A constant keeps its type and its scales."""
-        self.rank(tensor, len(order))
-        if tensor.data is None:
-            return self.add("Transpose", tensor, order)
-        moved = Tensor.constant(np.transpose(tensor.data, order), tensor.name, quant=tensor.quant)
-        if (axis := self._graph.channel_axes.get(tensor)) is not None:
-            self._graph.channel_axes[moved] = order.index(axis)
-        return moved
 
 
 def _flat(value: Any, longest: int) -> Any:

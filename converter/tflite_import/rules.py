@@ -80,11 +80,10 @@ def apply_rule(rule: Rule, op: TfliteOperator) -> list[Tensor]:
 
 
 def _called(rule: Rule, op: TfliteOperator) -> list[Tensor]:
-    _check_inputs(rule, inputs := op._inputs)
+    _check_inputs(rule, op._inputs)
+    inputs = [x and op._graph.real(x) for x in op._inputs]
     entry = TFLITE_IMPORTS.get(op.code)
     plugin = entry.owner if entry and entry.owner != BUILT_IN else None
-    if not plugin:  # a plugin gets the stored tensors, and asks `op` for their real values
-        inputs = [x and op._graph.real(x) for x in inputs]
     try:
         returned = rule(op, *inputs)
         results = [returned] if isinstance(returned, Tensor) else list(returned)

@@ -117,6 +117,11 @@ def test_layers_by_their_definitions(net, expected):
         (layer("ReLU", "relu_param { cap: 6 }"), "the parameter 'cap' is not supported"),
         (layer("Pooling", "pooling_param { kernel_size: 1 stride: 3 }"), "can be empty"),
         (layer("InnerProduct", "inner_product_param { num_output: 2 }"), "no layer of its name"),
+        (layer("ReLU", "quantization_param { bits: 4 }"), "'quantization_param' is not supported"),
+        (layer("ReLU6", "relu_param { negative_slope: 1 }"), "'negative_slope' is not supported"),
+        (layer("MVN", 'mvn_param { across_channels: "false" }'), "found 'false'"),
+        (layer("Pooling", "pooling_param { kernel_size: 1 round_mode: UP }"), "found 'UP'"),
+        (layer("Dropout", "phase: TRAIN"), "as in training"),
         (layer("SoftmaxWithLoss"), "deploy version"),
         (layer("DetectionOutput"), "no importer for DetectionOutput"),
         (layer("ReLU", bottoms="gone"), "'gone', which nothing gives"),
@@ -131,3 +136,62 @@ def test_a_refusal_names_its_cause(net, reason):
 def test_a_named_output_ends_the_net_before_a_layer_that_does_not_convert():
     net = layer("AbsVal") + b'layer { name: "d" type: "DetectionOutput" bottom: "y" top: "d" }'
     assert np.array_equal(run(opulate.convert(net, output_names=["y"]), X)[0], abs(X))
+
+
+FC = "inner_product_param { num_output: 2 bias_term: f }"
+
+
+def test_f_is_false():
+    model = opulate.convert(layer("InnerProduct", FC), weight_file=caffe_weights(l=BLOBS[:1]))
+    assert run(model, X)[0].tolist() == [[12, -12]]
+
+
+@pytest.mark.parametrize(
+    ("net", "blobs", "reason"),
+    [
+        (layer("InnerProduct", FC), BLOBS, "has 2 blobs for it, but it takes 1"),
+        (layer("Scale"), [[1, 2], [3, 4]], "has 2 blobs for it, but it takes 1"),
+        (layer("ReLU"), [[1, 2]], "has 1 blobs for it, but it takes 0"),
+        (layer("InnerProduct", FC), [np.ones((6, 2))], r"\[6, 2\] does not fit \[2, 6\]"),
+        (layer("PReLU"), [[1]], r"1 numbers does not fit \[2\]"),
+        (layer("PReLU", "prelu_param { channel_shared: true }"), [[1, 2]], r"not fit \[1\]"),
+        (layer("BatchNorm"), [[0], [1], [1]], r"1 numbers does not fit \[2\]"),
+    ],
+)
+def test_a_surplus_or_misshapen_blob_is_refused(net, blobs, reason):
+    with pytest.raises(opulate.ConversionError, match=reason):
+        opulate.convert(net, weight_file=caffe_weights(l=blobs))
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_included"),
+    [
+        ('include { stage: "a" stage: "b" }', True),
+        ('include { stage: "a" stage: "c" }', False),
+        ('include { not_stage: "a" }', False),
+        ('exclude { stage: "b" }', False),
+        ('exclude { not_stage: "b" }', True),
+    ],
+)
+def test_the_nets_stages_choose_its_layers(rule, is_included):
+    more = f'layer {{ type: "ReLU" bottom: "y" top: "y" {rule} }} state {{ stage: ["a", "b"] }}'
+    (y,) = run(opulate.convert(layer("Dropout") + more.encode()), X)
+    assert np.array_equal(y, X.clip(0) if is_included else X)
+
+
+def test_layers_of_one_name_take_their_weights_in_turn():
+    again = 'layer { name: "l" type: "%s" bottom: "y" top: "y" }'
+    net = layer("Scale") + (again % "ReLU" + again % "Bias").encode()
+    weights = caffe_weights(l=[[2, 3]], repeats=[("l", [[10, 20]])])
+    (y,) = run(opulate.convert(net, weight_file=weights), X)
+    assert y.tolist() == [[[[12, 10, 16]], [[32, 29, 29]]]]
+    with pytest.raises(opulate.ConversionError, match="1 layers named 'l', but the net has 2"):
+        opulate.convert(net, weight_file=caffe_weights(l=[[2, 3]]))
+
+
+@pytest.mark.filterwarnings("ignore::opulate.PortabilityWarning")
+def test_a_custom_node_keeps_its_blobs_and_nested_parameters():
+    net = layer("Fancy", "fancy_param { size: 2 nms { top: 3 } }")
+    (node,) = opulate.convert(net, weight_file=caffe_weights(l=[[5, 6]]), allow_custom=True).nodes
+    assert dict(node.primitive.attrs) == {"size": b"2", "nms": b'{"top": [3]}'}
+    assert node.inputs[1].data.tolist() == [5, 6]

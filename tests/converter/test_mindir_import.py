@@ -46,6 +46,30 @@ def test_an_unknown_operator_can_stay_as_a_custom_node():
     assert [node.op for node in opulate.convert(data, allow_custom=True).nodes] == ["Custom:Snake"]
 
 
+@pytest.mark.parametrize(
+    "to", [{"type": 7, "i": 45}, {"type": 19, "tensors": [{"data_type": 16}]}], ids=["new", "old"]
+)
+@pytest.mark.parametrize("source", ["x", "w"])
+def test_a_cast_to_bfloat16_rounds(source, to):
+    x = np.float32([1e6, 2**-30 * 1.001, 1.01171875])
+    weight = {"name": "g:w", "dims": [3], "data_type": 1, "raw_data": x.tobytes()}
+    nodes = ("to", "Constant", "", {"name": "value", **to}), ("y", "Cast", f"{source} to")
+    (y,) = run(opulate.convert(mindir_model(x.shape, *nodes, parameters=[weight])), x)
+    assert y.tolist() == [999424, 2**-30, 1.015625]
+
+
+@pytest.mark.parametrize(
+    ("op", "attribute"),
+    [
+        ("Exp", {"name": "base", "type": 1, "f": 2}),
+        ("SpaceToDepth", {"name": "data_format", "type": 8, "s": b"NHWC"}),
+    ],
+)
+def test_an_attribute_that_would_change_the_result_is_not_ignored(op, attribute):
+    with pytest.raises(opulate.ConversionError, match=r"expected (base|format) to be one of"):
+        opulate.convert(mindir_model(X.shape, ("y", op, "x", attribute)))
+
+
 def split_model(folder, location, header=1, length=16):
     (folder / "data_0").write_bytes(bytes([header]).ljust(64, b"\0") + X[0, 0, 1].tobytes())
     place = {"location": location, "offset": 64, "length": length}
@@ -88,7 +112,7 @@ def test_weights_that_a_loop_hands_round_stay_constant():
 
 def test_a_recursion_that_is_no_loop_ends_at_a_limit():
     data = mindir_model(X.shape, ("a", "REF::g", "x"), ("y", "Abs", "a"))
-    with pytest.raises(opulate.LimitError, match="nest over"):
+    with pytest.raises(opulate.LimitError, match="max_nesting"):
         opulate.convert(data)
 
 

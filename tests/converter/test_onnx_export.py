@@ -1,5 +1,8 @@
 """`to_onnx` on whole models: recorded results, form of the graph, refusals and plugins."""
 
+import cProfile
+import pstats
+
 import numpy as np
 import pytest
 
@@ -165,3 +168,17 @@ def test_a_replaced_kernel_is_not_exported_as_the_built_in_one():
         opulate.reg_kernel(type(model.nodes[0].params), override=True)(lambda params, x: x)
         with pytest.raises(opulate.ConversionError, match="registers no ONNX form"):
             opulate.to_onnx(model)
+
+
+@pytest.mark.parametrize("op", ["Concat", "Stack", "AddN"])
+def test_the_work_on_a_wide_node_grows_with_its_width(op):
+    def calls(width):
+        builder = opulate.Builder()
+        parts = [builder.input(f"x{at}", (2,)) if at % 2 else normal(2) for at in range(width)]
+        model = builder.finish(y=builder.add(op, *parts))
+        with cProfile.Profile() as profile:
+            opulate.to_onnx(model)
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # for the imports
+    assert calls(800) < 4.4 * calls(200)

@@ -1,5 +1,7 @@
 """A frozen graph's inputs, outputs, constants and refusals. tests/recorded has its operators."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -85,7 +87,9 @@ def test_each_way_to_write_a_constant(fields, expected):
         ([("a", "Betainc", "x"), ("y", "Qr", "a")], r"(?s)^2 parts.*Betainc.*Qr"),
         ([("a", "Add", "x b"), ("b", "Neg", "a"), ("y", "Neg", "b")], "depends on itself"),
         ([("y", "Add", "x gone")], "'gone', which the graph lacks"),
-        ([("y", "Merge", "x x")], "does not join the two arms"),
+        ([("y", "Merge", "x x")], "does not join the arms"),
+        ([("y", "Cast", "x", {"DstT": {"type": 14}, "Truncate": {"b": True}})], "truncates"),
+        ([("y", "GatherNd", "x x", {"bad_indices_policy": {"s": b"IGNORE"}})], "found 'IGNORE'"),
         ([constant("c", [2**20, 2**20]), ("y", "Add", "x c")], "max_tensor_bytes"),
         ([constant("c", [3], content=b"1234"), ("y", "Add", "x c")], "4 bytes do not make"),
     ],
@@ -106,3 +110,84 @@ def test_a_saved_model_is_told_how_to_freeze(tmp_path):
     for source in tmp_path, file:
         with pytest.raises(opulate.FormatError, match="convert_variables_to_constants_v2"):
             opulate.convert(source)
+
+
+def integers(name, *values, shape=None):
+    return constant(name, [len(values)] if shape is None else shape, dtype=3, ints=values)
+
+
+def results(nodes, x):
+    x = np.float32(x)
+    return run(opulate.convert(frozen_graph(placeholder("x", x.shape), *nodes)), x)
+
+
+def cast(name, source, code):
+    return name, "Cast", source, {"DstT": {"type": code}}
+
+
+@pytest.mark.parametrize("source", ["x", "c"])
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [(14, [999424, 2**-30, 1.015625, 2048]), (19, [np.inf, 0, 1.01171875, 2052])],
+)
+def test_a_cast_through_16_bits_rounds(source, code, expected):
+    values = [1e6, 2**-30 * 1.001, 1.01171875, 2051]
+    nodes = constant("c", [4], floats=values), cast("h", source, code), cast("y", "h", 1)
+    assert results(nodes, values)[0].tolist() == expected
+
+
+def test_begin_mask_leaves_a_shrunk_index_alone():
+    masks = {"begin_mask": {"i": 3}, "shrink_axis_mask": {"i": 1}}
+    bounds = integers("b", 1, 1), integers("e", 2, 2), integers("s", 1, 1)
+    (y,) = results([*bounds, ("y", "StridedSlice", "x b e s", masks)], [[1, 2, 3], [4, 5, 6]])
+    assert y.tolist() == [4, 5]
+
+
+def test_erfc_keeps_its_tail():
+    x = [-300, -3, -0.5, 0, 0.01, 1, 4, 6, 9, 300]
+    (y,) = results([("y", "Erfc", "x")], x)
+    np.testing.assert_allclose(y, list(map(math.erfc, x)), rtol=1e-5)
+
+
+def test_clipping_to_crossed_bounds_gives_the_lower():
+    bounds = constant("low", [], floats=[2]), constant("high", [], floats=[1])
+    assert results([*bounds, ("y", "ClipByValue", "x low high")], [0, 3])[0].tolist() == [2, 2]
+
+
+def test_a_product_of_bytes_takes_the_type_that_it_states():
+    product = "y", "BatchMatMulV3", "q q", {"Tout": {"type": 3}}
+    assert results([cast("q", "x", 6), product], [[100]])[0].tolist() == [[10_000]]
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        (("y", "TopKV2", "x two"), [[7, 5], [3, 1]]),
+        (("y", "Split", "zero x", {"num_split": {"i": 2}}), [[1, 5], [2, 7]]),
+        (("y", "IdentityN", "two x"), [2, [1, 5, 2, 7]]),
+    ],
+)
+def test_every_output_of_a_last_node_is_kept(last, expected):
+    nodes = integers("two", 2, shape=[]), integers("zero", 0, shape=[]), last
+    model = opulate.convert(frozen_graph(placeholder("x", [4]), *nodes))
+    assert names(model.outputs) == ["y", "y:1"]
+    assert [y.tolist() for y in run(model, np.float32([1, 5, 2, 7]))] == expected
+
+
+def switch_case(index):
+    """As freezing writes it, but with the Merge's inputs shuffled."""
+    return [
+        placeholder("unused_control_flow_input", None),
+        ("s", "_SwitchN", f"x {index}", {"num_outs": {"i": 3}}),
+        ("first", "Neg", "s"),
+        ("second", "Square", "s:1"),
+        ("pivot", "Identity", "s:2"),
+        (*constant("third", [], floats=[9])[:2], "^pivot", constant("third", [], floats=[9])[3]),
+        ("y", "Merge", "second third first"),
+    ]
+
+
+@pytest.mark.parametrize(("x", "expected"), [(0.5, -0.5), (1.5, 2.25), (2, 9), (7, 9), (-1, 9)])
+def test_a_frozen_switch_case(x, expected):
+    assert results([cast("k", "x", 3), *switch_case("k")], x) == [expected]
+    assert results([integers("k", int(x), shape=[]), *switch_case("k")], x) == [expected]

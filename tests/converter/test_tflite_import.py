@@ -1,6 +1,5 @@
 """Whole .tflite models: their boundary, storage formats, control flow, refusals and damage."""
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -31,7 +30,7 @@ from support.tflite import (
 from support.tflite_cases import FLOAT, QUANTIZED, window
 
 pytest.importorskip("ai_edge_litert")
-pytestmark = pytest.mark.filterwarnings("ignore::opulate.converter.PortabilityWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::opulate.PortabilityWarning")
 
 
 def check(graph, *subgraphs, feeds=None, **how):
@@ -225,6 +224,29 @@ def test_a_composite_is_replaced_by_its_decomposition():
     np.testing.assert_array_equal(run(model, graph.feeds)[0], -2 * np.abs(floats(4)))
 
 
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_a_cast_through_16_bits_rounds(half):
+    graph = Graph(x := fed(np.float32([1 / 3, -2049, 259, 1e-7])))
+    graph.add("SUB", x, graph.add("CAST", graph.add("CAST", x, to=out(half)), to=out()))
+    assert run(check(graph, rtol=0), graph.feeds)[0][:2].all()
+
+
+def test_one_of_several_signatures_has_to_be_chosen():
+    x = floats(4)
+    record = single("ABS", fed(x)).to_record(single("TANH", fed(x)), single("NEG", fed(x)))
+    names = {"size": np.abs, "squash": np.tanh, "negate": np.negative}
+    entries = [{"signature_key": name, "subgraph_index": at} for at, name in enumerate(names)]
+    data = write(tflite_schema(), record | {"signature_defs": entries})
+    with pytest.raises(ConversionError, match=r"\['size', 'squash', 'negate'\].*--signature"):
+        opulate.convert(data)
+    with pytest.raises(InputError, match="no signature 'other'"):
+        opulate.convert(data, signature="other")
+    for name, function in names.items():
+        model = opulate.convert(data, signature=name)
+        np.testing.assert_allclose(run(model, [x]), [function(x)], rtol=1e-6)
+        assert opulate.verify(data, model, [x], signature=name).ok
+
+
 def test_a_subgraph_that_calls_itself_is_refused():
     graph = single("IF", fed([True]), to=out(), then_subgraph_index=0, else_subgraph_index=0)
     assert "subgraph 0 calls itself" in refusal(graph)
@@ -234,14 +256,12 @@ def test_every_refusal_is_listed_with_its_reason():
     graph, x = Graph(), fed(floats(1, 4))
     y = graph.add("ATAN2", x, x, to=out(name="angle"))
     y = graph.add("RELU", graph.add("Custom:Roll", y, to=out(name="rolled")))
-    y = graph.add("CAST", y, to=out("float16", name="h"))
     graph.add("ARG_MAX", y, fed(0), to=out("int32", name="best"))
     heading, *lines = refusal(graph).splitlines()
-    assert heading == "cannot convert 4 nodes:"
+    assert heading == "cannot convert 3 nodes:"
     wanted = [
         ("'angle' (ATAN2)", "no .ms operators"),
         ("'rolled' (Custom:Roll)", "--allow-custom"),
-        ("'h' (CAST)", "rounds to float16"),
         ("'best' (ARG_MAX)", "the axis must be constant"),
     ]
     for line, (node, reason) in zip(lines, wanted, strict=True):
@@ -262,7 +282,6 @@ def test_every_refusal_is_listed_with_its_reason():
         (single("ABS", fed(floats(2)), to=out("int32")), "declared int32"),
         (single("ABS", out(), to=out()), "no earlier operator computes it"),
         (single("ABS", fed(np.complex64([1]))), "COMPLEX64"),
-        (single("CAST", fed(floats(2)), to=out("float16")), "float16"),
         (single("ABS", const(floats(2), shape=[3])), "need 12 bytes, found 8"),
         (
             single("RESHAPE", fed(integers(4), 0.1), [2, 2], to=out("int8", 0.2)),
@@ -292,6 +311,7 @@ def test_a_plugin_adds_a_rule_that_also_serves_quantised_tensors():
 
         @reg_tflite_import("Custom:Scale")
         def scale(op, x):
+            assert x.dtype == np.float32
             return op.add("MulFusion", x, op.attributes()["factor"])
 
         assert run(import_tflite(data).model, [x.data])[0].tolist() == [-23, 1, 37]
@@ -325,15 +345,20 @@ def test_a_file_of_another_version_or_cut_short_is_refused():
 
 
 def test_damage_gives_an_opulate_error_or_a_valid_model():
-    random = np.random.default_rng(0)
+    random, refused, converted = np.random.default_rng(0), 0, 0
     main, *subgraphs = growing_loop()
     files = [graph.to_bytes() for graph in (*FLOAT.values(), *QUANTIZED.values())]
     for data in [*files, *[main.to_bytes(*subgraphs)] * 50] * 2:
         words = np.frombuffer(data, np.int32).copy()
         words[random.integers(2, words.size)] = random.choice([-2, -1, 0, 1, 2, 7, 2**31 - 1])
-        with contextlib.suppress(opulate.OpulateError):
+        try:
             model = import_tflite(words.tobytes()).model
+        except opulate.OpulateError:
+            refused += 1
+        else:
             assert opulate.load(model.to_bytes()).outputs
+            converted += 1
+    assert refused and converted
 
 
 def test_squeezing_a_dynamic_batch_leaves_the_rank_open():

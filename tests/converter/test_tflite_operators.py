@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.converter import PortabilityWarning
+from opulate import PortabilityWarning
 from opulate.converter.tflite_import import import_tflite
 from support.device import needs_device, run_on_device
 from support.tflite import assert_like_litert, run
 from support.tflite_cases import FLOAT, QUANTIZED
 
 pytest.importorskip("ai_edge_litert")
-pytestmark = pytest.mark.filterwarnings("ignore::opulate.converter.PortabilityWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::opulate.PortabilityWarning")
 
 # For these, LiteRT's reference kernels differ from the ones that it uses by default.
 BY_DEFAULT_KERNELS = ("LOCAL_RESPONSE_NORMALIZATION-0",)

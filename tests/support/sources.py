@@ -61,9 +61,12 @@ def constant(name, shape, **fields):
     return name, "Const", "", {"dtype": {"type": tensor["dtype"]}, "value": {"tensor": tensor}}
 
 
-def caffe_weights(field="layers", **layers):
-    protos = [
-        {"name": name, "blobs": [{"floats": [np.float32(blob).tobytes()]} for blob in blobs]}
-        for name, blobs in layers.items()
-    ]
+def caffe_weights(field="layers", repeats=(), **layers):
+    """`repeats` are further pairs of a name and its blobs."""
+
+    def blob(values):
+        return {"floats": [np.float32(values).tobytes()], "shape": {"dims": np.shape(values)}}
+
+    pairs = *layers.items(), *repeats
+    protos = [{"name": name, "blobs": list(map(blob, blobs))} for name, blobs in pairs]
     return caffe.MESSAGES["Net"](name="net", **{field: protos}).SerializeToString()

@@ -159,6 +159,24 @@ def test_cross_attention(shapes):
 
 
 @either_way
+@pytest.mark.parametrize(("queries", "keys"), [(3, 5), (1, 4), (4, 2)])
+def test_causal_attention_of_unequal_lengths(queries, keys, dynamic):
+    text = "y = ms.MultiHeadAttention<num_heads=2, unidirectional=1>(x, x1, x2)"
+    x1, x2 = floats(2, keys, 8), floats(2, keys, 8)
+    agrees(text, dynamic=dynamic, x=floats(2, queries, 8), x1=x1, x2=x2)
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "bias"),
+    [((3,), (), ", , , bias"), ((3,), (3,), ""), ((3, 1), (), ""), ((3, 1), (3,), "")],
+)
+def test_integer_product_with_several_scales(a_shape, b_shape, bias):
+    x, w = np.arange(12, dtype=np.uint8).reshape(3, 4), np.arange(12, dtype=np.uint8).reshape(4, 3)
+    scales = {"sa": abs(floats(*a_shape)), "sb": abs(floats(*b_shape))}
+    agrees(f"y = ms.MatMulIntegerToFloat(x, w, sa, sb{bias})", x=x, w=w, bias=floats(3), **scales)
+
+
+@either_way
 @pytest.mark.parametrize("mask", [[3, 2], [3, 2, 1, 0], [[1, 1, 1], [1, 0, 0]]])
 def test_attention(mask, dynamic):
     text = "y = ms.Attention<num_heads=2, qkv_hidden_sizes=[4, 4, 6]>(x, w, b, x1)"

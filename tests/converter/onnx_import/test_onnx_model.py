@@ -1,7 +1,5 @@
 """The model's boundary, its refusals, and importers from plugins."""
 
-import contextlib
-
 import numpy as np
 import onnx
 import pytest
@@ -52,6 +50,13 @@ def test_float16_outputs_hold_float16_values():
     )
     with np.errstate(over="ignore"):
         assert_same(run(convert(source), [x]), [x.astype(np.float16)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("cast", ["Cast<to=10>(x)", "CastLike(x, like)"])
+def test_a_cast_through_float16_rounds(cast):
+    x = np.float32([1 / 3, 1e-7, -2049, 2051, 65519])
+    source = model_of(f"h = {cast} f = Cast<to=1>(h) y = Sub(x, f)", x=x, like=np.float16([0]))
+    assert_same(run(convert(source), [x]), [x - x.astype(np.float16)], rtol=0, atol=0)
 
 
 def test_float64_narrows_unless_an_input_has_it():
@@ -149,9 +154,10 @@ def test_sparse_weights():
 
 
 def test_a_huge_constant_is_not_built():
-    model = model_of("big = ConstantOfShape(s) y = Add(x, big)", x=X, s=[1 << 30, 1 << 20, 2, 3])
-    with contextlib.suppress(opulate.LimitError):
-        assert len(convert(model).to_bytes()) < 10_000
+    text = "big = ConstantOfShape(s) y = Add(x, big)"
+    model = convert(model_of(text, x=X, s=[1 << 10, 1 << 8, 2, 3]))
+    assert len(model.to_bytes()) < 10_000
+    assert_same(run(model, [X]), [np.broadcast_to(X, (1 << 10, 1 << 8, 2, 3))])
 
 
 def test_a_window_that_would_unroll_for_ever_is_refused():
@@ -236,6 +242,7 @@ def test_a_plugin_adds_an_importer_for_its_scope(dynamic):
 
         @opulate.reg_onnx_import("Roll", domain="test")
         def roll(node, x, *, amount):
+            assert type(x) is opulate.OnnxOperand is opulate.Tensor
             return node.add("Gather", x, np.roll(np.arange(3), amount), 1) * 2
 
         rolled = 2 * np.roll(X, 1, 1)
@@ -269,7 +276,7 @@ def test_replacing_an_importer_has_to_be_meant():
     ("importer", "reason"),
     [
         (lambda node, x, *, amount: 1 / 0, "failed: ZeroDivisionError"),
-        (lambda node, x, *, amount: None, "expected values"),
+        (lambda node, x, *, amount: None, "expected tensors"),
         (lambda node, x, *, amount: node.add("Custom:Roll", x), "allow_custom"),
     ],
 )
