@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opulate.converter import emit
+from opulate.converter.lowering import halves
 from opulate.converter.lowering.windows import on_image
 from opulate.graph import Tensor
-from opulate.schema.dtypes import FLOAT32, INT32, OBJECT, UNRANKED, DType
+from opulate.schema.dtypes import INT32, UNRANKED, DType
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -20,6 +21,21 @@ def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient
     return result
+
+
+# erfc(z) exp(z²) / t in powers of t = 1 / (1 + z/2), fitted for z up to 10.5 to within 2e-8.
+_ERFC_TAIL = (
+    *(0.282090179, 0.282210031, 0.245643993, 0.182709986, 0.0661106644, 0.00667708941),
+    *(0.0270421278, -0.344781384, 0.420805183, -0.207158023, 0.0386501649),
+)
+
+
+def _erfc(x: Tensor) -> Tensor:
+    """Not 1 - erf, which is 0 from 4 on. The bound keeps the square within float16."""
+    size = emit.minimum(emit.absolute(x), 100)
+    t = 1 / (size * 0.5 + 1)
+    tail = emit.exp(-emit.square(size)) * t * _polynomial(t, _ERFC_TAIL)
+    return emit.where(x < 0, 2 - tail, tail)
 
 
 def expm1(x: Tensor) -> Tensor:
@@ -98,7 +114,7 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 """By their names in ONNX."""
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = UNARY | {
-    "Erfc": lambda x: 1 - emit.add("Erf", x),
+    "Erfc": _erfc,
     "IsFinite": lambda x: emit.absolute(x) < np.inf,
     "IsInf": lambda x: emit.equal(emit.absolute(x), np.inf),
     "Rsqrt": lambda x: emit.add("Reciprocal", emit.sqrt(x)),  # a device only approximates Rsqrt
@@ -134,10 +150,8 @@ def divided_or_zero(a: Tensor, b: Tensor) -> Tensor:
 
 
 def converted(x: Tensor, to: DType) -> Tensor:
-    """A source's Cast. Nothing is computed in float16, so only a constant is rounded to it."""
-    if to == np.float16 and x.data is not None and x.dtype != OBJECT:
-        return emit.const(x.data.astype(to), FLOAT32)
-    return emit.cast(x, to)
+    """A source's Cast. float16 is held as float32, with its values rounded."""
+    return halves.to_float16(x) if to == np.float16 else emit.cast(x, to)
 
 
 def reduced_truth(mode: str, x: Tensor, axes: Sequence[int] | None, keep: bool) -> Tensor:
