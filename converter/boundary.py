@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from opulate.converter import emit
 from opulate.graph import Model, Node, Tensor
+from opulate.graph.marks import copy_pins
 from opulate.graph.tensor import has_scale
 from opulate.kernels.operators.control import CallParameter
 from opulate.kernels.operators.conv import FilterParameter
@@ -14,7 +15,7 @@ from opulate.kernels.operators.matmul import MatMulParameter
 from opulate.kernels.operators.pool import PoolParameter
 from opulate.kernels.operators.reshape import ReshapeParameter
 from opulate.kernels.operators.resize import ResizeParameter
-from opulate.schema.dtypes import FLOAT32, INT8, UINT8, UNRANKED
+from opulate.schema.dtypes import FLOAT32, INT8, UINT8, UNRANKED, Shape
 from opulate.schema.errors import ConversionError
 
 OTHER_LAYOUT = {"NHWC": "NCHW", "NCHW": "NHWC"}
@@ -32,7 +33,14 @@ def set_input_layout(model: Model, layout: str) -> None:
     for position, old in enumerate(model.inputs):
         if len(old.shape) == 4:
             new, back = _laid_out(old, layout), Tensor.constant(ORDER_TO[OTHER_LAYOUT[layout]])
+            copy_pins(old, new, ORDER_TO[layout])
             _feed(model, position, Node("Transpose", [new, back], [old]))
+
+
+def shapes_before_layout(shapes: Mapping[str, Shape], layout: str) -> dict[str, Shape]:
+    """The shapes that inputs had before `set_input_layout` gave them these."""
+    back = ORDER_TO[OTHER_LAYOUT[layout]]
+    return {k: tuple(s[axis] for axis in back) if len(s) == 4 else s for k, s in shapes.items()}
 
 
 def set_output_layout(model: Model, layout: str, usual: str | None) -> list[int]:
@@ -89,7 +97,9 @@ def _layout_of(tensor: Tensor, writers: Mapping[Tensor, Node]) -> str | None:
 def make_inputs_float(model: Model) -> None:
     for position, old in enumerate(model.inputs):
         if _is_quantized(old):
-            _feed(model, position, emit.storage_cast(Tensor(old.name, old.shape, FLOAT32), old, ""))
+            new = Tensor(old.name, old.shape, FLOAT32)
+            copy_pins(old, new)
+            _feed(model, position, emit.storage_cast(new, old, ""))
 
 
 def make_outputs_float(model: Model) -> None:

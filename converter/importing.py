@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opulate.converter.lowering.subgraphs import Block, lower
-from opulate.converter.narrowing import Narrowing, Overflows
+from opulate.converter.narrowing import Narrowing, Overflows, needs_float64
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.emit import Emitter, make_node
 from opulate.graph.inference import Inference
+from opulate.schema.dtypes import INT32
 
 _MOST_OPERATIONS = 500_000
 """Functions that call each other, and windows that unroll, can multiply without bound."""
@@ -29,7 +30,7 @@ class ImportGraph(Emitter):
         self.narrowing = Narrowing(keeps_float64)
         self.overflows = Overflows()
         self.computes_in_int64 = False
-        """Whether the source's current node does. Indices and sizes are no such arithmetic."""
+        """Whether the source's current node does, for an importer whose tensors do not show it."""
 
     def insert(self, node: Node, *, folds: bool = True) -> list[Tensor]:
         if not all(tensor.is_constant for tensor in node.inputs):
@@ -38,6 +39,16 @@ class ImportGraph(Emitter):
                     self.narrowing.type_for(tensor.dtype)
         return super().insert(node, folds=folds)
 
+    def fold(self, node: Node) -> list[Tensor] | None:
+        """int64 constants that are narrow already could wrap unseen, so a run checks them."""
+        if self.computes_in_int64 and (site := self.inference.sites.get(node)):
+            is_known = all(spec.is_constant for spec in site.inputs)
+            if is_known and site.outputs and site.outputs[0].dtype == INT32:
+                self.inference.annotate(node.outputs)
+                if self.overflows.may_overflow(node, is_int64=True):
+                    return None
+        return super().fold(node)
+
     def add_custom(
         self, op: str, inputs: Sequence[Tensor], attrs: Mapping[str, Any], outputs: Sequence[Tensor]
     ) -> list[Tensor]:
@@ -45,10 +56,10 @@ class ImportGraph(Emitter):
         return self.insert(make_node(op, inputs, outputs, attrs, self.fresh_name()), folds=False)
 
     def finish(self, inputs: list[Tensor], outputs: list[Tensor], name: str = "") -> Imported:
-        """The model, in 32 bits. Warns of int64 arithmetic that may not fit those."""
+        """The model, in 32 bits where those do. int64 results that may not fit are marked."""
         model = lower(Block(inputs, self.steps, outputs), name)
-        self.narrowing.apply(model)
-        self.overflows.warn(model)
+        Narrowing(self.narrowing.keeps_float64 or needs_float64(model)).apply(model)
+        self.overflows.mark(model)
         for node in model.nodes:
             for position, tensor in enumerate(node.outputs):
                 if not tensor.name and tensor not in model.outputs:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from opulate.graph.constants import Constants
 from opulate.graph.inference import Inference
+from opulate.graph.marks import has_folded_batch
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor
@@ -21,12 +23,45 @@ _BATCH = "batch"
 _END = 2**31 - 1
 
 
-def free_batch(model: Structure, inputs: Sequence[Tensor], old: int) -> None:
-    """Rewrite the reshapes and slices that hold `old`, which was axis 0 of `inputs`.
+class _Findings(NamedTuple):
+    fixed: Node | None
+    """The first node that held the old batch."""
+    mixing: Node | None
+    """The first node that is not seen to keep samples apart."""
+    has_batched_outputs: bool
 
-    With another batch they would mix samples or drop them. If the model has any, every node must
-    be seen to keep samples apart, or the change is refused.
+
+def free_batch(model: Structure, batches: Mapping[Tensor, int]) -> None:
+    """Rewrite the reshapes and slices that hold the old batch, which was axis 0 of these inputs.
+
+    With another batch they would mix samples or drop them. If the model has any, or the converter
+    has folded the batch in, every node must be seen to keep samples apart.
     """
+    folded = [x for x in model.inputs if has_folded_batch(x)]
+    is_folded, advice = any(x in batches for x in folded), "convert the source with an open batch"
+    olds = set(batches.values())
+    if is_folded and (len(olds) > 1 or len({x.shape[0] for x in folded}) > 1):
+        listed = ", ".join(repr(x.name) for x in folded)
+        raise InputError(f"the inputs {listed} must keep one batch size; or {advice}")
+    if len(olds) != 1:
+        return
+    (old,) = olds
+    fixed, mixing, has_batched_outputs = _free(model, list(batches), old)
+    if (fixed and mixing) or (is_folded and (mixing or not has_batched_outputs)):
+        harm = f"{mixing} may mix the samples" if mixing else "an output would stay as it is"
+        raise InputError(
+            f"{fixed or 'the model'} is written for a batch of {old}, and with another one "
+            f"{harm}; run them one at a time, or {advice}"
+        )
+
+
+def only_counts_samples(model: Structure, inputs: Sequence[Tensor], old: int) -> bool:
+    """Whether `model` treats each index of axis 0 of `inputs` alike, however many there are."""
+    twin = model.copy()
+    return not _free(twin, [twin.inputs[model.inputs.index(x)] for x in inputs], old).mixing
+
+
+def _free(model: Structure, inputs: Sequence[Tensor], old: int) -> _Findings:
     inference, batch = Inference(Constants(model.version, decodes_weights=False)), symbol(_BATCH)
     for position, tensor in enumerate(model.inputs):
         inference.add_input(tensor, f"input_{position}")
@@ -36,7 +71,8 @@ def free_batch(model: Structure, inputs: Sequence[Tensor], old: int) -> None:
     fixed, mixing = None, None
     for node in model.subgraphs[0].nodes:
         inference.visit(node)
-        if not any(_has_batch(inference.spec(tensor).shape) for tensor in node.inputs):
+        specs = [inference.spec(tensor) for tensor in node.inputs]
+        if not any(_has_batch(spec.shape) or _counts_batch(spec) for spec in specs):
             continue
         site = inference.sites.get(node)
         if site and _holds_batch(node, site, old):
@@ -49,11 +85,12 @@ def free_batch(model: Structure, inputs: Sequence[Tensor], old: int) -> None:
                 site = inference.sites.get(node)
         if not (site and _keeps_samples_apart(site, batch)):
             mixing = mixing or node
-    if fixed and mixing:
-        raise InputError(
-            f"{fixed} is written for a batch of {old}, and with another one {mixing} may mix the "
-            "samples; run them one at a time, or convert the source with an open batch"
-        )
+    outputs = map(inference.spec, model.outputs)
+    return _Findings(fixed, mixing, all(_leads_with_batch(spec, batch) for spec in outputs))
+
+
+def _counts_batch(spec: TensorSpec) -> bool:
+    return spec.elements is not None and _has_batch(list(spec.elements.flat))
 
 
 def _has_batch(shape: Sequence[int]) -> bool:
@@ -73,6 +110,10 @@ def _keeps_samples_apart(site: Site, batch: int) -> bool:
     data = [spec for spec in (*site.inputs, *site.outputs) if _has_batch(spec.shape)]
     if not all(_leads_with_batch(spec, batch) for spec in data):
         return False
+    if any(_counts_batch(site.inputs[at]) for at in site.params.data_inputs(len(site.inputs))):
+        return False
+    if site.params.only_reshapes or site.op in ("BroadcastTo", "Fill"):
+        return True  # however the new shape is found
     # What does not depend on the batch is the same for every sample, as a constant is.
     inputs = [s if s in data or s.value is not None else s.with_value(()) for s in site.inputs]
     try:
@@ -89,6 +130,8 @@ def _rows(site: Site, old: int) -> int | None:
 
 
 def _holds_batch(node: Node, site: Site, old: int) -> bool:
+    if not site.outputs or not _has_batch(site.inputs[0].shape):
+        return False
     (x, *operands), y = site.inputs, site.outputs[0]
     if any(operand.value is None for operand in operands) or _has_batch(y.shape[:1]):
         return node.op == "StridedSlice" and _ends_at_batch(site, old)

@@ -11,6 +11,7 @@ from opulate.graph.constants import Constants
 from opulate.graph.emit import Emitter, Operand, make_node
 from opulate.graph.inference import Inference
 from opulate.graph.inlining import inlined, rename_clashes, require_one_graph
+from opulate.graph.marks import copy_pins, inherit_pins
 from opulate.graph.model import Model
 from opulate.graph.node import Node, needed_for
 from opulate.graph.tensor import Tensor, checked_shape
@@ -121,6 +122,12 @@ class Builder:
         rename_clashes(nodes, {node.name for node in host.nodes})
         self._graph.adopt(nodes)
         self._borrowed.update(nodes)
+        for own, x in zip(part.inputs, given, strict=True):
+            if x in host.inputs:
+                copy_pins(own, x)
+            elif not x.is_constant:
+                for source in host.inputs:
+                    inherit_pins([own], source)
         host._unkept += part._unkept
         host._unknown_fields += part._unknown_fields
         return part.outputs

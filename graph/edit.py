@@ -12,9 +12,11 @@ from opulate.graph.calls import infer_model
 from opulate.graph.emit import Operand, make_node
 from opulate.graph.names import look_up, unique_names
 from opulate.graph.node import Node
+from opulate.graph.resizing import require_no_built_in_extent, require_unpinned
 from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor, checked_shape, has_scale
 from opulate.graph.validate import validate
+from opulate.schema.dtypes import Shape
 from opulate.schema.errors import InputError, ModelError
 
 
@@ -92,7 +94,7 @@ def rename(model: Structure, tensor: Tensor, name: str) -> None:
 
 def set_input_shapes(model: Structure, shapes: Mapping[str, Sequence[int]]) -> None:
     inputs = dict(zip(unique_names(model.inputs, "input"), model.inputs, strict=True))
-    batches: dict[Tensor, int] = {}
+    changes: dict[Tensor, Shape] = {}
     with _editing(model, checked=model.subgraphs[0].nodes):
         for name, extents in shapes.items():
             tensor, shape = look_up(name, inputs, "input"), checked_shape(extents)
@@ -101,13 +103,26 @@ def set_input_shapes(model: Structure, shapes: Mapping[str, Sequence[int]]) -> N
                     f"input {name!r}: expected a shape of rank {len(tensor.shape)}, as in "
                     f"{list(tensor.shape)}, found {list(shape)}"
                 )
-            if any(old not in (-1, new) for old, new in zip(tensor.shape, shape, strict=False)):
-                _forget_shapes(model.subgraphs[0].nodes)
-            if len(tensor.shape) > 1 and 0 < tensor.shape[0] != shape[0]:
-                batches[tensor] = tensor.shape[0]
-            tensor.shape = shape
-        if len(set(batches.values())) == 1:
-            free_batch(model, list(batches), *set(batches.values()))
+            require_unpinned(name, tensor, shape)
+            pairs = zip(tensor.shape, shape, strict=False)
+            tensor.shape = tuple(new if old == -1 else old for old, new in pairs) or shape
+            if tensor.shape != shape:
+                changes[tensor] = shape
+        if changes:
+            _change_fixed_extents(model, changes)
+
+
+def _change_fixed_extents(model: Structure, shapes: Mapping[Tensor, Shape]) -> None:
+    before = infer_model(model)
+    batches = {
+        x: x.shape[0] for x, new in shapes.items() if len(new) > 1 and 0 < x.shape[0] != new[0]
+    }
+    forget_shapes(model)
+    for tensor, shape in shapes.items():
+        tensor.shape = shape
+    validate(model)
+    free_batch(model, batches)
+    require_no_built_in_extent(before, infer_model(model), batches)
 
 
 @contextmanager
@@ -155,9 +170,11 @@ def _place(model: Structure, node: Node) -> None:
             graph.nodes = [*graph.nodes[:position], node, *graph.nodes[position:]]
 
 
-def _forget_shapes(nodes: Iterable[Node]) -> None:
-    for tensor in (tensor for node in nodes for tensor in node.outputs if not tensor.stored):
-        tensor.shape = ()  # as a file says "unknown"
+def forget_shapes(model: Structure) -> None:
+    """Drop the shapes that computed tensors state, which are stale once an input's has changed."""
+    for tensor in set(model.tensors).difference(model.inputs):
+        if not tensor.stored:
+            tensor.shape = ()  # as a file says "unknown"
 
 
 def _unused_name(model: Structure, stem: str) -> str:

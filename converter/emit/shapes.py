@@ -198,7 +198,6 @@ def gather(x: Tensor, indices: Operand, axis: int) -> Tensor:
         extent = x.shape[axis]
         if ((known < -extent) | (known >= extent)).any():
             raise ConversionError(f"an index is out of range for an extent of {extent}")
-        indices = const(known % extent) if (known < 0).any() else indices
     return add("Gather", x, indices, [axis])
 
 
@@ -217,7 +216,9 @@ def cut(
         taken = range(extent)[bounds[0] : bounds[1] : step]
         if len(taken) == extent or (*bounds, step) == (0, END, 1):
             return x
-        bounds = bounds if extent < 0 else [taken.start, taken.stop]
+        # Bounds stay as given, to hold at any size, unless a device would misread them.
+        if extent >= 0 and (not taken or bounds[0] < -extent):
+            bounds = [taken.start, taken.stop]
     return add("StridedSlice", x, *(vector([n]) for n in (*bounds, axis, min(step, END))))
 
 

@@ -18,7 +18,7 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     for other in range(x.ndim):
         if other != axis and not emit.has_same_value(emit.dim(x, other), emit.dim(indices, other)):
             x = emit.cut(x, other, 0, emit.dim(indices, other))
-    return emit.take_along(x, emit.from_front(indices, emit.dim(x, axis)), axis)
+    return emit.take_along(x, emit.from_front(emit.cast(indices, INT32), emit.dim(x, axis)), axis)
 
 
 def gather_batched(x: Tensor, indices: Tensor, axis: int, batched: int) -> Tensor:

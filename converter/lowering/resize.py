@@ -25,6 +25,8 @@ class ResizedAxis:
     is_exact: bool
     """Whether the scale is certain to be size / extent."""
     crop: tuple[Tensor, Tensor]
+    is_by_scale: bool = False
+    """Whether the source gives the scale, and the size follows from that."""
 
     @property
     def is_unchanged(self) -> bool:
@@ -60,7 +62,8 @@ def resized_by(x: Tensor, first: int, scales: Sequence[Tensor], method: Interpol
     for index, scale in enumerate(map(emit.real, scales), first):
         size = emit.real(extent := emit.dim(x, index)) * scale
         is_exact = emit.is_all(scale % 1, 0) or emit.is_all(size % 1, 0)
-        axes.append(ResizedAxis(index, extent, emit.cast(size, INT32), scale, is_exact, _UNCROPPED))
+        size = emit.cast(size, INT32)
+        axes.append(ResizedAxis(index, extent, size, scale, is_exact, _UNCROPPED, True))
     return resized(x, axes, method)
 
 
@@ -107,7 +110,8 @@ def _primitive(x: Tensor, axes: list[ResizedAxis], method: Interpolation) -> Ten
         "method": method.mode.upper(),
         "coordinate_transform_mode": transform.upper(),
     }
-    operand = factors if size.data is None and factors.data is not None else size
+    is_zoom = all(axis.is_by_scale and emit.is_all(axis.scale % 1, 0) for axis in axes)
+    operand = factors if is_zoom or (size.data is None and factors.data is not None) else size
     return on_image("Resize", x, operand, format="NHWC", **attrs)
 
 

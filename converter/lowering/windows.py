@@ -49,7 +49,7 @@ class Slide:
 
     def rounded_up(self) -> Slide:
         """With the padding that ceil_mode implies. No window starts beyond the data."""
-        if not self.has_static_pads:
+        if self.is_same or not self.has_static_pads:
             return self
         (after,) = emit.ints(self.after, "pads")
         grown = replace(self, after=emit.const(max(after, min(after + self.stride, self.span) - 1)))
@@ -113,10 +113,12 @@ def check_fit(slides: Sequence[Slide]) -> None:
 
 def pad_attributes(slides: Sequence[Slide], field: str) -> dict[str, Any] | None:
     """The padding as a primitive's attributes, unless only a run can tell it."""
-    if all(slide.has_static_pads for slide in slides):
-        widths = [emit.ints(side, "pads")[0] for s in slides for side in (s.before, s.after)]
-        return {"pad_mode": "PAD", field: widths}
-    return {"pad_mode": "SAME"} if all(slide.is_same for slide in slides) else None
+    if all(slide.is_same for slide in slides) and any(slide.stride > 1 for slide in slides):
+        return {"pad_mode": "SAME"}  # whose widths depend on the extents
+    if not all(slide.has_static_pads for slide in slides):
+        return None
+    widths = [emit.ints(side, "pads")[0] for s in slides for side in (s.before, s.after)]
+    return {"pad_mode": "PAD", field: widths}
 
 
 def on_image(op: str, x: Tensor, *operands: Tensor, **attrs: Any) -> Tensor:

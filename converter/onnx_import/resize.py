@@ -119,4 +119,5 @@ def _axes(
             any(emit.is_all(v % 1, 0) for v in pair) for pair in zip(factors, products, strict=True)
         ]
     crops = zip(bounds[:count], bounds[count:], strict=True)
-    return list(map(ResizedAxis, indices, extents, targets, factors, exact, crops))
+    by_scale = [not sizes] * count
+    return list(map(ResizedAxis, indices, extents, targets, factors, exact, crops, by_scale))

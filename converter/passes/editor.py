@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar, overload
 
 from opulate.graph import Model, Node, Subgraph, Tensor
 from opulate.graph.defaults import spelled_out
 from opulate.graph.emit import Emitter, Operand, data_type
 from opulate.graph.inference import Inference, more_exact
+from opulate.graph.marks import mark_int64, stands_for_int64
+from opulate.graph.overflow import needs_check
 from opulate.graph.tensor import has_scale, narrowed
 from opulate.graph.variables import bound_to_training
 from opulate.kernels.operators.pad import PadParameter
 from opulate.registry import OpParameter, Primitive
-from opulate.schema.dtypes import OBJECT, UNRANKED
+from opulate.schema.dtypes import INT32, OBJECT, UNRANKED
 from opulate.schema.errors import OpulateError, Undetermined
 
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
@@ -26,6 +30,18 @@ A rule only adds nodes. Whatever then has no reader is removed, so a rule may gi
 
 
 P = TypeVar("P", bound=OpParameter)
+
+_SPARED: ContextVar[frozenset[Node]] = ContextVar("spared", default=frozenset())
+
+
+@contextmanager
+def sparing(nodes: Iterable[Node]) -> Iterator[None]:
+    """Within the block, no sweep offers these nodes to its rule."""
+    token = _SPARED.set(frozenset(nodes))
+    try:
+        yield
+    finally:
+        _SPARED.reset(token)
 
 
 class Editor(Emitter):
@@ -95,8 +111,8 @@ class Editor(Emitter):
 
     def sweep(self, rule: Rule) -> bool:
         """Offer each node to `rule`, in order. Return whether anything changed."""
-        changed = False
-        for node in self.nodes:
+        changed, spared = False, _SPARED.get()
+        for node in (node for node in self.nodes if node not in spared):
             if node in self._positions and node.outputs and self._is_shown(node):
                 self.work_at(node)
                 try:
@@ -130,6 +146,8 @@ class Editor(Emitter):
                 was, now = self.spec(old), self.spec(new)
                 self.inference.specs[new] = now.with_shape(UNRANKED)
                 self.declare(new, more_exact(was.shape, now.shape))
+            if stands_for_int64(old) and not new.is_constant:
+                mark_int64(new)
             self._redirect(old, new)
         self._prune([node])
         return True
@@ -169,7 +187,12 @@ class Editor(Emitter):
         for y in results if like is None and node.inputs else ():
             if y.dtype == data_type(node):  # in case no rule can tell
                 y.dtype = data_type(twin)
+        _keep_int64(node, twin)
         return self.insert(twin)
+
+    def fold(self, node: Node) -> list[Tensor] | None:
+        """A result that may not fit its type is left for a run to check."""
+        return None if needs_check(node) else super().fold(node)
 
     def fresh_name(self, op: str = "") -> str:
         return f"{self._anchor.name}/{op}".lstrip("/")
@@ -183,6 +206,7 @@ class Editor(Emitter):
 
     def _append(self, node: Node) -> None:
         self._link(node, self._positions.get(self._anchor, len(self._positions)))
+        _keep_int64(self._anchor, node)
         self._added.append(node)
         self._fresh.update(node.outputs)
 
@@ -234,6 +258,13 @@ class Editor(Emitter):
             self._readers[tensor].pop(node, None)
             if producer := self._producers.get(tensor):
                 yield producer
+
+
+def _keep_int64(old: Node, new: Node) -> None:
+    """The integers that help to compute a result which is checked for overflow are checked too."""
+    for y in new.outputs if needs_check(old) else ():
+        if y.dtype == INT32:
+            mark_int64(y)
 
 
 def tolerated(node: Node, inference: Inference) -> tuple[type[Exception], ...]:
