@@ -14,6 +14,7 @@ import numpy as np
 
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.constants import Constants
+from opulate.graph.gradients import with_forward_epsilons
 from opulate.graph.inference import declared_spec
 from opulate.graph.lowering import lowered
 from opulate.graph.names import look_up, unique_names
@@ -80,6 +81,7 @@ class Session:
         self._model = model.copy()
         self._model.limits = limits or model.limits
         self._model.validate()
+        self._model = with_forward_epsilons(self._model)
         require_known_fields(self._model)
         self._originals = dict(zip(self._model.nodes, model.nodes, strict=True))
         self._arguments = {"backend": backend, "threads": threads, "precision": precision}
