@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _OWN = "opulate"
 """The domain of the nodes that only `recognized` writes."""
 _FLOAT = 1
+_SCALES_BIAS = "with scales of these shapes, onnxruntime would scale the bias too"
 
 
 def recognized(nodes: Sequence[NodeProto]) -> list[NodeProto]:
@@ -71,6 +72,15 @@ def recognized(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     return list(map(fused, nodes))
 
 
+def _is_one_number(scale: Tensor) -> bool:
+    return emit.is_single(scale) and scale.ndim < 2
+
+
+def _is_by_column(scale: Tensor, w: Tensor) -> bool:
+    """Whether onnxruntime scales within the product. Other scales apply to its whole result."""
+    return scale.ndim < 2 or (scale.ndim == w.ndim and scale.shape[-2:] == (1, w.shape[-1]))
+
+
 @reg_onnx_import("MatMulInteger", domain=_OWN)
 @reg_onnx_import("DynamicQuantizeMatMul", domain=ORT)
 def dynamic_matmul(
@@ -81,6 +91,7 @@ def dynamic_matmul(
     zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    emit.require(not bias or _is_by_column(scale, w), _SCALES_BIAS)
     first, is_inner = len(current().steps), scale.ndim < 2
     y = emit.matmul(x, dequantize(node, w, scale if is_inner else emit.const(1.0), zero, axis=-1))
     mark_dynamic(current().steps[first:])
@@ -92,7 +103,7 @@ def dynamic_matmul(
 def dynamic_conv(
     node: OnnxNode, x: Tensor, w: Tensor, scale: Tensor, zero: Tensor | None = None, **attrs: Any
 ) -> Tensor:
-    first, is_inner = len(current().steps), emit.is_single(scale) and scale.ndim < 2
+    first, is_inner = len(current().steps), _is_one_number(scale)
     weight = dequantize(node, w, scale if is_inner else emit.const(1.0), zero, axis=0)
     y = convolve(node, x, weight, **attrs)
     mark_dynamic(current().steps[first:])
@@ -113,15 +124,15 @@ def integer_matmul_to_float(
     if x := current().unrounded(a, a_scale, a_zero):
         return dynamic_matmul(node, x, b, b_scale, b_zero, bias)
     # The scales apply to the product, and onnxruntime takes the two in either order.
-    if emit.is_single(b_scale) and not emit.is_single(a_scale):
+    if _is_one_number(b_scale) and not _is_one_number(a_scale):
         a_scale, b_scale = b_scale, a_scale
-    if emit.is_single(a_scale) and all(extent == 1 for extent in b_scale.shape[:-1]):
+    if _is_one_number(a_scale) and _is_by_column(b_scale, b):
         y = emit.matmul(
             dequantize(node, a, a_scale, a_zero, axis=-2),
             dequantize(node, b, b_scale, b_zero, axis=-1),
         )
         return y + bias if bias else y
-    emit.require(not bias, "with these shapes of scales, onnxruntime would scale the bias too")
+    emit.require(not bias, _SCALES_BIAS)
     one = emit.const(1.0)
     steps = dequantize(node, a, one, a_zero, axis=-2), dequantize(node, b, one, b_zero, axis=-1)
     return emit.matmul(*steps) * a_scale * b_scale

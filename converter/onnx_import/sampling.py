@@ -44,7 +44,9 @@ def roi_align(
 ) -> Tensor:
     one_of("mode", mode, "avg", "max")
     default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
-    is_shifted = (coordinate_transformation_mode or default) == "half_pixel"
+    transform = coordinate_transformation_mode or default
+    one_of("coordinate_transformation_mode", transform, "half_pixel", "output_half_pixel")
+    is_shifted = transform == "half_pixel"
     x, corners = emit.with_rank(x, 4), rois * spatial_scale - 0.5 * is_shifted
     taps, grid, share = [], [], emit.const(1, x.dtype)
     for axis, bins in ((2, output_height), (3, output_width)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -112,8 +112,11 @@ class Node:
 class Graph:
     """The main graph, or a function's body."""
 
-    def __init__(self, protos: Iterable[Message]) -> None:
+    def __init__(self, protos: Iterable[Message], outputs: Mapping[str, Sequence[str]]) -> None:
+        """`outputs` has their names, for the operators and functions that have several."""
         self.nodes: dict[str, Node] = {}
+        self._outputs = outputs
+        self._only_output: dict[str, str] = {}
         for proto in protos:
             if proto.name in self.nodes:
                 raise FormatError(f"two nodes have the name {proto.name!r}")
@@ -132,9 +135,11 @@ class Graph:
         name, *rest = text.split(":")
         if rest and not (rest[-1].isdecimal() and len(rest[-1]) < 10):
             raise FormatError(f"{text!r} is no name of a tensor")
-        names = _OUTPUTS.get(self.nodes[name].op) if len(rest) == 2 and name in self.nodes else None
-        if names:
-            return Ref(name, names.index(rest[0]) if rest[0] in names else len(names))
+        if len(rest) == 2 and name in self.nodes:
+            if names := self._outputs.get(self.nodes[name].op):
+                return Ref(name, names.index(rest[0]) if rest[0] in names else len(names))
+            if self._only_output.setdefault(name, rest[0]) != rest[0]:
+                return Ref(name, 1)  # of an operator without a rule, so that it is refused
         return Ref(name, int(rest[-1]) if rest else 0)
 
 
@@ -147,20 +152,22 @@ class Function(NamedTuple):
 class FrozenGraph(Graph):
     def __init__(self, data: bytes) -> None:
         proto = MESSAGES.parse("Graph", data)
-        super().__init__(proto.nodes)
-        self.functions = {f.signature.name: _function(f) for f in proto.library.functions}
+        signatures = [function.signature for function in proto.library.functions]
+        outputs = {s.name: [output.name for output in s.outputs] for s in signatures}
+        super().__init__(proto.nodes, {**_OUTPUTS, **outputs})
+        self.functions = {
+            f.signature.name: _function(f, self._outputs) for f in proto.library.functions
+        }
 
     def results_of(self, node: Node) -> list[Ref]:
         """Every output of `node`."""
-        if node.op in self.functions:
-            count = len(self.functions[node.op].results)
-        elif node.op in _LIST_LENGTHS:
+        if node.op in _LIST_LENGTHS:
             length = node.attrs.get(_LIST_LENGTHS[node.op], 1)
             count = len(length) if isinstance(length, tuple) else length
         elif node.op in _ONE_FOR_EACH_INPUT:
             count = len(node.inputs)
         else:
-            count = len(_OUTPUTS.get(node.op, ["output"]))
+            count = len(self._outputs.get(node.op, ["output"]))
         if not isinstance(count, int) or count > _MOST_OUTPUTS:
             raise FormatError(f"node {node.name!r} cannot have {count!r} outputs")
         return [Ref(node.name, port) for port in range(count)]
@@ -177,8 +184,9 @@ class FrozenGraph(Graph):
         return [node for graph in graphs for node in graph.nodes.values()]
 
 
-def _function(proto: Message) -> Function:
-    body, results = Graph(proto.nodes), {result.key: result.value for result in proto.results}
+def _function(proto: Message, outputs: Mapping[str, Sequence[str]]) -> Function:
+    body = Graph(proto.nodes, outputs)
+    results = {result.key: result.value for result in proto.results}
     refs = [body.ref(results.get(output.name, "")) for output in proto.signature.outputs]
     return Function(body, [argument.name for argument in proto.signature.inputs], refs)
 

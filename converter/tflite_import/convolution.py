@@ -11,6 +11,7 @@ from opulate.converter import emit
 from opulate.converter.lowering.convolution import convolve, deconvolve_to
 from opulate.converter.lowering.windows import Slide, same_padded
 from opulate.converter.tflite_import.activations import clamped, fused
+from opulate.converter.tflite_import.file import numbers
 from opulate.converter.tflite_import.operation import TfliteOperator, reg_tflite_import, require
 from opulate.graph import Tensor
 from opulate.schema import Record
@@ -149,6 +150,9 @@ def fully_connected(
 ) -> Tensor:
     options = op.options("FullyConnectedOptions")
     require(options["weights_format"] == "DEFAULT", "its weights are shuffled for one kind of CPU")
+    require(
+        not numbers(options["quant_spec"]), "its weights are quantised by a scheme of their own"
+    )
     rank = x.ndim if options["keep_num_dims"] else 2
     axes = {"use_axis": True, "axis": rank - 1} if rank > 2 else {}
     y = fused(options, "FullConnection", x, weight, *_bias(op, bias), **axes)

@@ -24,6 +24,7 @@ def sequence_lstm(op: TfliteOperator, x: Tensor, *operands: Tensor | None) -> Te
     options = op.options("UnidirectionalSequenceLSTMOptions")
     require(len(operands) in (19, 23), f"expected 20 or 24 inputs, found {len(operands) + 1}")
     require(not options["diagonal_recurrent_tensors"], "diagonal recurrent weights do not convert")
+    _check_start(*operands[_LSTM_WEIGHTS:19])
     cell = _cell(operands[:_LSTM_WEIGHTS], operands[19:], options)
     return _time_major(_run(cell, _time_major(x, options), options), options)
 
@@ -33,6 +34,7 @@ def bidirectional_lstm(op: TfliteOperator, x: Tensor, *operands: Tensor | None) 
     options = op.options("BidirectionalSequenceLSTMOptions")
     require(len(operands) == 47, f"expected 48 inputs, found {len(operands) + 1}")
     require(not any(operands[38:]), "an auxiliary input does not convert")
+    _check_start(*operands[2 * _LSTM_WEIGHTS : 38])
     ahead, back = (
         _cell(operands[start : start + _LSTM_WEIGHTS], (), options) for start in (0, _LSTM_WEIGHTS)
     )
@@ -48,6 +50,7 @@ def sequence_rnn(
     op: TfliteOperator, x: Tensor, weight: Tensor, recurrent: Tensor, bias: Tensor, state: Tensor
 ) -> Tensor:
     options = op.options("SequenceRNNOptions")
+    _check_start(state)
     cell = Cell("RNN", weight, recurrent, bias, 0, [_function(options)])
     return _time_major(_run(cell, _time_major(x, options), options), options)
 
@@ -88,6 +91,11 @@ def svdf(
     by_unit = emit.reshape(window * times, [0, -1, options["rank"] * times.shape[1]])
     y = emit.reduce("Sum", by_unit, [2])
     return _function(options)(y + bias if bias else y)
+
+
+def _check_start(*state: Tensor | None) -> None:
+    is_zero = all(emit.is_all(tensor, 0) for tensor in state if tensor)
+    require(is_zero, "its first state is given, and only a state that starts at zero converts")
 
 
 def _carried(op: TfliteOperator, state: Tensor) -> tuple[Variable, Tensor]:

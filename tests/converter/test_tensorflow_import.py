@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import opulate
+from opulate.converter.tensorflow_import.file import MESSAGES
 from support.sources import constant, frozen_graph, placeholder, run
 
 FLOAT = {"T": {"type": 1}}
@@ -191,3 +192,19 @@ def switch_case(index):
 def test_a_frozen_switch_case(x, expected):
     assert results([cast("k", "x", 3), *switch_case("k")], x) == [expected]
     assert results([integers("k", int(x), shape=[]), *switch_case("k")], x) == [expected]
+
+
+def test_a_function_reads_anothers_results_by_name():
+    def function(name, nodes, **results):
+        outputs = [{"name": key} for key in results]
+        return {
+            "signature": {"name": name, "inputs": [{"name": "a"}], "outputs": outputs},
+            "nodes": [{"name": key, "op": op, "inputs": ["a"]} for key, op in nodes.items()],
+            "results": [{"key": key, "value": value} for key, value in results.items()],
+        }
+
+    both = function("both", {"n": "Neg", "s": "Square"}, negated="n:y:0", squared="s:y:0")
+    second = function("second", {"call": "both"}, result="call:squared:0")
+    library = MESSAGES["Graph"](library={"functions": [both, second]}).SerializeToString()
+    data = frozen_graph(placeholder("x", [1, 3]), ("y", "second", "x")) + library
+    assert run(opulate.convert(data), X)[0].tolist() == [[1, 4, 9]]

@@ -282,6 +282,14 @@ def test_every_refusal_is_listed_with_its_reason():
         (single("ABS", fed(floats(2)), to=out("int32")), "declared int32"),
         (single("ABS", out(), to=out()), "no earlier operator computes it"),
         (single("ABS", fed(np.complex64([1]))), "COMPLEX64"),
+        (
+            single(
+                "UNIDIRECTIONAL_SEQUENCE_RNN",
+                *(fed(floats(1, 2, 3)), floats(3, 3), floats(3, 3), floats(3), fed(floats(1, 3))),
+            ),
+            "its first state is given",
+        ),
+        (single("FULLY_CONNECTED", fed(floats(1, 2)), floats(2, 2), quant_spec=b"1"), "a scheme"),
         (single("ABS", const(floats(2), shape=[3])), "need 12 bytes, found 8"),
         (
             single("RESHAPE", fed(integers(4), 0.1), [2, 2], to=out("int8", 0.2)),

@@ -131,6 +131,7 @@ def test_every_node_at_fault_is_listed_and_no_other():
         ("y = Gather(x, n)", 17, "out of range"),
         ("y = Concat(x, x)", 17, "'axis' is missing"),
         ("y = Cast<to=16>(x)", 17, "bfloat16"),
+        ("y = com.microsoft.DynamicQuantizeMatMul(x, w, x, , w)", 17, "would scale the bias"),
         ("y = Dropout(x, , yes)", 17, "training mode"),
     ],
 )
