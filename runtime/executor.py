@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from opulate.graph.constants import constant_output
 from opulate.registry import Closure, Invoke
 from opulate.registry.dispatch import Evaluator
 from opulate.registry.forking import Lock
+from opulate.runtime.loop import Turn
 from opulate.runtime.program import Program
 from opulate.runtime.schedule import Scheduler
 from opulate.runtime.select import read_only
@@ -39,7 +40,11 @@ class _Frame:
     """What the frames that wait for this one hold."""
 
     def bytes_held(self) -> int:
-        return self.bytes_below + sum([getattr(v, "nbytes", 0) for v in self.values.values()])
+        return self.bytes_below + _bytes_of(self.values.values())
+
+
+def _bytes_of(values: Iterable[Any]) -> int:
+    return sum([getattr(value, "nbytes", 0) for value in values])
 
 
 class _Budget:
@@ -48,20 +53,19 @@ class _Budget:
     def __init__(self) -> None:
         self.limits = current_limits()
         self.calls = self.planned_bytes = 0
-        self.plans: dict[Node | Flow, int] = {}
+        self.plans: dict[Node | Flow | Turn, int] = {}
 
     def admit(self, frame: _Frame) -> None:
-        """Count the buffers of each stage met so far, and the values that are still needed."""
-        outline = frame.stage.outline
-        place, size = (
-            frame.stage.last_node or outline.flow,
-            _BYTES_TO_LIST_A_TENSOR * len(outline.live),
-        )
-        size += outline.program.bytes_in_use if outline.program else 0
+        stage, outline = frame.stage, frame.stage.outline
+        size = stage.buffer_bytes + _BYTES_TO_LIST_A_TENSOR * len(outline.live)
+        self.reserve(stage.last_node or outline.flow, size, frame.bytes_held())
+
+    def reserve(self, place: Node | Flow | Turn, size: int, bytes_held: int) -> None:
+        """Count the buffers of each program met so far, and the values that are still needed."""
         self.planned_bytes += size - self.plans.get(place, 0)
         self.plans[place] = size
-        if (in_use := self.planned_bytes + frame.bytes_held()) > self.limits.max_memory_bytes:
-            self.limits.check("max_memory_bytes", in_use, "the size in bytes of what the run holds")
+        in_use = self.planned_bytes + bytes_held
+        self.limits.check("max_memory_bytes", in_use, "the size in bytes of what the run holds")
 
     def count_call(self, node: Node, depth: int) -> None:
         self.calls += 1
@@ -132,7 +136,7 @@ class _Run:
                 elif flow.is_entry:
                     self.entry_call = call
                 self.budget.count_call(call, len(waiting))
-                frame = self.enter(self._after_looping(invoke.closure, call), below)
+                frame = self.enter(self._after_looping(invoke.closure, call, below), below)
                 continue
             results = [] if flow.is_entry else [_value(t, values) for t in flow.graph.outputs]
             if not waiting:
@@ -161,13 +165,15 @@ class _Run:
         stage = self.stages.find(flow, None, values, is_watched=self.watcher is not None)
         return _Frame(stage, values, bytes_below)
 
-    def _after_looping(self, closure: Closure, call: Node) -> Closure:
+    def _after_looping(self, closure: Closure, call: Node, bytes_below: int) -> Closure:
         """If `closure` is a further turn of a loop, the call that follows the turns."""
         while closure.subgraph in self.entered and not self.watcher:
             loop = self.stages.find_loop(self.flows[closure.subgraph], closure.arguments)
             if loop is None:
                 break
             budget = self.budget
+            size = loop.turn.program.memory.size_at(loop.sizes)
+            budget.reserve(loop.turn, size, bytes_below + _bytes_of(closure.arguments))
             closure, calls = loop.run(closure.arguments, budget.limits.max_calls - budget.calls)
             budget.calls += calls - 1
             budget.count_call(call, 0)

@@ -12,7 +12,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -25,10 +25,12 @@ from opulate.runtime.select import Choice
 from opulate.schema.dims import Dim
 from opulate.schema.dtypes import FLOAT32, UINT8, Array, Shape
 from opulate.schema.limits import current_limits
-from opulate.schema.sizes import typical
+from opulate.schema.sizes import Extents, Sizes, typical
 
 _NO_BORDER = Border()
 _COSTLY_COPY_BYTES = 1 << 18
+_SPARE_SHARE = 16
+"""The slots of an arena keep at most this fraction of the memory limit beyond their needs."""
 
 
 @dataclass(eq=False)
@@ -73,6 +75,17 @@ class MemoryPlan:
         """For each, the sizes of its blocks."""
         self.size = _assign_offsets(block for block in blocks if block.slot is None)
         current_limits().check("max_memory_bytes", self.size, "the size in bytes of its buffers")
+
+    def size_at(self, sizes: Sizes) -> int:
+        """The bytes that a run at `sizes` needs."""
+        extents, places = self._slot_extents
+        numbers = extents(sizes)
+        return self.size + sum([max([numbers[at] for at in slot]) for slot in places])
+
+    @cached_property
+    def _slot_extents(self) -> tuple[Extents, list[list[int]]]:
+        extents = Extents()
+        return extents, [list(map(extents.place, slot)) for slot in self.slots]
 
     def _place(self, choice: Choice, time: int) -> None:
         for spec in choice.inputs:
@@ -128,7 +141,7 @@ class Arena:
         if plan.slots:
             counts = list(map(len, plan.slots))
             sizing.watch(
-                list(itertools.chain(*plan.slots)), partial(_grow, self.slots, counts, plan.size)
+                list(itertools.chain(*plan.slots)), partial(_resize, self.slots, counts, plan.size)
             )
 
     def buffers(self, choice: Choice) -> Buffers:
@@ -170,18 +183,17 @@ def _fill(array: Array, *numbers: int) -> None:
     np.copyto(array, numbers, casting="unsafe")
 
 
-def _grow(slots: Sequence[Memory], counts: Sequence[int], fixed_bytes: int, *sizes: int) -> None:
-    """Slots never shrink, and grow with some to spare, since a decoder's grow on every call."""
+def _resize(slots: Sequence[Memory], counts: Sequence[int], fixed_bytes: int, *sizes: int) -> None:
+    """Slots keep some bytes to spare, since a decoder's needs grow on every call."""
     remaining = iter(sizes)
     needs = [max(itertools.islice(remaining, count)) for count in counts]
-    limits = current_limits()
-    limits.check("max_memory_bytes", fixed_bytes + sum(needs), "the size in bytes of its buffers")
+    limits, total = current_limits(), fixed_bytes + sum(needs)
+    limits.check("max_memory_bytes", total, "the size in bytes of its buffers")
+    most = limits.max_memory_bytes
+    most_spare = min(most - total, most // _SPARE_SHARE) // len(slots)
     for slot, need in zip(slots, needs, strict=True):
-        if need > slot.array.size:
-            spare = min(
-                need // 4, (limits.max_memory_bytes - fixed_bytes - sum(needs)) // len(slots)
-            )
-            slot.hold(aligned_zeros((need + spare,), UINT8))
+        if not need <= slot.array.size <= need + most_spare:
+            slot.hold(aligned_zeros((need + min(need // 4, most_spare),), UINT8))
 
 
 def bordered_shape(shape: Shape, border: Border) -> Shape:

@@ -20,6 +20,7 @@ from opulate.runtime.select import Choice
 from opulate.schema.dims import Undecided, evaluate
 from opulate.schema.dtypes import Array
 from opulate.schema.errors import OpulateError
+from opulate.schema.limits import current_limits
 from opulate.schema.sizes import Example, Sizes, typical
 
 StepWatcher: TypeAlias = Callable[[Choice, Call, Sequence[Array]], None]
@@ -65,11 +66,6 @@ class Program:
         self.blas_threads = self._blas_threads()
         self.idle = [Instance(self)]
 
-    @property
-    def bytes_in_use(self) -> int:
-        slots = [slot for instance in self.idle[-1:] for slot in instance.arena.slots]
-        return self.memory.size + sum([slot.array.size for slot in slots])
-
     def _blas_threads(self) -> int | None:
         in_python = [choice for choice in self.choices if not _linker(choice)]
         if all(typical(c.site.params.flops(c.site)) < _FLOPS_THAT_BLAS_THREADS for c in in_python):
@@ -88,6 +84,10 @@ class Program:
                 instance.run(values, results, watcher)
             else:
                 samples = evaluate(self.samples, sizes)
+                size = self.memory.size_at(sizes) + samples * sum(
+                    y.nbytes for y in instance.outputs
+                )
+                current_limits().check("max_memory_bytes", size, "the size in bytes of its buffers")
                 results = [np.empty((samples, *y.shape[1:]), y.dtype) for y in instance.outputs]
                 for n in range(samples):
                     given, wanted = ([a[n : n + 1] for a in ends] for ends in (values, results))

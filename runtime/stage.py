@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from opulate.graph import Node, Tensor
@@ -96,6 +97,11 @@ class Stage:
     """Those that the next stage is planned for: a piece of a shape, or a weight by its id."""
     unplanned: Sequence[tuple[Node, Evaluator]] = ()
     """Run after the program. All but the last give objects, which have no shape to wait for."""
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        program = self.outline.program
+        return program.memory.size_at(self.sizes) if program else 0
 
     @property
     def last_node(self) -> Node | None:

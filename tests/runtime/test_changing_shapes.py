@@ -153,6 +153,39 @@ def test_faults_at_later_sizes_are_told_in_numbers():
     assert session.run([[1, 2, -50, 3], floats(9, 24)])["y"].shape == (4, 24)
 
 
+def two_stages(limit):
+    """The first stage has 400 bytes of buffers an element; the second, for each above 0.5."""
+    text = f"column = Unsqueeze(x, last)  y1 = Mul(column, w) {SELECTION}"
+    source = model_of(text, dynamic=True, x=floats(5), half=0.5, last=[-1], w=floats(100))
+    limits = opulate.Limits(max_memory_bytes=limit)
+    session = opulate.Session(convert(source), "jit", limits=limits)
+    for length in 3, 4, 5:
+        check(session, source, np.ones(length, np.float32))
+    return session, source
+
+
+def test_a_run_is_held_to_the_limit_by_its_own_sizes():
+    session, source = two_stages(1_000_000)
+    for _ in range(2):
+        with pytest.raises(opulate.LimitError, match="what the run holds"):
+            session.run([np.ones(1000)])  # each stage fits by itself
+        check(session, source, np.ones(6, np.float32))
+    check(session, source, np.float32([1, 1] + [0] * 1100))
+    check(session, source, np.ones(700, np.float32))
+    check(session, source, np.ones(6, np.float32))
+
+
+def test_buffers_that_a_large_call_needed_are_given_back():
+    session, _ = two_stages(10_000_000)
+    tracemalloc.start()
+    try:
+        session.run([np.ones(5000)])
+        session.run([np.ones(6)])
+        assert tracemalloc.get_traced_memory()[0] < 1_000_000
+    finally:
+        tracemalloc.stop()
+
+
 def test_shapes_that_were_equal_may_come_apart():
     source = model_of("y = Add(x, x1)", dynamic=True, x=floats(2, 2), x1=floats(2, 2))
     session = opulate.Session(convert(source), "jit")
