@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from opulate.graph import weights
+from opulate.graph.agreement import require_agreement
 from opulate.graph.calls import infer_model
 from opulate.graph.emit import Emitter
+from opulate.graph.gradients import with_forward_epsilons
 from opulate.graph.inference import Inference, hint_of
 from opulate.graph.node import Node, needed_for
 from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor, has_scale, is_clustered
 from opulate.graph.tracing import Trace, nested
-from opulate.registry import TensorSpec
+from opulate.registry import PluginWarning, TensorSpec
 from opulate.registry.dispatch import blame, inherited
 from opulate.registry.lowering import find_lowering
 from opulate.registry.register import SHAPE_RULES
+from opulate.registry.table import BUILT_IN
 from opulate.schema.dims import Dim, Undecided, is_static, symbol
 from opulate.schema.dtypes import OBJECT, UNRANKED, type_id_of
-from opulate.schema.errors import ModelError, OpulateError, Undetermined
+from opulate.schema.errors import ModelError, OpulateError, PluginError, Undetermined
 
 M = TypeVar("M", bound=Structure)
 
@@ -77,6 +81,10 @@ def formula_of(node: Node, inference: Inference) -> Formula:
 def lower_in(graph: Emitter, node: Node) -> list[Tensor]:
     """Add the lowering of `node` to the graph that it is part of, and return the results."""
     nodes, results = formula_of(node, graph.inference)
+    try:
+        require_agreement(node, nodes, results, graph.inference)
+    except PluginError as error:  # the node stays, and `report_unlowered` says why
+        raise Undetermined(error.reason) from error
     for inner in nodes:
         graph.insert(inner, folds=False)
     return results
@@ -95,8 +103,9 @@ def lowered(
     """`model` with lowerings in place of the nodes that are wanted. The two share all else.
 
     If it `is_to_run`, a node stays unless the rules vouch for its shapes at every size.
+    Otherwise it is for a file, and a node stays if its lowering disagrees with its kernel.
     """
-    found = Lowered({}, {})
+    model, found = model if is_to_run else with_forward_epsilons(model), Lowered({}, {})
     if not any(find_lowering(node.params) and is_wanted(node) for node in model.nodes):
         return model, found
     inference = infer_model(model)
@@ -111,7 +120,10 @@ def lowered(
             if node in inference.faults:
                 raise inference.faults[node]
             with nested():
-                nodes = _writing(node, formula_of(node, inference))
+                formula = formula_of(node, inference)
+                if not is_to_run:
+                    require_agreement(node, *formula, inference)
+                nodes = _writing(node, formula)
                 for inner in nodes:
                     inference.visit(inner)
                 nodes = [leaf for inner in nodes for leaf in expand(inner)]
@@ -130,6 +142,19 @@ def lowered(
         for graph in model.subgraphs
     ]
     return result, found
+
+
+def report_unlowered(model: Structure, kept: Collection[Node | None]) -> None:
+    """Say why plugins' lowerings have not replaced the `kept` nodes. A wrong one is an error."""
+
+    def is_wanted(node: Node) -> bool:
+        lowering = find_lowering(node.params)
+        return node in kept and lowering is not None and lowering.owner != BUILT_IN
+
+    for node, error in lowered(model, is_wanted, is_to_run=False)[1].refusals.items():
+        if isinstance(error, PluginError):
+            raise error
+        warnings.warn(f"{node} stays as it is: {error.reason}", PluginWarning, stacklevel=2)
 
 
 def _is_vouched_for(node: Node, inference: Inference) -> bool:

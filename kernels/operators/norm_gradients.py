@@ -8,7 +8,7 @@ from opulate.registry import OpParameter, Site, reg_lowering, reg_populate
 from opulate.registry.lowering import Graph
 
 _LAYER_EPSILON = 1e-12
-"""The device's. The primitive does not state that of the forward node."""
+"""The device's, for a node whose variance comes from no layer norm of the graph."""
 
 
 @reg_populate("BatchNormGrad")
@@ -64,11 +64,12 @@ def layer_norm_grad(
     variance: Value,
     mean: Value,
     gamma: Value,
+    epsilon: Value = _LAYER_EPSILON,
 ) -> list[Value]:
     first = checked_axis(params.begin_norm_axis, x.ndim, "begin_norm_axis")
     shared = checked_axis(params.begin_params_axis, x.ndim, "begin_params_axis")
     axes, by_row = range(first, x.ndim), (*x.shape[:first], *[1] * (x.ndim - first))
-    inverse = graph.add("Rsqrt", reshaped(graph, variance, by_row) + _LAYER_EPSILON)
+    inverse = graph.add("Rsqrt", reshaped(graph, variance, by_row) + epsilon)
     standard = (x - reshaped(graph, mean, by_row)) * inverse
     dy = shaped_like(graph, dy, x, "dy")
     scaled = dy * reshaped(graph, gamma, x.shape[shared:])

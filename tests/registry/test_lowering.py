@@ -197,9 +197,69 @@ def test_a_formula_is_written_out_or_refused_with_the_reason(name):
     if name in ("only a number will do", "a branch"):
         with pytest.raises(opulate.ConversionError, match="needs a number for an open extent"):
             opulate.to_onnx(model)
-        assert opulate.fix(model).nodes[0].op == "Custom:Op"
+        with pytest.warns(
+            opulate.PluginWarning, match="stays as it is.*fix the model's input shapes"
+        ):
+            assert opulate.fix(model).nodes[0].op == "Custom:Op"
         model.set_input_shapes({"x": X.shape})
     fixed = opulate.fix(model)
     assert not any(node.op.startswith("Custom") for node in fixed.nodes)
     for (found,) in run(opulate.load(fixed.to_bytes())), run_exported(model, [X]):
         np.testing.assert_allclose(found, expected(X), atol=1e-5)
+
+
+def with_kernel(kernel, lower, shape=(-1, -1, 4)):
+    model = model_of(lower, shape=shape)
+    opulate.reg_kernel(type(model.nodes[0].params))(kernel)
+    return model
+
+
+def without_its_first(params, x):
+    y = x.copy()
+    y.flat[0] = 0
+    return y
+
+
+MISMATCHES = {
+    "a factor": (lambda p, x: x * 1.01, lambda p, graph, x: x * 1, (-1, -1, 4)),
+    "a bound": (lambda p, x: np.minimum(x, 6), lambda p, graph, x: x * 1, (-1, 4)),
+    "a shape": (lambda p, x: x.T, lambda p, graph, x: x * 1, (-1, -1)),
+    "one element": (without_its_first, lambda p, graph, x: x * 1, (100, 100)),
+}
+
+
+@pytest.mark.parametrize("write", [opulate.fix, opulate.to_onnx])
+@pytest.mark.parametrize("name", MISMATCHES)
+def test_a_lowering_that_disagrees_with_its_kernel_is_not_written(name, write):
+    model = with_kernel(*MISMATCHES[name])
+    with pytest.raises(opulate.OpulateError, match="disagrees with the kernel"):
+        write(model)
+    (finding,) = opulate.check(model, target="mindspore-lite").findings
+    assert not finding.is_fixable
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("kernel", "lower"),
+    [
+        (lambda p, x: np.log(x), lambda p, graph, x: graph.add("Log", graph.add("Abs", x))),
+        (lambda p, x: np.floor(x / 0.003), lambda p, graph, x: graph.add("Floor", x * (1 / 0.003))),
+        (lambda p, x: x.reshape(-1, 64), lambda p, graph, x: graph.add("Reshape", x, [-1, 64])),
+    ],
+)
+@pytest.mark.parametrize("shape", [(-1, -1, 4), (16, 64, 64)])
+def test_rounding_and_inputs_outside_the_domain_are_no_disagreement(kernel, lower, shape):
+    fixed = opulate.fix(with_kernel(kernel, lower, shape))
+    assert not any(node.op.startswith("Custom") for node in fixed.nodes)
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_a_quantised_lowering_is_compared_too(factor):
+    model = with_kernel(lambda p, x: x * 2, lambda p, graph, x: x * factor, X.shape)
+    for tensor, scale in zip(model.tensors, (0.03, 0.1), strict=True):
+        tensor.dtype, tensor.quant = np.dtype("int8"), (opulate.QuantParam(scale, inited=True),)
+    if factor == 3:
+        with pytest.raises(opulate.PluginError, match="disagrees"):
+            opulate.fix(model)
+    else:
+        assert run(opulate.fix(model), x=np.full(X.shape, 50))[0].max() == 30

@@ -6,6 +6,7 @@ import pytest
 import opulate
 from opulate import Builder, Session
 from opulate.testing import check_operator, constant
+from support.exported import run_exported
 from support.lenet import channels_first
 
 
@@ -194,6 +195,25 @@ def test_layer_norm():
     x, gamma, axes = normal(2, 3, 4), normal(4), {"begin_norm_axis": 1, "begin_params_axis": -1}
     _, dy, *expected = differentiated("LayerNormFusion", x, gamma, normal(4), wrt=range(3), **axes)
     check("LayerNormGrad", x, dy, x.var((1, 2)), x.mean((1, 2)), gamma, expected=expected, **axes)
+
+
+@pytest.mark.parametrize("way", ["numpy", "jit", "watched", "exported"])
+def test_layer_norm_grad_takes_the_forward_epsilon(way):
+    x, gamma, axes = normal(3, 4), normal(4), {"begin_norm_axis": 1, "begin_params_axis": 1}
+    _, dy, *expected = differentiated("LayerNormFusion", x, gamma, wrt=(0, 1), epsilon=0.5, **axes)
+    b = Builder()
+    given = b.input("x", x.shape)
+    _, mean, variance = b.add_multi("LayerNormFusion", given, gamma, outputs=3, epsilon=0.5, **axes)
+    operands = given, dy, b.add("Reshape", variance, [3, 1]), mean, gamma
+    model = b.finish(*b.add_multi("LayerNormGrad", *operands, outputs=2, **axes))
+    if way == "exported":
+        found = run_exported(model, [x])
+    else:
+        session = Session(model, "auto" if way == "watched" else way)
+        found = session.run([x], check_finite=way == "watched").values()
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=2e-3)
+    assert len(model.nodes[-1].inputs) == 5
 
 
 @pytest.mark.parametrize(("directions", "biases"), [(1, 0), (1, 2), (2, 1), (2, 2)])

@@ -293,4 +293,6 @@ def test_the_command_checks_its_data_first(files, tmp_path):
     np.save(tmp_path / "few.npy", np.zeros(5, np.int32))
     assert "83 for 'images', 5" in invoke("train", *files, "-i", f"labels={tmp_path}/few.npy").error
     assert "batches of 8" in invoke("train", *files, "--batch-size", 4).error
-    assert "existing folder" in invoke("train", *files, "-o", tmp_path / "no/net.ms").error
+    assert "folder does not exist" in invoke("train", *files, "-o", tmp_path / "no/net.ms").error
+    for option, target in ("-o", files[2]), ("--inference-output", files[0]):
+        assert "this command reads it" in invoke("train", *files, option, target).error
