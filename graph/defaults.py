@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import numbers
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ from opulate.registry.populate import primitive_of
 from opulate.registry.primitive import HARD_SIGMOID, Primitive
 from opulate.schema import ms_schema
 from opulate.schema.dtypes import Shape
+from opulate.schema.errors import ModelError
 
 CONVOLUTIONS = ("Conv2DFusion", "Conv2dTransposeFusion")
 _POOLS = ("MaxPoolFusion", "AvgPoolFusion")
@@ -22,10 +21,23 @@ _WINDOW_LENGTHS = {
     **dict.fromkeys(("pad", "pad_list"), 4),
 }
 
+_IGNORED: dict[str, dict[str, tuple[tuple[Any, ...], str]]] = {
+    "TopKFusion": {"largest": ((1,), "for the smallest values, negate the input")},
+    "ReduceFusion": {"coeff": ((0, 1), "set reduce_to_end, or multiply the result")},
+    "Resize": {
+        "nearest_mode": (("NORMAL", "FLOOR"), "gather the rows and columns instead"),
+        "exclude_outside": ((0,), "leave it out"),
+    },
+}
+"""For each attribute, the values that say what happens anyway, and the way on."""
+
 
 def with_defaults(op: str, attrs: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[str, Any]:
     """`attrs` in full. One number stands for a list, and None keeps an attribute absent."""
     given = spelled_out(op, attrs)
+    table = ms_schema().tables.get(op)
+    if table and not given.keys() >= table.fields.keys():  # or else they are another node's
+        _refuse_ignored(op, given, given)
     if op in CONVOLUTIONS:
         return _convolution(op, given, shapes) | given
     if op in _POOLS:
@@ -41,6 +53,13 @@ def with_defaults(op: str, attrs: Mapping[str, Any], shapes: Sequence[Shape]) ->
     return given
 
 
+def _refuse_ignored(op: str, given: Mapping[str, Any], attrs: Mapping[str, Any]) -> None:
+    """Refuse a value that a file can hold, but that changes no result on any runtime."""
+    for name, (harmless, advice) in _IGNORED.get(op, {}).items():
+        if given.get(name) not in (None, *harmless) and not attrs.get("reduce_to_end"):
+            raise ModelError(f"MindSpore Lite ignores {name}={given[name]!r}; {advice}")
+
+
 def _is_hard_sigmoid(primitive: Primitive) -> bool:
     return primitive.op == "Activation" and primitive.attrs["activation_type"] == "HSIGMOID"
 
@@ -54,18 +73,18 @@ def stated(primitive: Primitive) -> Primitive:
 
 def new_primitive(op: str, attrs: Mapping[str, Any] | None) -> Primitive:
     """The primitive that a person or an importer asks for."""
-    given = primitive_of(op, attrs or {})
-    primitive = stated(given)
-    if primitive is not given:
-        alpha = given.attrs["alpha"]
-        if alpha and not math.isclose(alpha, HARD_SIGMOID["alpha"], rel_tol=1e-6):
-            warnings.warn(f"HSIGMOID ignores alpha={alpha} unless beta is given too", stacklevel=3)
-    return primitive
+    primitive = primitive_of(op, attrs := attrs or {})
+    # All the attributes at once are those of another node, whose meaning must stay.
+    if _is_hard_sigmoid(primitive) and not attrs.keys() >= primitive.attrs.keys():
+        usual = {name: value for name, value in HARD_SIGMOID.items() if attrs.get(name) is None}
+        return primitive_of(op, {**attrs, **usual})
+    return stated(primitive)
 
 
 def with_implied_changes(primitive: Primitive, changes: Mapping[str, Any]) -> dict[str, Any]:
     """`changes` in full. No other activation shares its `alpha` and `beta` with HSIGMOID."""
     changes = spelled_out(primitive.op, changes)
+    _refuse_ignored(primitive.op, changes, {**primitive.attrs, **changes})
     if primitive.op != "Activation" or "activation_type" not in changes:
         return changes
     given = {k: v for k, v in changes.items() if k in ("activation_type", *HARD_SIGMOID)}

@@ -9,6 +9,7 @@ from typing import TypeVar
 from opulate.graph.calls import infer_model
 from opulate.graph.defaults import CONVOLUTIONS
 from opulate.graph.inference import hint_of
+from opulate.graph.marks import inherit_pins
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure, Subgraph
 from opulate.graph.tensor import Tensor
@@ -38,6 +39,7 @@ def extract(model: M, inputs: Sequence[Tensor] | None, outputs: Sequence[Tensor]
     for original, twin in zip(starts, part.inputs, strict=True):
         if original not in model.inputs:
             _make_input(twin, specs.get(original), part.nodes)
+            inherit_pins(model.inputs, twin)
     # The outputs' names become keys, so they keep those by which they were asked for.
     keys = {tensor: key for key, tensor in reversed(model.tensors_by_name().items())}
     for original, twin in zip([*starts, *outputs], part.inputs + part.outputs, strict=True):

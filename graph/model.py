@@ -67,11 +67,16 @@ class Model(Structure):
 
         return real_values(self, self.tensor(tensor))
 
-    def set_real_values(self, tensor: str | Tensor, values: npt.ArrayLike) -> None:
-        """Make a constant stand for `values`, which have its shape. A quantised one stays so."""
+    def set_real_values(
+        self, tensor: str | Tensor, values: npt.ArrayLike, *, allow_saturation: bool = False
+    ) -> None:
+        """Make a constant stand for `values`, which have its shape. A quantised one stays so.
+
+        Values that may drive an int8 tensor past its range are refused, unless that is allowed.
+        """
         from opulate.graph.reals import set_real_values
 
-        set_real_values(self, self.tensor(tensor), values)
+        set_real_values(self, self.tensor(tensor), values, allow_saturation)
 
     def extract(
         self,

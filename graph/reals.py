@@ -13,6 +13,7 @@ from opulate.graph import weights
 from opulate.graph.constants import Constants
 from opulate.graph.inference import Inference
 from opulate.graph.node import Node
+from opulate.graph.saturation import may_saturate
 from opulate.graph.storage import QuantParam, as_storable
 from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor, fitted, has_scale, is_clustered
@@ -37,7 +38,9 @@ def real_values(model: Structure, tensor: Tensor) -> Array:
     return np.array(weights.float_values(view, axis, dequantize=True))
 
 
-def set_real_values(model: Structure, tensor: Tensor, values: npt.ArrayLike) -> None:
+def set_real_values(
+    model: Structure, tensor: Tensor, values: npt.ArrayLike, allow_saturation: bool
+) -> None:
     old = real_values(model, tensor)
     with located(tensor):
         new = fitted(as_storable(values), old.dtype)
@@ -49,10 +52,18 @@ def set_real_values(model: Structure, tensor: Tensor, values: npt.ArrayLike) -> 
     if new.tobytes() == old.tobytes():
         return  # other scales would only round them again
     units = _units_as_bias(model, tensor)
-    if units is None and not has_scale(_as_read(model, tensor)[0]):
-        _set_plain(tensor, new)
-    elif not np.isfinite(new).all():
+    is_plain = units is None and not has_scale(_as_read(model, tensor)[0])
+    if not is_plain and not np.isfinite(new).all():
         raise InputError(f"{tensor} is quantised, so it cannot hold NaN or infinity")
+    is_checked = new.dtype.kind == "f" and not allow_saturation  # shapes and axes have no range
+    if is_checked and (y := may_saturate(model, tensor, new, partial(real_values, model))):
+        raise InputError(
+            f"with these values in {tensor}, {y} may outgrow the range that it was calibrated for, "
+            "and saturate; edit the float model and quantise it again, or pass "
+            "allow_saturation=True if you know that the results still fit"
+        )
+    if is_plain:
+        _set_plain(tensor, new)
     elif units is not None:
         tensor.data = _bias_steps(tensor, new, units)
     else:

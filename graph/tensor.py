@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -81,8 +80,8 @@ class Tensor(Arithmetic):
         """A constant's values, read-only: decompressed, but not dequantised.
 
         Assigning replaces the values, shape and type, except that Python numbers and 64-bit
-        arrays take the old type if they fit it. A new type drops the quantisation entries,
-        with a warning. `Model.real_values` and `set_real_values` deal in what they stand for.
+        arrays take the old type if they fit it. A quantised tensor takes no other type:
+        `Model.real_values` and `set_real_values` deal in what its integers stand for.
         """
         if self.stored is None or self.stored.is_description:
             return None
@@ -97,7 +96,7 @@ class Tensor(Arithmetic):
                 array = fitted(array, self.dtype)
             stored = storage.encode(array)
         if self.is_constant and array.dtype != self.dtype:
-            self._warn_if_scaled(array.dtype)
+            self._refuse_if_scaled(array.dtype)
         elif self.stored is not None:
             stored = replace(stored, clusters=self.stored.clusters)
         self.stored = stored
@@ -110,12 +109,12 @@ class Tensor(Arithmetic):
         self.shape, self.dtype = array.shape, array.dtype
         self._wire.pop("nodeType", None)
 
-    def _warn_if_scaled(self, new: DType) -> None:
+    def _refuse_if_scaled(self, new: DType) -> None:
         if has_scale(self) or is_clustered(self):
-            warnings.warn(
-                f"{self} is quantised: its `data` is raw {self.dtype}, and assigning {new} drops "
-                "the scale; use `model.real_values` and `model.set_real_values` instead",
-                stacklevel=3,
+            raise InputError(
+                f"{self} is quantised: its `data` is raw {self.dtype}, and assigning {new} would "
+                "drop the scale; use `model.real_values` and `model.set_real_values`, or set its "
+                "`stored` to None first to replace it outright"
             )
 
     def __str__(self) -> str:

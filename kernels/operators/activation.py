@@ -42,7 +42,7 @@ class ActivationParameter(ElementwiseParameter):
     approximate: bool = False
     """Whether GELU takes its tanh form."""
     beta: float | None = None
-    """HSIGMOID is clip(alpha * x + beta, 0, 1). If this is absent, the two are 1/6 and 0.5."""
+    """HSIGMOID is clip(alpha * x + beta, 0, 1). The two default to 1/6 and 0.5."""
 
     @property
     def is_usual_hard_sigmoid(self) -> bool:
@@ -55,9 +55,16 @@ class ActivationParameter(ElementwiseParameter):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _without_beta(cls, given: Any) -> Any:
-        is_hard_sigmoid = isinstance(given, dict) and given.get("activation_type") == "HSIGMOID"
-        return given | HARD_SIGMOID if is_hard_sigmoid and given.get("beta") is None else given
+    def _with_usual_ramp(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("activation_type") != "HSIGMOID":
+            return given
+        # A file has every field, and where `beta` is absent, runtimes ignore its `alpha`.
+        ignores_alpha = given.get("beta") is None and given.keys() >= cls.model_fields.keys() - {
+            "beta"
+        }
+        return given | {
+            k: v for k, v in HARD_SIGMOID.items() if ignores_alpha or given.get(k) is None
+        }
 
     @pydantic.model_validator(mode="after")
     def _divisor_is_not_zero(self) -> ActivationParameter:

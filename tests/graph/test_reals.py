@@ -81,10 +81,10 @@ def test_an_int8_bias_is_in_the_units_of_the_sums_whatever_it_declares():
     model, _, bias = layer("int8")
     bias.quant = ()
     assert_near(model.real_values(bias), BIAS, 0.05)
-    model.set_real_values(bias, BIAS / 3)
+    model.set_real_values(bias, BIAS / 3, allow_saturation=True)
     assert_near(run(model), X @ W + BIAS / 3, 0.02)
     with pytest.raises(opulate.InputError, match="do not fit int32"):
-        model.set_real_values(bias, BIAS * 1e9)
+        model.set_real_values(bias, BIAS * 1e9, allow_saturation=True)
 
 
 def test_a_shared_bias_stays_right_for_its_other_reader():
@@ -143,20 +143,62 @@ def test_clusters_outlast_new_indices_but_not_new_values():
     weight.stored = Stored(weight.stored.raw, clusters=np.float32([0.5, 1.5]))
     weight.data = weight.data + 1
     assert (model.real_values(weight) == 1.5).all()
-    with pytest.warns(UserWarning, match="is quantised"):
+    with pytest.raises(opulate.InputError, match="is quantised"):
         model.copy().tensor(weight.name).data = W
     model.set_real_values(weight, W)
     assert_near(run(model), X @ W + BIAS, 1e-6)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("form", ["8 bits", "4 bits", "int8"])
-def test_floats_assigned_to_raw_integers_warn(form):
-    _, weight, _ = layer(form)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+def test_raw_integers_take_no_other_type(form, dtype):
+    model, weight, _ = layer(form)
     weight.data = weight.data // 1
-    with pytest.warns(UserWarning, match="drops the scale.*set_real_values") as caught:
-        weight.data = weight.data / 1
-    assert caught[0].filename == __file__
+    before = model.to_bytes()
+    with pytest.raises(opulate.InputError, match=r"drop the scale.*set_real_values"):
+        weight.data = weight.data.astype(dtype)
+    assert model.to_bytes() == before
+
+
+def test_a_quantised_weight_can_be_replaced_outright():
+    model, weight, _ = layer("4 bits")
+    weight.stored = None
+    weight.data = W
+    assert_near(run(model), X @ W + BIAS, 1e-6)
+
+
+@pytest.mark.parametrize("activation", ["NO_ACTIVATION", "RELU", "RELU6"])
+def test_an_edit_of_an_int8_layer_is_right_or_refused(activation):
+    builder, outcomes = opulate.Builder(), set()
+    x = builder.input("x", X.shape)
+    y = builder.add("MatMulFusion", x, W, BIAS, name="layer", activation_type=activation)
+    original = opulate.quantize_int8(builder.finish(y=y), [[X]])
+    bounds = {"RELU": (0, None), "RELU6": (0, 6)}.get(activation, (-np.inf, None))
+    edits = [(1, W * factor, BIAS) for factor in (0.5, 1.5, 10, -1)]
+    edits += [(1, W[::-1], BIAS), (1, W[:, ::-1], BIAS), (2, W, BIAS + 9), (2, W, BIAS - 9)]
+    for position, weight, bias in edits:
+        model = original.copy()
+        try:
+            model.set_real_values(
+                model.node("layer").inputs[position], (weight, bias)[position - 1]
+            )
+        except opulate.InputError as error:
+            outcomes.add("saturate" in str(error))
+            assert model.to_bytes() == original.to_bytes()
+        else:
+            outcomes.add("kept")
+            if activation != "RELU6":
+                assert_near(run(model), (X @ weight + bias).clip(*bounds), 0.04)
+    assert outcomes == ({"kept"} if activation == "RELU6" else {"kept", True})
+
+
+def test_a_float_weight_ahead_of_an_int8_layer_may_saturate_it():
+    builder = opulate.Builder()
+    hidden = builder.add("MatMulFusion", builder.input("x", X.shape), W, name="first")
+    model = builder.finish(y=builder.add("MatMulFusion", hidden, W.T))
+    model = opulate.quantize_int8(model, [[X]], skip=["first"])
+    with pytest.raises(opulate.InputError, match="allow_saturation=True"):
+        model.set_real_values(model.node("first").inputs[1], W * 4)
 
 
 @pytest.mark.parametrize(
