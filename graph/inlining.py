@@ -9,6 +9,7 @@ from opulate.graph.emit import real_type
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor, has_scale
+from opulate.graph.validate import unknown_fields
 from opulate.schema.dtypes import UNRANKED, computed_as, type_id_of
 from opulate.schema.errors import InputError, UnsupportedError
 
@@ -31,6 +32,8 @@ def inlined(part: Structure, inputs: Sequence[Tensor], host: Structure) -> list[
         raise InputError(
             f"the model takes {len(part.inputs)} inputs ({takes}), found {len(inputs)}"
         )
+    if part._wire.get("encrypt"):  # the host has no place for a mark on only some of its weights
+        part._unknown_fields = part._unkept = unknown_fields(part)
     nodes: list[Node] = []
     given = {own: _adapted(x, own, nodes) for own, x in zip(part.inputs, inputs, strict=True)}
     for node in part.nodes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,9 +10,10 @@ from opulate.graph.node import Node
 from opulate.graph.structure import Structure, Subgraph
 from opulate.graph.tensor import Tensor
 from opulate.registry.dispatch import check_input_count
+from opulate.registry.populate import unknown_attributes
 from opulate.schema.dtypes import FLOAT32
-from opulate.schema.errors import ModelError, OpulateError, in_file, located, printable
-from opulate.schema.limits import current_limits
+from opulate.schema.errors import LimitError, ModelError, OpulateError, in_file, located, printable
+from opulate.schema.limits import current_limits, how_to_set
 
 _SHOWN = 5
 
@@ -40,26 +40,38 @@ def raise_problems(problems: Sequence[OpulateError], source: str) -> None:
         raise error
 
 
+def unknown_fields(model: Structure) -> tuple[str, ...]:
+    """The model's fields and attributes that may change its results in unknown ways."""
+    fields = [
+        *model._unknown_fields,
+        *["OpenHarmony's `encrypt`"] * bool(model._wire.get("encrypt")),
+    ]
+    for node in model.nodes:
+        names = unknown_attributes(node.primitive)
+        fields += [f"the attribute {name!r} of {printable(node.op)}" for name in names]
+    return tuple(dict.fromkeys(fields))
+
+
 def describe_unknown_fields(model: Structure) -> Iterator[str]:
-    """What to tell users of the fields in the model's file whose meaning opulate does not know."""
-    if fields := model._unknown_fields:
+    if fields := unknown_fields(model):
         more = f" and {len(fields) - _SHOWN} more" * (len(fields) > _SHOWN)
+        is_foreign = bool(model._unknown_fields or model._wire.get("encrypt"))
+        origin = "; the file seems to be for a newer or a modified MindSpore Lite" * is_foreign
         yield (
-            f"opulate does not know {', '.join(fields[:_SHOWN])}{more}; the file seems to be from "
-            "a newer MindSpore Lite, whose results may differ"
-        )
-    if model._wire.get("encrypt"):
-        yield (
-            "the file sets OpenHarmony's `encrypt`; opulate takes the weights as they are stored, "
-            "so its results may be wrong"
+            f"opulate does not know {', '.join(fields[:_SHOWN])}{more}, "
+            f"so its results may be wrong{origin}"
         )
 
 
-def warn_unknown_fields(model: Structure) -> None:
-    """Warn of such fields. The warning names the line that called this function's caller."""
-    for message in describe_unknown_fields(model):
-        place = f"{printable(model.source)}: " if model.source else ""
-        warnings.warn(place + message, stacklevel=3)
+def require_known_fields(model: Structure) -> None:
+    """Refuse to compute with a model that opulate may misread, unless its limits allow that."""
+    if (count := len(unknown_fields(model))) > model.limits.max_unknown_fields:
+        (fault,) = describe_unknown_fields(model)
+        with in_file(model.source):
+            raise LimitError(f"{fault}; to go on anyway, {how_to_set('max_unknown_fields', count)}")
+
+
+warn_unknown_fields = require_known_fields
 
 
 def validate(model: Structure) -> None:

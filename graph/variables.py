@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor
+from opulate.graph.validate import require_known_fields
 from opulate.registry import OpParameter
 from opulate.schema.errors import OpulateError, UnsupportedError
 
@@ -61,10 +62,15 @@ def refuse_training(
 
 
 def sparing_variables(rewrite: F) -> F:
-    """Show `rewrite` the variables as inputs, so that it cannot fold, merge or quantise them."""
+    """Show `rewrite` the variables as inputs, so that it cannot fold, merge or quantise them.
+
+    A model with unknown fields is refused, since a rewrite computes with its nodes and weights.
+    """
 
     @wraps(rewrite)
     def spared(model: Structure, *args: Any, **kwargs: Any) -> Structure:
+        if isinstance(model, Structure):
+            require_known_fields(model)
         if not isinstance(model, Structure) or not (originals := variables(model)):
             return rewrite(model, *args, **kwargs)
         model = model.copy()

@@ -81,6 +81,15 @@ def derived_class(primitive: Primitive) -> ParameterClass | None:
     return entry.value if entry and isinstance(entry.value, type) else None
 
 
+def unknown_attributes(primitive: Primitive) -> list[str]:
+    """The attributes of a Custom primitive that its class neither has nor lets pass."""
+    cls = derived_class(primitive)
+    if cls is None or cls.model_config.get("extra") != "forbid":
+        return []
+    fields = attributes.fields_by_attribute(cls)
+    return [name for name in primitive.attrs if name not in fields]
+
+
 def why_unrunnable(params: OpParameter) -> str:
     """What to tell of an operator that has no kernel, with the slip that a plugin may have made."""
     if type(params) is not CustomParameter:

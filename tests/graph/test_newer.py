@@ -1,6 +1,5 @@
 """Files and fields from releases after MindSpore Lite 2.0.0, and from OpenHarmony."""
 
-import json
 import shutil
 
 import numpy as np
@@ -8,6 +7,7 @@ import onnx
 import pytest
 
 import opulate
+from opulate.compat import mindspore_lite as mslite
 from opulate.converter.device import find_faults, legalize
 from support import flatc
 from support.command import invoke
@@ -157,9 +157,20 @@ def test_a_beta_of_zero_is_not_lost():
     assert_near(run(model), np.clip(X / 4, 0, 1))
 
 
-def test_alpha_alone_is_ignored_aloud():
-    with pytest.warns(UserWarning, match="unless beta is given"):
-        assert_near(run(built(**HSIGMOID, alpha=0.2)), USUAL)
+@pytest.mark.parametrize(
+    ("given", "alpha", "beta"), [({"alpha": 0.2}, 0.2, 0.5), ({"beta": 0.3}, 1 / 6, 0.3)]
+)
+def test_alpha_or_beta_alone_counts(given, alpha, beta):
+    updated, assigned = leaky(), leaky()
+    updated.node("node").update(**HSIGMOID, **given)
+    assigned.node("node").params = opulate.ops.ActivationParameter(**HSIGMOID, **given)
+    for model in built(**HSIGMOID, **given), updated, assigned:
+        assert_near(run(opulate.load(model.to_bytes())), np.clip(alpha * X + beta, 0, 1))
+
+
+def test_a_copy_of_a_stored_nodes_attributes_means_the_same(foreign):
+    (node,) = opulate.load(foreign("Activation", HSIGMOID | {"alpha": 0.2})).nodes
+    assert_near(run(built(**node.primitive.attrs)), USUAL)
 
 
 def test_edits_start_from_what_the_node_means(foreign):
@@ -240,15 +251,69 @@ def test_upstreams_use_of_the_same_slot_is_kept(foreign, tmp_path):
     assert flatc.to_json(model.to_bytes(), tmp_path)["obfMetaData"] == [1, 0, 0, 0]
 
 
-def test_a_field_that_we_do_not_know_warns(foreign):
-    path, words = foreign("Activation", {"gamma": 2}, FUTURE), "not know field 6 of Activation"
-    with pytest.warns(UserWarning, match=words):
-        opulate.to_onnx(opulate.load(path))
-    result = invoke("check", path)
-    assert result.code == 0 and result.out.startswith("warning: ") and words in result.out
-    assert "--shape" not in result.out and not result.err
-    (finding,) = json.loads(invoke("check", path, "--json").out)["findings"]
-    assert (finding["kind"], finding["is_certain"]) == ("file", False)
+DOUBTFUL = {
+    "field 6 of Activation": lambda foreign: foreign("Activation", HSIGMOID | {"gamma": 2}, FUTURE),
+    "OpenHarmony's `encrypt`": lambda foreign: foreign(
+        "Activation", HSIGMOID, OPENHARMONY, encrypt=True
+    ),
+}
+
+
+def included(model):
+    builder = opulate.Builder()
+    return builder.finish(*builder.include(model, builder.input("x", X.shape)))
+
+
+def continued(model):
+    builder = opulate.Builder.from_model(model)
+    return builder.finish(*builder.outputs)
+
+
+def trained(model):
+    builder, w = opulate.Builder.from_model(model), opulate.Tensor.constant(X, "w")
+    builder.add("Assign", w, builder.outputs[0])
+    return opulate.Trainer(builder.finish(*builder.outputs))
+
+
+def through_compat(path):
+    model = mslite.Model()
+    model.build_from_file(str(path), mslite.ModelType.MINDIR_LITE)
+
+
+@pytest.mark.parametrize("field", DOUBTFUL)
+def test_nothing_computes_with_a_field_that_we_do_not_know(foreign, field):
+    path, words = DOUBTFUL[field](foreign), f"not know {field}.*max_unknown_fields=1"
+    model = opulate.load(path)
+    uses = [opulate.Session, opulate.to_onnx, opulate.fix, opulate.optimize, trained]
+    uses += [opulate.to_float16, opulate.quantize_weights, opulate.quantize_dynamic]
+    uses += [lambda m: opulate.quantize_int8(m, [[X]]), lambda m: opulate.fix(path)]
+    uses += [lambda m: opulate.compare(m, m, [X])]
+    for twin in model, model.extract(), included(model), continued(model):
+        for use in uses:
+            with pytest.raises(opulate.LimitError, match=words):
+                use(twin)
+    with pytest.raises(RuntimeError, match=words):
+        through_compat(path)
+    with pytest.raises(opulate.UnsupportedError, match="saving would lose"):
+        included(model).to_bytes()
+
+
+@pytest.mark.parametrize("field", DOUBTFUL)
+def test_such_a_file_shows_and_runs_if_the_user_insists(foreign, field, tmp_path):
+    path, limits = DOUBTFUL[field](foreign), opulate.Limits(max_unknown_fields=1)
+    assert_near(run(opulate.load(path, limits=limits)), USUAL)
+    assert_near(opulate.Session(opulate.load(path), limits=limits).run([X])["y"], USUAL)
+    assert "Activation" in invoke("inspect", path).out
+    for command, *options in (
+        ["run"],
+        ["convert", "-o", tmp_path / "new.onnx"],
+        ["convert", "-o", tmp_path / "new.ms"],
+    ):
+        assert "--limit max_unknown_fields=1" in invoke(command, path, *options).error
+    assert not list(tmp_path.glob("new.*"))
+    for command in "run", "check":
+        assert invoke(command, path).code == 1
+        assert invoke(command, path, "--limit", "max_unknown_fields=1").code == 0
 
 
 def test_a_model_compiled_for_an_npu_is_named(foreign):
@@ -274,3 +339,21 @@ def test_an_8_bit_float_is_not_just_a_short_complex_number(foreign, type_id):
     tensors = [{"dataType": type_id, "dims": [2], "data": [1, 2]}, {"dataType": 43}]
     with pytest.raises(opulate.ModelError, match=f"data type {type_id} is an 8-bit float"):
         opulate.load(foreign("Abs", {}, allTensors=tensors, inputIndex=[]))
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "attrs", "ignored"),
+    [
+        ("TopKFusion", [2], {"axis": -1}, {"largest": 0}),
+        ("ReduceFusion", [[1]], {"mode": "ReduceSum"}, {"coeff": 2}),
+        ("Resize", [[4, 4]], {"method": "NEAREST"}, {"nearest_mode": "CEIL"}),
+    ],
+)
+def test_an_attribute_that_would_be_ignored_is_refused(op, operands, attrs, ignored):
+    builder = opulate.Builder()
+    x = builder.input("x", (1, 2, 2, 3))
+    with pytest.raises(opulate.ModelError, match=f"ignores {min(ignored)}="):
+        builder.add(op, x, *operands, **attrs, **ignored)
+    (node,) = builder.finish(builder.add(op, x, *operands, **attrs)).nodes
+    with pytest.raises(opulate.ModelError, match=f"ignores {min(ignored)}="):
+        node.update(**ignored)

@@ -165,7 +165,10 @@ def test_a_wrong_value_is_named(annotation, value, words):
 def test_a_misspelt_attribute_warns():
     cls = register(amount=(int, 1))
     with pytest.warns(opulate.PluginWarning, match=r"'amont' \(did you mean 'amount'"):
-        assert model_with(amont=2).nodes[0].primitive.attrs == {"amont": b"2"}
+        model = model_with(amont=2)
+    assert model.nodes[0].primitive.attrs == {"amont": b"2"}
+    with pytest.raises(opulate.LimitError, match="not know the attribute 'amont'"):
+        opulate.Session(model)
 
     @opulate.reg_populate("Custom:Probe", override=True)
     def populate(primitive):
