@@ -95,6 +95,8 @@ class _Decoder:
         self.unkept: list[str] = []
         self.tensors: list[Tensor] = []
         self.nodes: list[Node] = []
+        self.preludes: dict[Node, list[Node]] = {}
+        """What has to run before a V0 node, now that it has been upgraded."""
         self.packed_names: list[str] = []
         self.unpacked: set[Tensor] = set()
 
@@ -111,6 +113,8 @@ class _Decoder:
             model.inputs = inputs
         elif root["subGraph"] is not None:
             self.problems.append(ModelError("the list of subgraphs is present, but empty"))
+        for graph in model.subgraphs:
+            graph.nodes = [n for node in graph.nodes for n in (*self.preludes.get(node, ()), node)]
         model.version = root["version"]
         model._wire = {key: root[key] for key in _KEPT if key in root}
         used = {*model.nodes, *model.tensors}
@@ -146,7 +150,7 @@ class _Decoder:
         if node.primitive.version == V0:
             before = len(self.problems)
             with collecting(self.problems, f"node {node.name!r}"), located(node.op):
-                v0.upgrade(node)
+                self.preludes[node] = v0.upgrade(node)
             if len(self.problems) > before:
                 node.primitive = UNREADABLE
         return node

@@ -40,6 +40,8 @@ class Upgrade(OpParameter):
     start: int = 1
     outranks_inputs: bool = False
     """Whether the old runtime went by the attributes, even if the node had the inputs too."""
+    paddings: tuple[int, ...] = ()
+    """Zeros before and after each axis of input 0, which a node of its own has to add."""
 
     def form(self, inputs: list[Tensor]) -> tuple[str, dict[str, Any], Sequence[Any]]:
         """The operator, attributes and inputs, for a node that has `inputs`."""
@@ -71,14 +73,17 @@ def complete(root: Record) -> None:
             attrs["axis"] = 0
 
 
-def upgrade(node: Node) -> None:
-    """Give `node` today's primitive, by way of the populator of its old one."""
+def upgrade(node: Node) -> list[Node]:
+    """Give `node` today's primitive, by way of its old one's populator.
+
+    Return the new nodes that have to run before it.
+    """
     params = populate(node.primitive)
     if not isinstance(params, Upgrade):  # a plugin's, which may have no other name
         if op := _current_name(params, node.op):
             node.primitive = new_primitive(op, params.to_attrs(op))
-        return
-    if not node.inputs and params.operands:
+        return []
+    if not node.inputs and (params.operands or params.paddings):
         raise ModelError("it has no inputs")
     op, attrs, operands = params.form(node.inputs)
     node.inputs = [
@@ -88,6 +93,15 @@ def upgrade(node: Node) -> None:
     node.primitive = new_primitive(op, with_defaults(op, attrs, [x.shape for x in node.inputs]))
     if op == "QuantDTypeCast":
         _shift_zero_point(*node.inputs, *node.outputs)
+    return [_padding(node, params.paddings)] if params.paddings else []
+
+
+def _padding(node: Node, paddings: tuple[int, ...]) -> Node:
+    """A new node that pads the first input of `node`, which now reads its result."""
+    x, name = node.inputs[0], f"{node.name}_pad"
+    node.inputs[0] = padded = Tensor(name, (), x.dtype, format=x.format, quant=x.quant)
+    widths = Tensor.constant(np.array(paddings, np.int32).reshape(-1, 2), f"{name}_in1")
+    return Node("PadFusion", [x, widths], [padded], name=name, quant_type=node.quant_type)
 
 
 def _typed(operand: Any) -> Any:

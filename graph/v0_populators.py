@@ -52,6 +52,8 @@ _FIELDS = {
     "sizeSplits": "size_splits",
     "splitDim": "axis",
 }
+_WHOLE_SAMPLE = 2
+"""The `axisType` of a Caffe ArgMax that names no axis."""
 
 
 def _carried(primitive: Primitive, op: str) -> dict[str, Any]:
@@ -64,8 +66,16 @@ def _carried(primitive: Primitive, op: str) -> dict[str, Any]:
     return {k: v for k, v in (renamed | {"format": "NHWC"}).items() if k in fields}
 
 
+def _refuse_batch_dims(primitive: Primitive) -> None:
+    if primitive.attrs.get("batchDims"):
+        raise UnsupportedError("batchDims: no runtime has had a kernel for any but 0")
+
+
 @reg_v0(*_RENAMED)
 def renamed(primitive: Primitive) -> Upgrade:
+    _refuse_batch_dims(primitive)
+    if primitive.attrs.get("axisType") == _WHOLE_SAMPLE:
+        raise UnsupportedError("axisType: no runtime has had a kernel that searches a whole sample")
     return Upgrade(op=(op := _RENAMED[primitive.op]), attrs=_carried(primitive, op))
 
 
@@ -127,7 +137,26 @@ def pooling(primitive: Primitive) -> Upgrade:
         attrs |= {"kernel_size": _pair(old, "window"), "strides": _pair(old, "stride")}
         attrs |= {"pad": _pads(old), "pad_mode": _pad_mode(old)}
     attrs["activation_type"] = old["activationType"]
-    return Upgrade(op=ops[old["poolingMode"]], attrs=attrs)
+    op = ops[old["poolingMode"]]
+    if op == "AvgPoolFusion" and old["avgMode"] == 1 and not old["global"]:
+        return _counting_pads(attrs)
+    return Upgrade(op=op, attrs=attrs)
+
+
+def _counting_pads(attrs: Attrs) -> Upgrade:
+    """A mean that always divides by the whole window. Today's counts only pixels of the image."""
+    pads, (height, width) = list(attrs["pad"]), attrs["kernel_size"]
+    if attrs["pad_mode"] == "SAME":
+        if attrs["strides"] != (1, 1):
+            raise UnsupportedError("avgMode: 1 is not supported with SAME padding and a stride")
+        pads = [(height - 1) // 2, height // 2, (width - 1) // 2, width // 2]
+    elif attrs["round_mode"] == "CEIL":
+        pads[1] += attrs["strides"][0] - 1
+        pads[3] += attrs["strides"][1] - 1
+    inner = {**attrs, "pad": (0,) * 4, "pad_mode": "PAD", "round_mode": "FLOOR"}
+    if min(pads) < 0:
+        raise ModelError(f"expected pads of at least 0 and positive strides, found the pads {pads}")
+    return Upgrade(op="AvgPoolFusion", attrs=inner, paddings=(0, 0, *pads, 0, 0) * any(pads))
 
 
 @reg_v0("BatchToSpace", "BatchToSpaceND", "SpaceToBatch", "SpaceToBatchND")
@@ -199,8 +228,7 @@ def expand_dims(primitive: Primitive) -> Upgrade:
 
 @reg_v0("Gather")
 def gather(primitive: Primitive) -> Upgrade:
-    if primitive.attrs["batchDims"]:
-        raise UnsupportedError("batchDims: no runtime has had a kernel for any but 0")
+    _refuse_batch_dims(primitive)
     axis = [primitive.attrs["axis"]]
     return Upgrade(op="Gather", operands=(axis,), start=2, outranks_inputs=True)
 

@@ -50,11 +50,17 @@ def run(data, x):
 WINDOW = {"kernelH": 2, "kernelW": 3, "strideH": 2, "strideW": 1, "dilateH": 1, "dilateW": 1}
 PADDED = np.pad(X, [(0, 0), (1, 0), (0, 2), (0, 0)])
 PADS = {"padUp": 1, "padRight": 2}
+WHOLE_WINDOW = {"poolingMode": "MEAN_POOLING", "avgMode": 1} | {
+    "windowH": 2,
+    "windowW": 3,
+    "strideH": 2,
+    "strideW": 1,
+}
 
 
-def windows(x):
+def windows(x, stride=2):
     """[n, row, column, channel, y, x]"""
-    return np.lib.stride_tricks.sliding_window_view(x, (2, 3), (1, 2))[:, ::2]
+    return np.lib.stride_tricks.sliding_window_view(x, (2, 3), (1, 2))[:, ::stride]
 
 
 def spread(weight):
@@ -93,6 +99,15 @@ CASES = [
     (
         ("Pooling", {"windowH": 2, "windowW": 3, "strideH": 2, "strideW": 1}, X),
         windows(X).max((4, 5)),
+    ),
+    (("Pooling", WHOLE_WINDOW | PADS, X), windows(PADDED).mean((4, 5))),
+    (
+        ("Pooling", WHOLE_WINDOW | PADS | {"roundMode": "CEIL"}, X),
+        windows(np.pad(X, [(0, 0), (1, 1), (0, 2), (0, 0)])).mean((4, 5)),
+    ),
+    (
+        ("Pooling", WHOLE_WINDOW | {"strideH": 1, "padMode": "SAME_UPPER"}, X),
+        windows(np.pad(X, [(0, 0), (0, 1), (1, 1), (0, 0)]), 1).mean((4, 5)),
     ),
     (("Pooling", {"poolingMode": "MEAN_POOLING", "global": True}, X), X.mean((1, 2))[None, None]),
     (
@@ -206,7 +221,7 @@ def test_each_attribute_of_a_renamed_primitive_is_carried_over():
             alone = type("Alone", (), {"attrs": {name: 1}})
             if 1 not in v0_populators._carried(alone, new).values():
                 dropped.add(f"{op}.{name}")
-    # None of these decided a result.
+    # These decide no result, or are refused where they would.
     assert " ".join(sorted(dropped)) == (
         "AddN.N ArgMax.axisType ArgMin.axisType BiasAdd.axis Concat.n Dropout.ratio "
         "FusedBatchNorm.spatial GatherNd.batchDims MatMul.broadcast SparseToDense.validateIndices "
@@ -221,6 +236,9 @@ def test_each_attribute_of_a_renamed_primitive_is_carried_over():
         (("BNGrad", {}, M), "BNGrad: it has no populator"),
         (("Custom", {}, M), "Custom: it has no populator"),
         (("Gather", {"batchDims": 1}, M, INTS), "batchDims"),
+        (("GatherNd", {"batchDims": 1}, M, INTS), "batchDims"),
+        (("ArgMax", {"axisType": 2}, M), "axisType"),
+        (("Pooling", WHOLE_WINDOW | {"padMode": "SAME_UPPER"}, X), "avgMode"),
         (("Reshape", {}, M), "neither input 1 nor the attribute"),
         (("Conv2D", WINDOW | {"strideH": 0}, X, W), "stride"),
     ],
