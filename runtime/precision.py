@@ -12,7 +12,7 @@ from opulate.graph.calls import infer_model
 from opulate.graph.inference import Inference
 from opulate.kernels.float16.operators import HAVE_FLOAT16_KERNELS, InFloat16
 from opulate.registry.control import Steering
-from opulate.schema.dtypes import FLOAT32, OBJECT
+from opulate.schema.dtypes import FLOAT32, INT64, OBJECT
 
 
 def float16_nodes(model: Model, inference: Inference | None = None) -> set[Node]:
@@ -32,7 +32,8 @@ def float16_nodes(model: Model, inference: Inference | None = None) -> set[Node]
 def _has_float16_kernel(node: Node, inference: Inference) -> bool:
     """The first input that is no int64 decides, so a choice by a bool mask stays in float32."""
     types = (inference.spec(tensor).dtype for tensor in node.inputs)
-    first = next((dtype for dtype in types if dtype.itemsize < 8), OBJECT)
+    first = next((dtype for dtype in types if dtype != INT64), INT64)
+    first = FLOAT32 if first == OBJECT else first  # a closure or a list is no obstacle
     is_float = first == FLOAT32 or (_has_int_weight(node) and first.kind in "iu")
     return is_float and node.op in HAVE_FLOAT16_KERNELS
 

@@ -60,7 +60,7 @@ class Ranges:
     def _visit(self, node: Node, outputs: list[Any]) -> None:
         inputs = [self._read(node, position) for position in range(len(node.inputs))]
         are_arrays = inputs and all(isinstance(x, np.ndarray) for x in inputs)
-        inside = peak_inside(node.params, inputs) if are_arrays else 0
+        inside = peak_inside(node.params, inputs, node.inputs[0].format) if are_arrays else 0
         self.inside[node] = max(self.inside.get(node, 0), inside)
         self._keep(node.outputs, outputs)
         for index in node.params.called_subgraphs():

@@ -11,12 +11,12 @@ from functools import singledispatch
 import numpy as np
 
 from opulate.kernels.common.fused import apply_activation
-from opulate.kernels.float16.arithmetic import Float16
+from opulate.kernels.float16.arithmetic import LARGEST, Float16
 from opulate.kernels.float16.convolution import convolve
 from opulate.kernels.operators.activation import ActivationParameter
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.matmul import FullConnectionParameter, MatMulParameter
-from opulate.kernels.operators.norm import LayerNormParameter
+from opulate.kernels.operators.norm import InstanceNormParameter, LayerNormParameter
 from opulate.kernels.operators.pool import AvgPoolParameter, divisors
 from opulate.kernels.operators.reduce import ReduceParameter
 from opulate.kernels.operators.softmax import LogSoftmaxParameter, SoftmaxParameter
@@ -59,7 +59,8 @@ def _convolution(
 def _average_pool(params: AvgPoolParameter, half: Float16, x: Array) -> Sequence[Array]:
     sliding = params.sliding(x.shape)
     sums = half.total((pixels for _, pixels in sliding.taps(x)), _ZERO)
-    return [apply_activation(params.activation_type, sums / half.round(divisors(sliding)))]
+    means = np.clip(sums / half.round(divisors(sliding)), -LARGEST, LARGEST)
+    return [apply_activation(params.activation_type, means)]
 
 
 @step_by_step.register
@@ -114,6 +115,20 @@ def _layer_norm(
     for apply, weight in zip((np.multiply, np.add), weights, strict=False):
         y = half.round(apply(y, weight.reshape(params.weight_shape(x.shape, weight.shape))))
     return [y, mean, variance]
+
+
+@step_by_step.register
+def _instance_norm(
+    params: InstanceNormParameter, half: Float16, x: Array, *weights: Array
+) -> Sequence[Array] | None:
+    """Channels that fill no vector are normalised in float32."""
+    if x.ndim != 4 or x.shape[3] < _LANES or len(weights) != 2:
+        return None
+    gamma, beta = (weight.ravel() for weight in weights)
+    mean, mean_square = (half.round(power.mean((1, 2), keepdims=True)) for power in (x, x * x))
+    variance = half.round(half.round(mean_square - mean * mean) + params.epsilon)
+    gain = Float16.round(half, gamma / np.sqrt(variance))
+    return [half.round(x - mean) * gain + beta]
 
 
 @step_by_step.register

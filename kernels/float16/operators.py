@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from opulate.kernels.float16.arithmetic import Float16, Meter
 from opulate.kernels.float16.inside import step_by_step
+from opulate.kernels.operators.norm import InstanceNormParameter
 from opulate.registry import OpParameter, Site, TensorSpec, ValueNeeded, reg_kernel, reg_shape
 from opulate.registry.dispatch import checked_results, find_kernel, infer
 from opulate.schema.dtypes import FLOAT32, Array
@@ -59,20 +62,27 @@ def in_float16(params: InFloat16, *inputs: Array, site: Site) -> list[Array]:
         return [half.round(x) if x.dtype == FLOAT32 else x for x in arrays]
 
     operands = inputs if inner.only_moves else rounded(inputs)  # an embedding table is large
-    if results := _stepped(inner, half, operands):
+    if results := _stepped(inner, half, operands, site.inputs[0].format):
         return rounded([y.reshape(s.shape) for y, s in zip(results, site.outputs, strict=False)])
     kernel, site = find_kernel(inner), replace(site, params=inner)
     assert kernel
     return rounded(checked_results(site, kernel.value.function(site, operands), has_shapes=False))
 
 
-def peak_inside(params: OpParameter, inputs: Sequence[Array]) -> float:
+def peak_inside(params: OpParameter, inputs: Sequence[Array], layout: str) -> float:
     """The largest sum or square that the float16 kernel holds on its way, or 0 if it holds none."""
     meter = Meter()
-    _stepped(params, meter, inputs)
+    _stepped(params, meter, inputs, layout)
     return meter.peak
 
 
-def _stepped(params: OpParameter, half: Float16, inputs: Sequence[Array]) -> Sequence[Array] | None:
-    has_numbers = inputs[0].dtype == FLOAT32 and inputs[0].size
-    return step_by_step(params, half, *inputs) if has_numbers else None
+def _stepped(
+    params: OpParameter, half: Float16, inputs: Sequence[Array], layout: str
+) -> Sequence[Array] | None:
+    x, *others = inputs
+    if x.dtype != FLOAT32 or not x.size:
+        return None
+    if isinstance(params, InstanceNormParameter) and layout == "NCHW":
+        results = step_by_step(params, half, np.moveaxis(x, 1, -1), *others)
+        return results and [np.moveaxis(results[0], -1, 1)]
+    return step_by_step(params, half, *inputs)
