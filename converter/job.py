@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,7 +18,7 @@ from opulate.converter.device.official import OfficialRuntime
 from opulate.converter.hints import annotate, forget_unknown_hints
 from opulate.converter.pipeline import convert_fully
 from opulate.converter.quantize import ports
-from opulate.converter.quantize.bound import ASK_FOR_INPUTS, require_small_loss
+from opulate.converter.quantize.bound import ASK_FOR_INPUTS, require_small_loss, some_of
 from opulate.converter.quantize.loss import Loss, constant_bytes
 from opulate.converter.quantize.recipe import Recipe
 from opulate.converter.samples import accepted_inputs
@@ -37,7 +36,6 @@ from opulate.schema.dtypes import Array, Shape
 from opulate.schema.errors import ConversionError, OpulateError, UnsupportedError
 from opulate.schema.files import read_source, write_atomically
 
-_MOST_LOSS_SAMPLES = 16
 _WEIGHT_NOTE = (
     "the Model class of mindspore-lite 2.0.0 for Python cannot load integer weights under "
     "float nodes, whoever wrote them; it loads the results of float16 and int8"
@@ -139,10 +137,13 @@ class Job:
             self.report.note(_WEIGHT_NOTE)
         if official:
             with self.report.step(f"running on MindSpore Lite {official.version}"):
-                feeds = self._feeds or accepted_inputs(model, self.seed)
-                trial = try_on(official, model, feeds, tolerance=self.tolerance)
+                trial = try_on(official, model, self._inputs_for(model), tolerance=self.tolerance)
             if trial.has_failed:
                 raise self._refusal(str(trial))
+            if trial.needs_one_thread and not self.allow_device_faults:
+                raise self._refusal(
+                    f"{trial}; if the app runs one thread, pass --allow-device-faults"
+                )
             self.report.trial(trial)
         model.save(self.output)
 
@@ -155,6 +156,9 @@ class Job:
                 f"--strict: a device can fail on it: {'; '.join(map(str, grouped(faults)))}. "
                 "For a model that only opulate will run, pass --allow-device-faults"
             )
+
+    def _inputs_for(self, model: Model) -> Sequence[Array]:
+        return self._feeds or accepted_inputs(model, self.seed)
 
     def _source_file(self) -> SourceFile:
         assert self.kind
@@ -271,12 +275,8 @@ class Job:
         is_calibrated = bool(samples) and not self.input_files
         are_random = not samples and not self.input_files
         is_lossy = not recipe.kind.startswith("float")
-        if is_calibrated:  # from all over the folder, whose first files may well be of one class
-            samples = samples[:: math.ceil(len(samples) / _MOST_LOSS_SAMPLES)]
         try:
-            samples = (
-                samples if is_calibrated else [self._feeds or accepted_inputs(model, self.seed)]
-            )
+            tried = some_of(samples) if is_calibrated else [self._inputs_for(model)]
         except OpulateError as error:
             reason = f"the cost of quantising is unknown: {error}"
             if self.is_strict:
@@ -285,7 +285,7 @@ class Job:
                 raise self._refusal(f"{reason}; {ASK_FOR_INPUTS}") from error
             self.report.unverified(reason)
             return
-        loss = quantize.measure_loss(model, smaller, samples)
+        loss = quantize.measure_loss(model, smaller, tried)
         basis = "random inputs" if are_random else "the given inputs"
         self.report.loss(recipe.kind, loss, "calibration samples" if is_calibrated else basis)
         tolerance = self.tolerance if self.verifies else None
@@ -295,7 +295,7 @@ class Job:
         if self.most_noise is not None or not (has_own_bound or (loss.is_blank and not is_lossy)):
             with self._refusing():
                 require_small_loss(
-                    model, smaller, samples, loss, most_noise=self.most_noise, are_random=are_random
+                    model, smaller, tried, loss, most_noise=self.most_noise, are_random=are_random
                 )
 
     def _require_int32_inputs(self, model: Model) -> None:

@@ -17,8 +17,10 @@ from opulate.converter.device import (
 )
 from opulate.converter.device.container import rename_nodes
 from opulate.converter.hints import proven_hints
+from opulate.converter.importing import Imported
 from opulate.converter.passes.int8 import lower_to_int8
 from opulate.converter.passes.storage import left_wide, store_narrowly
+from opulate.converter.pinning import pin_folded_extents, pinning
 from opulate.converter.sources import open_source
 from opulate.converter.sources.base import SourceFile
 from opulate.graph import Model
@@ -102,8 +104,9 @@ def convert_fully(
 ) -> Converted:
     """`convert`, with the options that only converter_lite's flags reach."""
     kind, data, path = open_source(source)
-    with in_file(path), within_memory("converting"):
-        model, inference = kind.import_model(data, path, input_shapes, allow_custom)
+
+    def build(shapes: Mapping[str, Shape] | None) -> tuple[Imported, list[int]]:
+        model, inference = kind.import_model(data, path, shapes, allow_custom)
         usual = kind.layout
         # Ahead of the passes, which cancel the new Transposes where they can.
         moved = boundary.set_output_layout(model, output_layout, usual) if output_layout else []
@@ -116,6 +119,16 @@ def convert_fully(
         if optimizes:
             passes.optimize(model, inference)
         lower_to_int8(model, inference)
+        return Imported(model, inference), moved
+
+    def build_again(shapes: Mapping[str, Shape]) -> Model:
+        if input_layout and input_layout != kind.layout:
+            shapes = boundary.shapes_before_layout(shapes, input_layout)
+        return build({name: shapes[name] for name in kind.input_names(data)})[0].model
+
+    with in_file(path), within_memory("converting"):
+        (model, inference), moved = build(input_shapes)
+        pin_folded_extents(model, build_again)
         faults = legalize(model, inference)
         if any(narrowness := kind.narrowness(data)):
             store_narrowly(model, halves=narrowness.has_halves)
@@ -134,10 +147,15 @@ def optimize(model: Model) -> Model:
     """A copy of `model` after the converter's passes. Its results differ by rounding at most."""
     model.validate()
     result = model.copy()
-    with proven_hints(result) as inference:
-        passes.optimize(result, inference)
+    with pinning(result, _run_passes):
+        _run_passes(result)
     keep_portable(result, broken_rules(model))
     return result
+
+
+def _run_passes(model: Model) -> None:
+    with proven_hints(model) as inference:
+        passes.optimize(model, inference)
 
 
 def _portability_message(faults: list[Fault]) -> str:

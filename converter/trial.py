@@ -38,6 +38,7 @@ class Trial(NamedTuple):
     node: Node | None = None
     is_excused: bool = False
     """Whether the problem is only one of rounding, of random numbers or of several threads."""
+    needs_one_thread: bool = False
 
     @property
     def has_failed(self) -> bool:
@@ -72,6 +73,7 @@ def try_on(
             f"is right on one thread, but on {judge.threads} {problem.text}",
             node,
             is_excused=True,
+            needs_one_thread=True,
         )
     if problem.share is not None and random_nodes(model):
         excuse = "runs it, but its values cannot be compared, since it draws random numbers"

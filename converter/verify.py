@@ -226,6 +226,8 @@ class _Pair:
         if has_random_inputs and not result.has_failed and not any(y.any() for y in plain):
             # A detector finds nothing in noise, and so would a broken one.
             raise InputError("every output is empty or zero for random inputs; give real ones")
+        if result.outputs and not result.has_failed and all(map(_is_lost_in_zero, result.outputs)):
+            raise InputError("every output is too near zero to tell a fault from rounding")
         if not result.has_failed or result.failure:
             return result
         # A runtime's plain and fast kernels do not always agree, and either is the source's result.
@@ -261,6 +263,13 @@ class _Pair:
             reason = f"{result.runtime} differs from itself by {result.noise:.2g} on these inputs"
             return replace(result, outputs=(), why_not=f"{reason}, which could hide a fault")
         return replace(result, node=None if is_opaque or not wrong else wrong[0])
+
+
+def _is_lost_in_zero(output: OutputError) -> bool:
+    """Whether floats are far off, and pass only because a peak counts as at least 0.001."""
+    return not output.note and output.difference.relative_error > max(
+        COARSE_TOLERANCE, output.share
+    )
 
 
 def output_errors(

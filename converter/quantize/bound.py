@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from opulate.converter.quantize.loss import Loss, measure_loss
@@ -10,12 +11,18 @@ from opulate.runtime.feeds import Feeds
 from opulate.schema.errors import ConversionError
 
 MOST_NOISE = 0.3
-"""On real inputs, pretrained models that still worked stayed under 0.27, and others passed 0.47."""
+"""On real inputs, MiniLM and distilgpt2 work at up to 0.23, and are ruined at 0.49 and more."""
 _MOST_MEDIAN_ERROR = 0.9
 """A detector that loses its few objects has little noise, but an error as large as its peak."""
+_MOST_SAMPLES = 16
 _SELECTIONS = ("NonMaxSuppression", "DetectionPostProcess", "TopKFusion", "NonZero")
 
 ASK_FOR_INPUTS = "give real inputs, with -i for one or --calibrate for several"
+
+
+def some_of(samples: Sequence[Feeds]) -> Sequence[Feeds]:
+    """Enough samples to measure on, from all over: a folder's first files may be of one class."""
+    return samples[:: math.ceil(len(samples) / _MOST_SAMPLES) or 1]
 
 
 def require_small_loss(

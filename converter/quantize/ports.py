@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from opulate.converter import emit
 from opulate.graph import Model, Node, Tensor
+from opulate.graph.marks import copy_pins
 from opulate.graph.tensor import has_scale
 from opulate.schema.dtypes import INT8, UINT8, DType
 from opulate.schema.errors import ConversionError
@@ -24,6 +25,7 @@ def make_inputs_integer(model: Model, dtype: DType) -> None:
             inner = readers[0].outputs[0]
             graph.nodes.remove(readers[0])
         outer = graph.inputs[position] = _outer(inner, old.name, dtype, "input")
+        copy_pins(old, outer)
         if outer is not inner:
             graph.nodes.insert(0, _cast(outer, inner))
 

@@ -1,6 +1,7 @@
 """`opulate convert` writes no file that it knows to be wrong, and says the way on."""
 
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -159,3 +160,19 @@ def test_strict_writes_no_model_that_a_device_refuses():
     assert "only opulate can run" in convert("net.ms -o loud.ms").err
     assert "--strict: a device can fail" in refusal("net.ms --strict")
     written("net.ms --strict --allow-device-faults")
+
+
+def test_a_model_that_is_wrong_on_several_threads_is_not_written(monkeypatch):
+    class Device(nullcontext):
+        version = "9.9"
+
+        def __enter__(self):
+            return self
+
+        def run(self, model, inputs, threads, float16):
+            return [y * threads for y in opulate.Session(model, "numpy").run(inputs).values()]
+
+    monkeypatch.setattr("opulate.converter.job.OfficialRuntime", Device)
+    save(lambda b, x: b.add("Abs", x))
+    assert "is right on one thread, but" in refusal("net.ms --runtime python")
+    written("net.ms --runtime python --allow-device-faults")

@@ -74,3 +74,9 @@ def test_random_inputs_fill_a_frame_of_sound():
         "float[1, 1, n] x",
     )
     assert opulate.verify(source, wrong).has_failed
+
+
+def test_tiny_outputs_that_are_far_off_are_not_verified():
+    source, right, wrong = twins("c = Constant<value = float {1e-9}>() s = OP(x) y = Mul(s, c)")
+    assert opulate.verify(source, right, [X]).ok
+    assert "too near zero" in opulate.verify(source, wrong, [X]).why_not

@@ -9,6 +9,7 @@ RANDOM = np.random.default_rng(0)
 FREQUENCIES = (10_000 ** -np.linspace(0, 1, 512)).astype("f")
 POSITIONS = np.float32([[0], [1], [777], [8000]])
 ANGLES = POSITIONS * FREQUENCIES
+ROWS = np.float32([3, 1])
 DIVISORS = np.float32([1e-8] + [1] * 511)
 
 FORMULAS = {
@@ -29,7 +30,7 @@ FORMULAS = {
         np.sin(ANGLES),
     ),
     "a table of angles": (
-        lambda b, x: b.add("Sin", b.add("Gather", ANGLES, [3, 1] + b.add("Cast", x * 0, 34), 0)),
+        lambda b, x: b.add("Sin", b.add("Gather", ANGLES, b.add("Cast", x * 0 + ROWS, 34), 0)),
         np.sin(ANGLES[[[3, 1]] * 4]),
     ),
     "divisors": (lambda b, x: x / DIVISORS, POSITIONS / DIVISORS),
