@@ -13,6 +13,7 @@ from opulate.converter.sources import FORMATS, TITLES, read_model
 from opulate.schema.dtypes import INT8, UINT8
 from opulate.schema.errors import InputError, UnsupportedError
 from opulate.schema.files import PathLike, why_unreadable
+from opulate.schema.guard import guarding
 
 _INTEGER_TYPES = {DataType.INT8: INT8, DataType.UINT8: UINT8}
 _BOUNDARY_TYPES = (DataType.FLOAT32, *_INTEGER_TYPES, DataType.UNKNOWN)
@@ -74,7 +75,7 @@ class Converter:
         """Write `output_file`, with ".ms" added if it lacks that."""
         check_type("fmk_type", fmk_type, FmkType)
         source, target = os.fspath(model_file), os.fspath(output_file)
-        with attempting("convert"):
+        with attempting("convert"), guarding():
             self._refuse_unsupported(fmk_type)
             data = read_model(source)[0]
             if not _FORMATS[fmk_type].recognizes(data):

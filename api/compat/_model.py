@@ -17,10 +17,9 @@ from opulate.compat._context import Context
 from opulate.compat._tensor import (
     Tensor,
     TensorMeta,
-    is_scrambled,
+    is_nchw_of,
     layout_cause,
     make_tensor,
-    scrambling,
 )
 from opulate.runtime.session import MAX_THREADS
 from opulate.schema.dtypes import Array
@@ -64,13 +63,16 @@ class _Built:
         if [list(spec.shape) for spec in self.session.inputs.values()] != shapes:
             model = self.model.copy()
             with self._explaining_layouts(shapes):
+                for name, x, shape in zip(names, model.inputs, shapes, strict=True):
+                    if is_nchw_of(shape, x.shape):  # it could fit, where C equals W
+                        raise InputError(f"input {name!r} has the shape {list(x.shape)}")
                 model.set_input_shapes(dict(zip(names, shapes, strict=True)))
                 self.session, self.resized = opulate.Session(model, threads=self.threads), model
 
     def predict(self, inputs: Sequence[Tensor | Array]) -> list[Tensor]:
         self._require_count(len(inputs))
         arrays = [
-            x.get_data_to_numpy() if isinstance(x, Tensor) else _as_input(x, name, spec)
+            _data_of(x, name) if isinstance(x, Tensor) else _as_input(x, name, spec)
             for x, (name, spec) in zip(inputs, self.session.inputs.items(), strict=True)
         ]
         with self._explaining_layouts([x.shape for x in arrays]):
@@ -86,11 +88,17 @@ class _Built:
         try:
             yield
         except OpulateError as error:
-            causes = map(
-                layout_cause, shapes, (spec.shape for spec in self.session.inputs.values())
-            )
+            causes = map(layout_cause, shapes, (x.shape for x in self.model.inputs))
             error.args = (f"{error}{max(causes, default='')}",)
             raise
+
+
+def _data_of(tensor: Tensor, name: str) -> Array:
+    if tensor._data is None and tensor.element_num:
+        raise InputError(
+            f"input {name!r} has no data; call set_data_from_numpy, and again after each resize"
+        )
+    return tensor.get_data_to_numpy()
 
 
 def _as_input(array: Array, name: str, spec: opulate.TensorSpec) -> Array:
@@ -98,8 +106,6 @@ def _as_input(array: Array, name: str, spec: opulate.TensorSpec) -> Array:
     if spec.dtype == object:
         return array
     tensor = make_tensor(name, array.shape if -1 in spec.shape else spec.shape, spec.dtype)
-    if is_scrambled(array.shape, tensor.shape):
-        raise InputError(scrambling(array, tensor))
     tensor.set_data_from_numpy(array)
     return tensor.get_data_to_numpy()
 
@@ -184,7 +190,7 @@ class Model(_Runner):
             return self._built.outputs() if self._built else ()
 
     def resize(self, inputs: Sequence[Tensor], dims: Sequence[Sequence[int]]) -> None:
-        """Give each input its shape from `dims`. Data of another size must be set again."""
+        """Give each input its shape from `dims`. Data of another shape must be set again."""
         check_type("inputs", inputs, list[Tensor])
         check_type("dims", dims, list[list[int]])
         if len(inputs) != len(dims):
@@ -193,9 +199,8 @@ class Model(_Runner):
             self._require_built().resize(list(map(list, dims)))
         for given, own, shape in zip(inputs, self._inputs, dims, strict=True):
             for tensor in given, own:
-                tensor.shape = list(shape)
-                if tensor._data is not None and tensor._data.size != tensor.element_num:
-                    tensor._data = None
+                if tensor.shape != list(shape):
+                    tensor.shape, tensor._data = list(shape), None
 
 
 class ModelParallelRunner(_Runner):

@@ -139,7 +139,10 @@ class Tensor:
         return self.element_num * np.dtype(self.dtype.name.lower()).itemsize
 
     def set_data_from_numpy(self, numpy_obj: Array) -> None:
-        """Take an array of this type and size, in any shape. A contiguous one is not copied."""
+        """Take an array of this type and size. A contiguous one is not copied.
+
+        It may have another shape, but not this one with its axes in another order.
+        """
         check_type("numpy_obj", numpy_obj, np.ndarray)
         if _data_type(numpy_obj.dtype) != self.dtype:
             raise CallFailed(
@@ -153,7 +156,11 @@ class Tensor:
                 f"{layout_cause(numpy_obj.shape, self.shape)}"
             )
         if is_scrambled(numpy_obj.shape, self.shape):
-            warnings.warn(scrambling(numpy_obj, self), stacklevel=2)
+            raise CallFailed(
+                f"an array of shape {list(numpy_obj.shape)} would have its values mixed up in "
+                f"tensor {self.name!r} of shape {self.shape}"
+                f"{layout_cause(numpy_obj.shape, self.shape) or '; transpose it first'}"
+            )
         self._data = np.ascontiguousarray(numpy_obj)
 
     def get_data_to_numpy(self) -> Array:
@@ -182,7 +189,8 @@ class Tensor:
 
 def layout_cause(given: Sequence[int], taken: Sequence[int]) -> str:
     """The end of a message, if `given` has its channels first where `taken` has them last."""
-    if len(given) == len(taken) == 4 and given[1] == taken[3] != given[3]:
+    has_planes = len(given) == len(taken) == 4 and given[1] == taken[3]
+    if has_planes and (given[3] != taken[3] or is_nchw_of(given, taken)):
         return (
             "; this looks like NCHW for an NHWC input. Like MindSpore Lite 2.0, and unlike later "
             "releases, Converter makes an ONNX model's inputs NHWC: convert with "
@@ -191,19 +199,16 @@ def layout_cause(given: Sequence[int], taken: Sequence[int]) -> str:
     return ""
 
 
+def is_nchw_of(given: Sequence[int], taken: Sequence[int]) -> bool:
+    """Whether `given` is the NHWC shape `taken` with its channels first, and its values moved."""
+    is_moved = len(taken) == 4 and list(given) == [taken[axis] for axis in (0, 3, 1, 2)]
+    return is_moved and is_scrambled(given, taken)
+
+
 def is_scrambled(given: Sequence[int], taken: Sequence[int]) -> bool:
-    """Whether NCHW data would pass for NHWC by its size, with its values in other places."""
-    if not layout_cause(given, taken):
-        return False
-    n, c, h, w = given
-    return [n, h, w, c] == list(taken) and c > 1 and h * w > 1
-
-
-def scrambling(array: Array, tensor: Tensor) -> str:
-    return (
-        f"an array of shape {list(array.shape)} has its values mixed up in tensor {tensor.name!r} "
-        f"of shape {tensor.shape}{layout_cause(array.shape, tensor.shape)}"
-    )
+    """Whether two shapes have the same axes in another order. Those of extent 1 move nothing."""
+    first, second = ([extent for extent in shape if extent != 1] for shape in (given, taken))
+    return first != second and sorted(first) == sorted(second) and 0 not in first
 
 
 def make_tensor(

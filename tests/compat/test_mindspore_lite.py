@@ -64,6 +64,7 @@ def test_results_outlast_the_next_prediction():
     model = mslite.Model()
     model.build_from_file(EDGES, LITE)
     (image,) = model.get_inputs()
+    image.get_data_to_numpy()[:] = 0
     (blank,) = model.predict([image])
     image.get_data_to_numpy()[:, 10:] = 255
     (edges,) = model.predict(model.get_inputs())
@@ -74,6 +75,7 @@ def test_a_failure_names_its_cause_and_leaves_the_model_as_it_was():
     model = mslite.Model()
     model.build_from_file(EDGES, LITE)
     inputs = model.get_inputs()
+    inputs[0].get_data_to_numpy()[:] = 0
     with pytest.raises(RuntimeError, match=r"resize failed.*'sobel'") as raised:
         model.resize(inputs, [[1, 8, 8, 5]])
     assert isinstance(raised.value, opulate.OpulateError)
@@ -198,7 +200,34 @@ def test_nchw_data_is_refused_with_the_cause(tmp_path, shape):
             call()
 
 
-def test_nchw_data_that_fits_by_its_size_gets_a_warning(tmp_path):
-    (x,) = built(tmp_path).get_inputs()
-    with pytest.warns(UserWarning, match=r"mixed up.*Format\.NCHW"):
-        x.set_data_from_numpy(IMAGE.transpose(0, 3, 1, 2))
+@pytest.mark.parametrize("shape", [(1, 2, 4, 3), (1, 5, 3, 3), (1, 3, 5, 3)])
+def test_nchw_data_that_fits_by_its_size_is_refused(tmp_path, shape):
+    model, image = built(tmp_path, shape), np.arange(np.prod(shape), dtype="f").reshape(shape)
+    (x,), planes = model.get_inputs(), image.transpose(0, 3, 1, 2)
+    for call in (
+        lambda: x.set_data_from_numpy(planes),
+        lambda: model.predict([planes]),
+        lambda: model.resize([x], [planes.shape]),
+    ):
+        with pytest.raises(RuntimeError, match=r"input_format = Format\.NCHW"):
+            call()
+    with pytest.raises(RuntimeError, match=r"mixed up.*transpose it"):
+        x.set_data_from_numpy(planes[0])
+    for same in image.ravel(), image[0]:
+        x.set_data_from_numpy(same)
+        found = model.predict([x])[0].get_data_to_numpy()
+        np.testing.assert_array_equal(found, image.sum(-1, keepdims=True))
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 6, 3), (1, 4, 2, 3)])
+def test_data_must_be_set_again_after_a_resize(tmp_path, shape):
+    model = built(tmp_path)
+    (x,) = model.get_inputs()
+    with pytest.raises(RuntimeError, match="'x' has no data"):
+        model.predict([x])
+    x.set_data_from_numpy(IMAGE)
+    model.resize([x], [IMAGE.shape])
+    assert model.predict([x])[0].get_data_to_numpy().sum() == IMAGE.sum()
+    model.resize([x], [shape])
+    with pytest.raises(RuntimeError, match=r"'x' has no data.*after each resize"):
+        model.predict([x])
