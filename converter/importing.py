@@ -11,9 +11,7 @@ from opulate.graph import Model, Node, Tensor
 from opulate.graph.emit import Emitter, make_node
 from opulate.graph.inference import Inference
 from opulate.schema.dtypes import INT32
-
-_MOST_OPERATIONS = 500_000
-"""Functions that call each other, and windows that unroll, can multiply without bound."""
+from opulate.schema.limits import current_limits
 
 
 class Imported(NamedTuple):
@@ -26,7 +24,7 @@ class ImportGraph(Emitter):
     """Refuses at once a node that a .ms model cannot hold, so that the importer can name it."""
 
     def __init__(self, *, keeps_float64: bool = False) -> None:
-        super().__init__(budget=_MOST_OPERATIONS)
+        super().__init__(budget=current_limits().max_operations)
         self.narrowing = Narrowing(keeps_float64)
         self.overflows = Overflows()
         self.computes_in_int64 = False

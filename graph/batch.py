@@ -24,8 +24,8 @@ _END = 2**31 - 1
 
 
 class _Findings(NamedTuple):
-    fixed: Node | None
-    """The first node that held the old batch."""
+    fixed: list[Node]
+    """The nodes that held the old batch."""
     mixing: Node | None
     """The first node that is not seen to keep samples apart."""
     has_batched_outputs: bool
@@ -50,7 +50,7 @@ def free_batch(model: Structure, batches: Mapping[Tensor, int]) -> None:
     if (fixed and mixing) or (is_folded and (mixing or not has_batched_outputs)):
         harm = f"{mixing} may mix the samples" if mixing else "an output would stay as it is"
         raise InputError(
-            f"{fixed or 'the model'} is written for a batch of {old}, and with another one "
+            f"{fixed[0] if fixed else 'the model'} is written for a batch of {old}, and with another one "
             f"{harm}; run them one at a time, or {advice}"
         )
 
@@ -58,7 +58,9 @@ def free_batch(model: Structure, batches: Mapping[Tensor, int]) -> None:
 def only_counts_samples(model: Structure, inputs: Sequence[Tensor], old: int) -> bool:
     """Whether `model` treats each index of axis 0 of `inputs` alike, however many there are."""
     twin = model.copy()
-    return not _free(twin, [twin.inputs[model.inputs.index(x)] for x in inputs], old).mixing
+    findings = _free(twin, [twin.inputs[model.inputs.index(x)] for x in inputs], old)
+    # A slice that ends at the old batch may be meant to, as in x[:1].
+    return not findings.mixing and all(node.op == "Reshape" for node in findings.fixed)
 
 
 def _free(model: Structure, inputs: Sequence[Tensor], old: int) -> _Findings:
@@ -68,7 +70,7 @@ def _free(model: Structure, inputs: Sequence[Tensor], old: int) -> _Findings:
         if tensor in inputs:
             spec = inference.specs[tensor]
             inference.specs[tensor] = spec.with_shape((batch, *spec.shape[1:]))
-    fixed, mixing = None, None
+    fixed, mixing = [], None
     for node in model.subgraphs[0].nodes:
         inference.visit(node)
         specs = [inference.spec(tensor) for tensor in node.inputs]
@@ -76,7 +78,7 @@ def _free(model: Structure, inputs: Sequence[Tensor], old: int) -> _Findings:
             continue
         site = inference.sites.get(node)
         if site and _holds_batch(node, site, old):
-            fixed = fixed or node
+            fixed.append(node)
             if freed := _freed(node, site, old):
                 at, operand = freed
                 constant = Tensor.constant(np.array(operand, INT32), node.inputs[at].name)
@@ -165,8 +167,10 @@ def _freed(node: Node, site: Site, old: int) -> tuple[int, list[int]] | None:
         bounds = site.inputs[2].value.ravel().tolist()
         listed = site.inputs[3].value.ravel() if len(site.inputs) == 5 else None
         axes = getattr(site.params, "axes", ()) if listed is None else listed
-        at = [axis % x.ndim for axis in axes].index(0) if len(axes) else 0
-        bounds[at] = -1 if node.op == "SliceFusion" else _END
+        axes = [axis % x.ndim for axis in axes] or [0]
+        if 0 not in axes:
+            return None
+        bounds[axes.index(0)] = -1 if node.op == "SliceFusion" else _END
         return 2, np.clip(bounds, -_END, _END).tolist()
     target = site.inputs[1].value.ravel().tolist()
     if y.shape[0] == rows:

@@ -25,6 +25,7 @@ from opulate.registry.dispatch import check_input_count, find_kernel
 from opulate.schema.dims import is_static
 from opulate.schema.dtypes import FLOAT32, OBJECT, UNRANKED, Array, DType, Shape, computed_as
 from opulate.schema.errors import LimitError, located
+from opulate.schema.limits import how_to_set
 
 Operand: TypeAlias = Tensor | npt.ArrayLike
 
@@ -155,7 +156,10 @@ class Emitter:
         """Count against the budget: a small source can unroll into any number of nodes."""
         self._spent += operations
         if self._spent > self._budget:
-            raise LimitError(f"the model expands to over {self._budget:,} operations")
+            raise LimitError(
+                f"the model expands to over {self._budget:,} operations; "
+                f"to raise that limit, {how_to_set('max_operations', 'N')}"
+            )
 
     def fresh_name(self, op: str = "") -> str:
         """A name for a node that stands for `label`, or helps to."""
