@@ -71,9 +71,6 @@ def require_known_fields(model: Structure) -> None:
             raise LimitError(f"{fault}; to go on anyway, {how_to_set('max_unknown_fields', count)}")
 
 
-warn_unknown_fields = require_known_fields
-
-
 def validate(model: Structure) -> None:
     raise_problems(find_problems(model), model.source)
 
