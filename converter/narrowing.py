@@ -198,7 +198,8 @@ class Overflows:
         bound = self._result_bound(node)
         if self.may_overflow(node, is_int64=is_int64):
             self._risks.add(node.name)
-            is_fed = any(x.dtype.kind == "i" and self._bound(x) >= _INT32 for x in computed)
+            data = (x for x in computed if x.dtype.kind == "i" and x not in self._extents)
+            is_fed = any(self._bound(x) >= _INT32 for x in data)
             if is_fed and bound > 2 * _INT32:
                 self._likely[node.name] = source
         self._bounds.update(dict.fromkeys(node.outputs, bound))

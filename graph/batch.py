@@ -49,8 +49,9 @@ def free_batch(model: Structure, batches: Mapping[Tensor, int]) -> None:
     fixed, mixing, has_batched_outputs = _free(model, list(batches), old)
     if (fixed and mixing) or (is_folded and (mixing or not has_batched_outputs)):
         harm = f"{mixing} may mix the samples" if mixing else "an output would stay as it is"
+        culprit = fixed[0] if fixed else "the model"
         raise InputError(
-            f"{fixed[0] if fixed else 'the model'} is written for a batch of {old}, and with another one "
+            f"{culprit} is written for a batch of {old}, and with another one "
             f"{harm}; run them one at a time, or {advice}"
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from enum import Enum
+from typing import TYPE_CHECKING
 
 import opulate
 from opulate.compat._checks import Setting, attempting, check_type, describe, settings_of
@@ -11,9 +12,12 @@ from opulate.compat._model import ModelType
 from opulate.compat._tensor import DataType, Format
 from opulate.converter.sources import FORMATS, TITLES, read_model
 from opulate.schema.dtypes import INT8, UINT8
-from opulate.schema.errors import InputError, UnsupportedError
+from opulate.schema.errors import ConversionError, InputError, UnsupportedError
 from opulate.schema.files import PathLike, why_unreadable
 from opulate.schema.guard import guarding
+
+if TYPE_CHECKING:
+    from opulate.converter.quantize.recipe import Recipe
 
 _INTEGER_TYPES = {DataType.INT8: INT8, DataType.UINT8: UINT8}
 _BOUNDARY_TYPES = (DataType.FLOAT32, *_INTEGER_TYPES, DataType.UNKNOWN)
@@ -29,6 +33,22 @@ class FmkType(Enum):
 
 
 _FORMATS = {FmkType[kind.fmk]: kind for kind in FORMATS}
+
+
+def _quantized(model: opulate.Model, recipe: Recipe) -> opulate.Model:
+    """`model` after `recipe`, unless that loses more than `opulate convert` allows by default."""
+    from opulate.converter.quantize.bound import require_small_loss, some_of
+    from opulate.converter.samples import accepted_inputs
+
+    samples = recipe.calibration.read(model) if recipe.calibration.places else []
+    smaller = recipe.apply(model, samples)
+    tried = some_of(samples) or [accepted_inputs(model)]
+    try:
+        loss = opulate.measure_loss(model, smaller, tried)
+        require_small_loss(model, smaller, tried, loss, are_random=not samples)
+    except ConversionError as error:
+        raise ConversionError(f"{error} (options of `opulate convert --configFile`)") from None
+    return smaller
 
 
 class Converter:
@@ -107,7 +127,10 @@ class Converter:
             float_inputs=self.input_data_type == DataType.FLOAT32,
             float_outputs=self.output_data_type == DataType.FLOAT32,
         )
-        model = recipe.apply(model) if recipe else to_float16(model) if self.weight_fp16 else model
+        if recipe:
+            model = _quantized(model, recipe)
+        elif self.weight_fp16:
+            model = to_float16(model)
         if self.input_data_type in _INTEGER_TYPES:
             ports.make_inputs_integer(model, _INTEGER_TYPES[self.input_data_type])
         if self.output_data_type in _INTEGER_TYPES:

@@ -165,11 +165,15 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
         return emit.cast(emit.power(base, emit.cast(exponent, base.dtype)), x.dtype)
     # float32 would round integers from 2^24 up, so square and multiply instead.
     exponent = emit.cast(exponent, x.dtype)
-    remaining, result, square = emit.absolute(exponent), x * 0 + 1, x
+    # What a result does not need is left at 1, so that only a true overflow stops a run.
+    remaining, result = emit.absolute(exponent), x * 0 + 1
+    square = emit.where(exponent < 0, emit.clip(x, -1, 1), x)
     is_known = remaining.data is not None
     for _ in range(max(emit.ints(remaining, "it"), default=0).bit_length() if is_known else 5):
-        result = emit.where(emit.equal(remaining % 2, 1), result * square, result)
-        remaining, square = remaining / 2, square * square
+        is_odd, remaining = emit.equal(remaining % 2, 1), remaining / 2
+        result = emit.where(is_odd, result * emit.where(is_odd, square, 1), result)
+        square = emit.where(remaining > 0, square, 1)
+        square = square * square
     if not is_known:  # a higher power fits 32 bits only if its base is -1, 0 or 1
         result = emit.where(remaining > 0, result * square, result)
     result = result + exponent * 0
