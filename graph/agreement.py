@@ -90,7 +90,7 @@ def _sample(
 ) -> TensorSpec:
     if spec.value is not None:
         return spec
-    values = random.uniform(low, high, shape)
+    values: Array = random.uniform(low, high, shape)
     if spec.quant:
         values = spec.quant.quantize(values.astype(np.float32), spec.dtype)
     elif spec.dtype.kind in "bu":

@@ -19,7 +19,7 @@ def may_saturate(
     model: Structure, constant: Tensor, new: Array, real_values: Callable[[Tensor], Array]
 ) -> Tensor | None:
     """A computed tensor with a fixed scale, which `new` in place of `constant` may outgrow."""
-    changed = set()
+    changed: set[Tensor] = set()
     for node in model.nodes:
         is_affected = not changed.isdisjoint(node.inputs) or (
             constant in node.inputs and not _stays_in_range(node, constant, new, real_values)
@@ -73,7 +73,9 @@ def _stays_in_range(
 
 def _range_of(tensor: Tensor) -> Array:
     integers, entry = np.iinfo(tensor.dtype), tensor.quant[0]
-    return (np.array([integers.min, integers.max]) - entry.zero_point) * entry.scale
+    return np.array(
+        [(end - entry.zero_point) * entry.scale for end in (integers.min, integers.max)]
+    )
 
 
 def _reach(rows: Array, x: Tensor) -> Array:

@@ -210,13 +210,16 @@ def test_arg_min_has_one_result_in_every_release(foreign, schema, tmp_path):
             assert 1 in [node["primitive"]["value"].get("top_k") for node in nodes]
 
 
-def test_a_gru_that_resets_late_is_no_use_on_the_device():
+def test_a_gru_that_resets_late_is_not_left_to_the_device():
     builder = opulate.Builder()
     x, state = builder.input("x", (3, 1, 2)), np.ones((1, 1, 4))
-    weights = np.ones((1, 12, 2)), np.ones((1, 12, 4)), np.ones((1, 24))
+    weights = np.ones((1, 12, 2)) / 4, np.ones((1, 12, 4)) / 4, np.ones((1, 24)) / 4
     y, _ = builder.add_multi("GRU", x, *weights, state, outputs=2, linear_before_reset=1)
-    (fault,) = legalize(builder.finish(y=y))
-    assert "ignores `linear_before_reset`" in str(fault)
+    model, steps = builder.finish(y=y), X[20:26].reshape(3, 1, 2)
+    assert any("ignores `linear_before_reset`" in str(fault) for fault in find_faults(model))
+    fixed = opulate.fix(model)
+    assert "GRU" not in [node.op for node in fixed.nodes]
+    assert_near(run(fixed, x=steps), run(model, x=steps))
 
 
 def test_the_hints_of_constant_of_shape_are_kept_but_not_believed(foreign, schema, tmp_path):
@@ -309,7 +312,8 @@ def test_such_a_file_shows_and_runs_if_the_user_insists(foreign, field, tmp_path
         ["convert", "-o", tmp_path / "new.onnx"],
         ["convert", "-o", tmp_path / "new.ms"],
     ):
-        assert "--limit max_unknown_fields=1" in invoke(command, path, *options).error
+        done = invoke(command, path, *options)
+        assert done.code == 1 and "--limit max_unknown_fields=1" in done.err
     assert not list(tmp_path.glob("new.*"))
     for command in "run", "check":
         assert invoke(command, path).code == 1

@@ -43,7 +43,7 @@ DEFINITIONS = {
     "SIGMOID": logistic,
     "SWISH": lambda x: x * logistic(x),
     "FAST_GELU": lambda x: x * logistic(1.702 * x),
-    "HSIGMOID": lambda x: min(max(x + 3, 0), 6) / 6,
+    "HSIGMOID": lambda x: min(max(1.5 * x + 0.5, 0), 1),
     "HSWISH": lambda x: x * min(max(x + 3, 0), 6) / 6,
     "GELU": lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2,
 }

@@ -12,7 +12,14 @@ class Upgrade(NamedTuple):
     new: str
 
 
-UPGRADES = []
+UPGRADES = [
+    Upgrade(
+        "Images need `--scale`",
+        "722d9ee/manual/device.md",
+        "-o edges_npu.ms -i examples/shapes.png",
+        "-o edges_npu.ms -i examples/shapes.png --scale 1",
+    ),
+]
 
 
 def upgraded(path):

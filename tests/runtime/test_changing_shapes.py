@@ -243,3 +243,12 @@ def test_an_open_batch_of_large_samples_runs_them_one_by_one():
     session = opulate.Session(convert(source), "jit")
     for batch in 2, 3, 5, 1, 4:
         check(session, source, floats(batch, 300, 300))
+
+
+def test_the_results_of_a_batch_that_runs_by_samples_count_as_memory():
+    builder, x = opulate.Builder(), np.ones((8, 1 << 17), np.float32)
+    model = builder.finish(y=builder.add("Neg", builder.input("x", x.shape)))
+    limits = opulate.Limits(max_memory_bytes=x.nbytes // 2)
+    session = opulate.Session(model, "numpy", limits=limits)
+    with pytest.raises(opulate.LimitError, match="max_memory_bytes"):
+        session.run([x])
