@@ -187,3 +187,11 @@ def test_weights_that_have_to_grow_are_named():
     with pytest.warns(UserWarning, match="became float32 in node 'grouped"):
         model = opulate.convert(source)
     assert len(opulate.quantize_weights(model).to_bytes()) < 1.1 * len(source)
+
+
+def test_an_app_hears_that_an_int8_model_needs_float16_off():
+    text = "e = Exp(x) q = QuantizeLinear(e, s) f = DequantizeLinear(q, s) y = Exp(f)"
+    source = model_of(text, x=floats(1, 8), s=0.02).SerializeToString()
+    with pytest.warns(UserWarning, match="leave float16 off") as caught:
+        opulate.convert(source)
+    assert opulate.PortabilityWarning not in [warning.category for warning in caught]
