@@ -15,6 +15,7 @@ _LEAST_PEAK = 1e-3
 _MASKED_BELOW = -9000
 """Models write -10,000, -1e9 or the lowest float for minus infinity, and add scores to it."""
 _MASK_GAP = 10
+_LEAST_ROW_CENTRED = 32
 
 _MOST_AXES_PERMUTED = 6
 _LAYOUT_NAMES: dict[tuple[int, ...], str] = {
@@ -71,21 +72,31 @@ def share_of_peak(difference: Difference) -> float:
     return min(difference.relative_error, difference.max_error / _LEAST_PEAK)
 
 
-def squared_norms(reference: Array, found: Array) -> tuple[float, float]:
+def squared_norms(reference: Array, found: Array) -> list[tuple[float, float]]:
     """The sums of the squares of the error and of the reference, to add up over many samples.
 
-    Masked values are left out. Integers and strings are counted: those that differ, and all.
+    The second pair has each long row's mean taken off, since logits share an offset that says
+    nothing and would hide their error. Masked values are left out. Integers and strings are
+    counted: those that differ, and all.
     """
     if reference.shape != found.shape:
-        return math.inf, reference.size
+        return [(math.inf, reference.size)] * 2
     if reference.dtype.kind not in "fc":
-        return float(np.count_nonzero(reference != found)), reference.size
+        return [(float(np.count_nonzero(reference != found)), reference.size)] * 2
     a, b = _as_floats(reference), _as_floats(found)
     kept = np.isfinite(a)
     if (masked := _masked(a)) is not None:
         kept &= ~masked
-    a, error = a[kept], a[kept] - b[kept]
-    return float(error @ error) if np.isfinite(error).all() else math.inf, float(a @ a)
+    if not np.isfinite(b[kept]).all():
+        return [(math.inf, reference.size)] * 2
+    a, b = np.where(kept, a, 0), np.where(kept, b, 0)
+    plain = [b - a, a]
+    centred = plain
+    if reference.ndim and (width := reference.shape[-1]) >= _LEAST_ROW_CENTRED:
+        rows = kept.reshape(-1, width)
+        counts = np.maximum(rows.sum(1), 1)
+        centred = [x - kept * (x.reshape(-1, width).sum(1) / counts).repeat(width) for x in plain]
+    return [(float(error @ error), float(x @ x)) for error, x in (plain, centred)]
 
 
 def _masked(x: Array) -> Array | None:

@@ -11,7 +11,7 @@ from opulate.runtime.feeds import Feeds
 from opulate.schema.errors import ConversionError
 
 MOST_NOISE = 0.3
-"""On real inputs, MiniLM and distilgpt2 work at up to 0.23, and are ruined at 0.49 and more."""
+"""On real inputs, MiniLM and distilgpt2 work at up to 0.27, and are ruined at 0.39 and more."""
 _MOST_MEDIAN_ERROR = 0.9
 """A detector that loses its few objects has little noise, but an error as large as its peak."""
 _MOST_SAMPLES = 16

@@ -30,7 +30,8 @@ class Loss:
     """Each output at its worst sample."""
     noises: Sequence[float]
     """Each output's root mean square error over all samples, as a share of its own root mean
-    square. For plain integers, the share of the elements that differ."""
+    square; or the same with each long row's mean taken off, if that is more.
+    For plain integers, the share of the elements that differ."""
     median_error: float
     """What `error` is for the median sample."""
     is_blank: bool
@@ -110,7 +111,7 @@ class Reference:
     ) -> tuple[list[list[OutputError]], list[float]]:
         """Each sample's errors, and each output's noise."""
         ports, errors = self._model.outputs, []
-        sums, are_integers = np.zeros((len(ports), 2)), [False] * len(ports)
+        sums, are_integers = np.zeros((len(ports), 2, 2)), [False] * len(ports)
         for wanted, found in self._runs(smaller, count):
             errors.append(output_errors(wanted, ports, found, smaller))
             pairs = zip(
@@ -121,7 +122,7 @@ class Reference:
             for position, (a, b) in enumerate(pairs):
                 are_integers[position] = a.dtype.kind not in "fc"
                 sums[position] += squared_norms(a, b)
-        shares = [float(error / (size or 1)) for error, size in sums]
+        shares = [float(max(error / (size or 1) for error, size in pairs)) for pairs in sums]
         return errors, [s if i else math.sqrt(s) for s, i in zip(shares, are_integers, strict=True)]
 
     def _runs(self, smaller: Model, count: int | None) -> Iterator[tuple[list[Array], list[Array]]]:

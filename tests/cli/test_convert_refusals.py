@@ -75,30 +75,37 @@ def test_blank_outputs_ask_for_real_inputs():
 def test_losing_the_one_object_is_ruin_though_the_noise_is_small():
     weight = np.zeros((64, 512), "f")
     weight[0, 1:], weight[1, 0] = 1 / 2000, 1
-    save(lambda b, x: b.add("MatMulFusion", x * SPIKE, weight))
+    save(lambda b, x: b.add("Reshape", b.add("MatMulFusion", x * SPIKE, weight), [512, 1]))
     np.save("x.npy", np.ones((1, 64), "f"))
     assert "by 100% of its peak" in refusal("net.ms --quantize int8 --calibrate x.npy")
 
 
 def test_near_ties_that_reorder_a_ranking_are_no_ruin():
     def ranking(b, x):
-        scores = b.add("MatMulFusion", x, floats(64, 1) + floats(64, 256) / 1000)
-        return b.add_multi("TopKFusion", scores, 20, outputs=2, axis=-1, largest=1, sorted=True)[1]
+        scores = b.add("MatMulFusion", x, floats(64, 4096))
+        return b.add_multi("TopKFusion", scores, 1000, outputs=2, axis=-1, largest=1, sorted=True)[
+            1
+        ]
 
     save(ranking)
     report = convert("net.ms -o out.ms --quantize weights --json").json
     assert report["quantized"]["outputs"][0]["noise"] > 0.5
 
 
-def test_the_noise_is_the_root_mean_square_error_over_all_samples():
-    save(lambda b, x: b.add("MatMulFusion", x, floats(64, 64)) + np.float32([-1e9] + [0] * 63))
+@pytest.mark.parametrize(("width", "offset"), [(16, 0), (64, 0), (64, -1000)])
+def test_the_noise_is_over_all_samples_and_no_mask_or_offset_hides_it(width, offset):
+    bias = np.float32([-1e9] + [offset] * (width - 1))
+    save(lambda b, x: b.add("MatMulFusion", x, floats(64, width)) + bias)
     model, samples = opulate.load("net.ms"), [[floats(1, 64)] for _ in range(3)]
     small = opulate.quantize_weights(model, bits=4)
     wanted, found = (
         np.array([opulate.Session(m).run(x)["y"][0, 1:] for x in samples]) for m in (model, small)
     )
     noise = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
-    assert opulate.measure_loss(model, small, samples).noise == pytest.approx(noise, 1e-4)
+    if width > 16:
+        noise = max(noise, np.sqrt((found - wanted).var(1).sum() / wanted.var(1).sum()))
+    assert noise > 0.05
+    assert opulate.measure_loss(model, small, samples).noise == pytest.approx(noise, 1e-3)
 
 
 @pytest.fixture
