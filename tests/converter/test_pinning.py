@@ -8,7 +8,9 @@ import pytest
 import opulate
 from opulate.compat import mindspore_lite as mslite
 from support.command import invoke
+from support.device import PYTHON, run_on_device
 from support.onnx_text import assert_same, convert, floats, model_of, run, run_source
+from support.tflite import fed, out, single
 
 END = 2**63 - 1
 WEIGHTS = {
@@ -100,13 +102,33 @@ def test_forms_that_hold_at_every_size_are_kept(name):
     model = convert(source, input_shapes={"x": (1, 2, 6, 6)})
     assert is_resized(source, model, (1, 2, 9, 7))
     assert is_resized(source, model, (3, 2, 6, 6))
+    if PYTHON:
+        x = floats(1, 2, 6, 6)
+        assert_same(run_on_device(model, [x]), run_source(source, {"x": x}), 2e-3, 2e-3)
 
 
 def test_a_folded_extent_pins_its_own_input_only():
-    text = "s = Size(x) c = Cast<to=1>(s) y = Div(x1, c)"
+    text = "s = Size(x) c = Cast<to=1>(s) y = Div(x, c) y1 = Neg(x1)"
     model = convert(model_of(text, x=floats(4), x1=floats(3)))
     with pytest.raises(opulate.InputError, match=r"extent of 4 on axis 0.*convert the source"):
         model.set_input_shapes({"x": (-1,)})
+    model.set_input_shapes({"x1": (5,)})
+    assert run(model, [np.ones(4), np.ones(5)])[1].tolist() == [-1] * 5
+
+
+def test_a_tflite_shape_that_is_folded_is_pinned():
+    source = single("SHAPE", fed(floats(2, 3)), to=out("int32"))
+    with pytest.warns(opulate.PortabilityWarning):
+        model = opulate.convert(source.to_bytes())
+    with pytest.raises(opulate.InputError, match="has that built in"):
+        model.set_input_shapes({model.inputs[0].name: (2, 4)})
+
+
+def test_fix_pins_what_a_device_rewrite_folds():
+    builder = opulate.Builder()
+    y = builder.add("StridedSlice", builder.input("x", (9,)), [2], [20], [1])
+    with pytest.raises(opulate.InputError, match="has that built in"):
+        opulate.fix(builder.finish(y)).set_input_shapes({"x": (30,)})
 
 
 def test_pins_outlast_every_way_to_a_new_model(tmp_path):
