@@ -22,7 +22,12 @@ from opulate.graph.decode import UNREADABLE, load_leniently
 from opulate.graph.names import unique_names
 from opulate.graph.packed import PACKED
 from opulate.graph.tensor import checked_shape
-from opulate.graph.validate import describe_unknown_fields, find_problems
+from opulate.graph.validate import (
+    describe_unknown_fields,
+    find_problems,
+    require_known_fields,
+    unknown_fields,
+)
 from opulate.graph.variables import sparing_variables
 from opulate.inputs.arrays import by_name, input_specs
 from opulate.registry.dispatch import check_input_count, find_kernel
@@ -144,14 +149,14 @@ def fix(
     rules = _rules_of(target)
     fixed = model.copy() if isinstance(model, Model) else load(model)
     fixed.validate()
+    require_known_fields(fixed)
     faults = legalize(fixed, rules=rules)
+    feeds = [] if samples is None else _bound_samples(fixed, samples)
+    if feeds and fit_to_float16(fixed, feeds):
+        faults = legalize(fixed, rules=rules)
     if not allow_device_faults:
         refuse_silent_faults(faults)
-    if samples is not None:
-        feeds = _bound_samples(fixed, samples)
-        fit_to_float16(fixed, feeds, rules)
-        if not allow_device_faults:
-            refuse_overflows(fixed, feeds, on_npu=target == "nnrt")
+        refuse_overflows(fixed, feeds, on_npu=target == "nnrt")
     return fixed
 
 
@@ -195,7 +200,7 @@ def _whole_file(source: Model | Source, model: Model) -> bytes:
         return source.to_bytes()
     data = read_source(source)[0]
     try:
-        load(data)
+        load(data, limits=model.limits)
     except OpulateError:
         return model.to_bytes()
     return data
@@ -203,7 +208,10 @@ def _whole_file(source: Model | Source, model: Model) -> bytes:
 
 def _findings(model: Model, problems: list[OpulateError], rules: Rules) -> list[Finding]:
     broken = frozenset(filter(_is_broken, model.nodes))
-    findings = [Finding("file", text, is_certain=False) for text in describe_unknown_fields(model)]
+    is_refused = len(unknown_fields(model)) > model.limits.max_unknown_fields
+    findings = [
+        Finding("kernel", text, is_certain=is_refused) for text in describe_unknown_fields(model)
+    ]
     findings += [*_located(model, problems, broken), *_missing_kernels(model, broken)]
     if any(finding.kind == "structure" and finding.node is None for finding in findings):
         # A tensor or a subgraph is at fault, so a node may only be passing that on.
@@ -269,6 +277,6 @@ def _target_faults(
     for fault in find_faults(model, skip=broken, try_rewrites=may_fix, rules=rules):
         rule = fault.rule
         finding = finding_at(
-            fault.node, "target", rule.text, rule.severity == "error", rule.seen_on
+            fault.node, "target", fault.text, rule.severity == "error", rule.seen_on
         )
         yield replace(finding, is_fixable=fault.is_fixable, is_silent=rule.is_silent)

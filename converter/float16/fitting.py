@@ -4,26 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opulate.converter.device import legalize
-from opulate.converter.device.rules import Rules
-from opulate.converter.float16.forecast import TOLERANCE, errors_against_float32, find_overflows
+from opulate.converter.float16.forecast import errors_against_float32, find_overflows, wrong_outputs
 from opulate.converter.float16.plan import Plan
 from opulate.converter.float16.ranges import Ranges
 from opulate.converter.float16.rescale import rescale
 from opulate.converter.hints import annotate
 from opulate.graph import Model
+from opulate.graph.calls import infer_model
 from opulate.runtime import Session
 from opulate.schema.dtypes import Array
 from opulate.schema.errors import ConversionError
 
 
-def fit_to_float16(model: Model, samples: Sequence[Sequence[Array]], rules: Rules) -> None:
-    """Rescale, in place, a model that keeps to `rules`. Its float32 results stay the same."""
-    inference = annotate(model)
-    plan = Plan(model, Ranges(model, samples), inference)
+def fit_to_float16(model: Model, samples: Sequence[Sequence[Array]]) -> bool:
+    """Rescale the model in place, and say whether it had to be. Float32 results stay the same."""
+    plan = Plan(model, Ranges(model, samples), infer_model(model))
     if plan.is_needed:
-        rescale(model, plan, inference)
-    legalize(model, rules=rules)
+        rescale(model, plan, annotate(model))
+    return plan.is_needed
 
 
 def refuse_overflows(model: Model, samples: Sequence[Sequence[Array]], *, on_npu: bool) -> None:
@@ -33,11 +31,12 @@ def refuse_overflows(model: Model, samples: Sequence[Sequence[Array]], *, on_npu
             continue
         found = Session(model, "numpy", precision="float16").run(list(feeds))
         errors = errors_against_float32(model, feeds, list(found.values()))
-        if wrong := [error.name for error in errors if error.exceeds(TOLERANCE)]:
+        if wrong := wrong_outputs(model, errors):
             first, obstacle = next(iter(overflows.items()))
             raise ConversionError(
-                f"with float16, sample {index} makes the output {wrong[0]!r} wrong. {first.node}: "
-                f"{first}. No scale can be moved{f', since {obstacle}' * bool(obstacle)}. The app "
-                "must leave float16 off, so fix the model without samples; or, to keep the scales "
-                "that did move, pass --allow-device-faults, or allow_device_faults=True in Python"
+                f"with float16, sample {index} makes the output {wrong[0].name!r} wrong. "
+                f"{first.node}: {first}. No scale can be moved"
+                f"{f', since {obstacle}' * bool(obstacle)}. The app must leave float16 off, so fix "
+                "the model without samples; or, to keep the scales that did move, pass "
+                "--allow-device-faults, or allow_device_faults=True in Python"
             )

@@ -10,7 +10,7 @@ import numpy as np
 
 from opulate.converter.float16.plan import Plan
 from opulate.converter.float16.ranges import Overflow, Ranges
-from opulate.converter.verify import COARSE_TOLERANCE, OutputError, output_errors
+from opulate.converter.verify import COARSE_TOLERANCE, OutputError, output_errors, random_nodes
 from opulate.graph import Model, Node
 from opulate.graph.calls import infer_model
 from opulate.runtime import Session
@@ -60,6 +60,15 @@ def forecast(model: Model, feeds: Sequence[Array], *, on_npu: bool = False) -> F
     has_nan = with_nan and any(error.max_error == np.inf for error in errors)
     obstacles = find_overflows(model, [feeds], on_npu=on_npu)
     return Forecast(errors, obstacles, with_nan[0] if has_nan else None)
+
+
+def wrong_outputs(
+    model: Model, errors: Sequence[OutputError], tolerance: float | None = None
+) -> list[OutputError]:
+    """If the model draws random numbers, no two runs agree, and only a NaN or infinity counts."""
+    if random_nodes(model):
+        return [error for error in errors if error.max_error == np.inf and not error.note]
+    return [e for e in errors if e.exceeds(TOLERANCE if tolerance is None else tolerance)]
 
 
 def errors_against_float32(

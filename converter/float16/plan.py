@@ -72,13 +72,10 @@ class Plan:
         return self._needs_truth.get(tensor)
 
     def _plan(self, node: Node, degrees: Degrees) -> None:
-        for y in node.outputs:
-            if self.peaks[y] > LARGEST and y in self._needs_truth:
-                # A mask on its way to a softmax is such: to scale it would only cost digits.
-                large = (x for x in node.inputs if self.peaks[x] > LARGEST)
-                self._needs_truth |= dict.fromkeys(large, self._needs_truth[y])
-                self.result_shifts[node] = 0
-                return
+        self._pass_on_need_for_truth(node)
+        if any(self.peaks[y] > LARGEST and y in self._needs_truth for y in node.outputs):
+            self.result_shifts[node] = 0
+            return
         self._plan_input(node, degrees)
         if is_clipped(node) or not degrees.terms:
             self.result_shifts[node] = 0
@@ -93,6 +90,16 @@ class Plan:
                 largest = max(operands, key=self.peaks.__getitem__)
                 if self.readers[largest] == 1 and len(set(operands)) == len(operands):
                     self._ask(largest, max(shift_for(self.peaks[largest]), 0) + rest)
+
+    def _pass_on_need_for_truth(self, node: Node) -> None:
+        """Values that must come out as large again, as a mask's must, gain nothing by a scale."""
+        selects = node.params.only_moves or node.op in ("Where", "Minimum", "Maximum")
+        for y in filter(self._needs_truth.__contains__, node.outputs):
+            high = math.inf if self.peaks[y] > LARGEST else LARGEST
+            for x in node.inputs:
+                is_large = min(self.peaks[x], self.peaks[y]) > ROOM
+                if (selects or is_large) and self.peaks[x] <= high:
+                    self._needs_truth[x] = self._needs_truth[y]
 
     def _result_shift(self, node: Node, degrees: Degrees) -> int:
         shifts = [

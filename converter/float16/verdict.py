@@ -10,14 +10,14 @@ from dataclasses import replace
 from opulate.converter.device.official import DeviceError, OfficialRuntime
 from opulate.converter.findings import Finding, finding_at
 from opulate.converter.float16.forecast import (
-    TOLERANCE,
     Forecast,
     errors_against_float32,
     forecast,
+    wrong_outputs,
 )
 from opulate.converter.float16.ranges import Overflow
 from opulate.converter.trial import try_on
-from opulate.converter.verify import OutputError
+from opulate.converter.verify import OutputError, random_nodes
 from opulate.graph import Model
 from opulate.schema.dtypes import Array
 
@@ -35,15 +35,17 @@ def judge_float16(
     on_npu: bool,
 ) -> tuple[Forecast, list[Finding]]:
     """`data` is the file that `model` was loaded from, for `official` to run."""
-    tolerance = TOLERANCE if tolerance is None else tolerance
     seen = _device_errors(official, model, feeds, data) if official else []
     found = replace(forecast(model, feeds, on_npu=on_npu), device_errors=seen)
-    wrong = [error for error in seen or found.errors if error.exceeds(tolerance)]
-    is_foreseen = bool(wrong) and any(error.exceeds(tolerance) for error in found.errors)
+    wrong = wrong_outputs(model, seen or found.errors, tolerance)
+    is_foreseen = bool(wrong and wrong_outputs(model, found.errors, tolerance))
     findings = overflow_findings(found.obstacles, is_foreseen)
     if is_foreseen and found.first_nan and not found.overflows:
         text = "is the first to give NaN with float16, as when a tiny divisor rounds to 0"
         findings.append(_silent(finding_at(found.first_nan, "run", text, True)))
+    for node in random_nodes(model)[:1]:
+        text = "draws random numbers, so the outputs' errors tell only of NaN and infinity"
+        findings.append(finding_at(node, "run", text, False))
     version = f"{official.version} with float16 enabled" if official else None
     if wrong:
         findings.append(_silent(Finding("run", _describe(wrong, bool(seen)), seen_on=version)))

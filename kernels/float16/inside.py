@@ -133,6 +133,8 @@ def _instance_norm(
 
 @step_by_step.register
 def _activation(params: ActivationParameter, half: Float16, x: Array) -> Sequence[Array] | None:
-    if params.activation_type != "SOFTPLUS":
-        return None
-    return [np.log1p(half.round(np.exp(np.minimum(x, 88))))]  # beyond that, float32 overflows too
+    if params.activation_type == "TANH":  # a quotient of polynomials
+        return [np.where(np.isinf(x), np.nan, np.tanh(x))]
+    if params.activation_type == "SOFTPLUS":  # beyond 88, float32 would overflow too
+        return [np.log1p(half.round(np.exp(np.minimum(x, 88))))]
+    return None

@@ -113,6 +113,14 @@ def test_a_nan_without_an_overflow_is_traced_to_its_node():
     assert not report.ok and report.float16.first_nan.op == "DivFusion"
 
 
+def test_random_numbers_are_no_error():
+    builder = opulate.Builder()
+    model = builder.finish(y=builder.input("x", (64,)) + builder.add("UniformReal", [64]))
+    report = opulate.check(model, inputs=[np.zeros(64)], float16=True)
+    (finding,) = [finding for finding in report.findings if finding.kind == "run"]
+    assert not finding.is_certain and "draws random numbers" in finding.message
+
+
 def test_float16_needs_real_inputs():
     assert "needs --input" in invoke(*chain(1, "Abs")[:2], "--float16").err
     with pytest.raises(opulate.InputError, match="needs real inputs"):

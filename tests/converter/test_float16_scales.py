@@ -178,12 +178,20 @@ def test_every_sample_counts_and_small_ones_change_nothing():
     assert is_right_in_float16(opulate.fix(model, samples=[[x / 100], [x], [x / 100]]), [x])
 
 
-def test_a_mask_is_not_scaled_away_from_its_scores():
+@pytest.mark.parametrize("low", [-1e9, -6e4])
+def test_a_mask_is_not_scaled_away_from_its_scores(low):
     s = Sketch(0)
-    scores = s.given(s.normal(2, 4)) + np.float32([0, 0, -1e9, -1e9])
+    scores = s.given(s.normal(2, 4)) + s.given(np.float32([0, 0, 1, 1])) * low
     model = s.model(s.add("Softmax", scores))
     assert rescaled(model, s.feeds).to_bytes() == model.to_bytes()
     assert is_right_in_float16(opulate.fix(model, samples=[s.feeds]), s.feeds)
+
+
+def test_a_bound_that_the_samples_leave_unused_is_not_scaled():
+    s = Sketch(0)
+    bound = s.given(np.zeros(4, "f4")) + 6e4
+    model = s.model(s.add("Softmax", s.add("Minimum", s.given(s.normal(4)), bound)))
+    assert rescaled(model, s.feeds).to_bytes() == model.to_bytes()
 
 
 @pytest.mark.parametrize(
