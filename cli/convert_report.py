@@ -104,7 +104,7 @@ class Report:
 
     def faults(self, faults: Sequence[Fault]) -> None:
         for fault in faults:
-            if fault.rule.severity == "note":
+            if not fault.can_fail:
                 self.note(str(fault))
                 continue
             self._document["opulate_only"].append(str(fault))

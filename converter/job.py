@@ -148,7 +148,7 @@ class Job:
         model.save(self.output)
 
     def _refuse_faults(self, faults: Sequence[Fault]) -> None:
-        faults = [fault for fault in faults if fault.rule.severity != "note"]
+        faults = [fault for fault in faults if fault.can_fail]
         with self._refusing():
             refuse_silent_faults(faults)
         if faults and self.is_strict:

@@ -10,14 +10,12 @@ from opulate.converter import boundary, passes
 from opulate.converter.device import (
     Fault,
     broken_rules,
-    find_faults,
     grouped,
     keep_portable,
     legalize,
     refuse_silent_faults,
 )
 from opulate.converter.device.container import rename_nodes
-from opulate.converter.device.rules import PHONE_FLOAT16, RULES
 from opulate.converter.hints import proven_hints
 from opulate.converter.importing import Imported
 from opulate.converter.passes.int8 import lower_to_int8
@@ -27,7 +25,6 @@ from opulate.converter.sources import open_source
 from opulate.converter.sources.base import SourceFile
 from opulate.graph import Model
 from opulate.graph.state import STATE_IN, STATE_OUT, state_pairs
-from opulate.graph.tensor import has_scale
 from opulate.graph.variables import sparing_variables
 from opulate.schema.dtypes import Shape
 from opulate.schema.errors import (
@@ -89,9 +86,9 @@ def convert(
     if not allow_device_faults:
         with in_file(opened.path):
             refuse_silent_faults(faults)
-    if faults:
-        warnings.warn(_portability_message(faults), PortabilityWarning, stacklevel=2)
-    for fault in _int8_faults_with_float16(model):
+    if failing := [fault for fault in faults if fault.can_fail]:
+        warnings.warn(_portability_message(failing), PortabilityWarning, stacklevel=2)
+    for fault in grouped([fault for fault in faults if not fault.can_fail]):
         warnings.warn(str(fault), stacklevel=2)
     return model
 
@@ -161,14 +158,6 @@ def optimize(model: Model) -> Model:
 def _run_passes(model: Model) -> None:
     with proven_hints(model) as inference:
         passes.optimize(model, inference)
-
-
-def _int8_faults_with_float16(model: Model) -> list[Fault]:
-    """What an app must know of a quantised model. By default a device computes in float32."""
-    if not any(map(has_scale, model.tensors)):
-        return []
-    faults = find_faults(model, rules=[rule for rule in RULES if rule.seen_on == PHONE_FLOAT16])
-    return grouped([fault for fault in faults if fault.rule.seen_on == PHONE_FLOAT16])
 
 
 def _portability_message(faults: list[Fault]) -> str:

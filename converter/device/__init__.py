@@ -11,13 +11,15 @@ from typing import NamedTuple
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.registered import registered_rules
-from opulate.converter.device.rules import ANY, RULES, DeviceRule, FileRule, Rules
+from opulate.converter.device.rules import ANY, PHONE_FLOAT16, RULES, DeviceRule, FileRule, Rules
 from opulate.converter.hints import annotate, forget_unknown_hints
 from opulate.converter.passes.editor import Editor, Replacement, editors, tolerated
 from opulate.converter.passes.redundant import drop_round_trip
+from opulate.converter.pinning import pinning
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.defaults import stated
 from opulate.graph.inference import Inference
+from opulate.graph.lowering import report_unlowered
 from opulate.graph.tensor import has_scale
 from opulate.schema.errors import ConversionError
 
@@ -30,9 +32,10 @@ __all__ = [
 _FAMILIES = (
     *("quantized", "primitives", "arithmetic", "broadcasting", "reductions", "normalization"),
     *("measuring", "reshaping", "slices", "indexing", "convolution", "deconvolution", "images"),
-    *("matrices", "types", "selections", "resizing", "container"),
+    *("matrices", "types", "selections", "stale_shapes", "resizing", "container"),
+    *("masks", "float16_range", "float16_kernels", "float16_partitions"),
 )
-_MOST_ROUNDS = 12  # a rewrite may use rules that need rewriting in turn
+_MOST_ROUNDS = 16  # a rewrite may use rules that need rewriting in turn
 
 for _family in _FAMILIES:
     importlib.import_module(f"{__name__}.{_family}")
@@ -46,11 +49,22 @@ class Fault(NamedTuple):
     others: int = 0
     """The number of further nodes that break the rule, once faults are `grouped`."""
 
+    @property
+    def can_fail(self) -> bool:
+        """Whether it matters to an app that keeps the runtime's defaults."""
+        return self.rule.severity != "note"
+
+    @property
+    def text(self) -> str:
+        """The rule's text, with its advice if the fault has no way round."""
+        advice = "" if self.is_fixable else self.rule.advice
+        return self.rule.text + f"; the app must {advice}" * bool(advice)
+
     def __str__(self) -> str:
         more = f" and {self.others} more" * bool(self.others)
         place = f"{self.node}{more}: " if self.node else ""
         subject = f"MindSpore Lite {self.rule.seen_on} " if self.rule.seen_on else ""
-        return f"{place}{subject}{self.rule.text}"
+        return f"{place}{subject}{self.text}"
 
 
 def grouped(faults: Sequence[Fault]) -> list[Fault]:
@@ -62,7 +76,7 @@ def grouped(faults: Sequence[Fault]) -> list[Fault]:
 
 def refuse_silent_faults(faults: Sequence[Fault]) -> None:
     """Raise if a device could compute wrong numbers, and give no error, because of `faults`."""
-    if wrong := grouped([fault for fault in faults if fault.rule.is_silent]):
+    if wrong := grouped([fault for fault in faults if fault.can_fail and fault.rule.is_silent]):
         raise ConversionError(
             f"a device would compute this model wrongly: {'; '.join(map(str, wrong))}. Fixing the "
             "input shapes may allow a rewrite. For a model that only opulate will run, pass "
@@ -88,18 +102,30 @@ def find_faults(
 
 
 def legalize(model: Model, earlier: Inference | None = None, rules: Rules = RULES) -> list[Fault]:
-    """Rewrite in place every fault that has an equivalent, and return the others that can fail."""
+    """Rewrite in place every fault that has an equivalent.
+
+    Return the others that can fail, and those that the app has to be told of.
+    """
+    with pinning(model, lambda twin: _legalize(twin, None, rules)):
+        faults = _legalize(model, earlier, rules)
+    report_unlowered(model, {fault.node for fault in faults})
+    return [fault for fault in faults if fault.can_fail or fault.rule.advice]
+
+
+def _legalize(model: Model, earlier: Inference | None, rules: Rules) -> list[Fault]:
     for node in model.nodes:  # no fault on 2.0.0, but later runtimes need it
         node.primitive = stated(node.primitive)
     for _ in range(_MOST_ROUNDS):
         inference = earlier = annotate(model, earlier)
         faults = list(_faults(model, inference, rules))
-        if not _keep_labels(model, faults, inference) and not _rewrite(model, faults, inference):
+        first = [f for f in faults if isinstance(f.rule, DeviceRule) and f.rule.goes_first]
+        steps = (_keep_labels, faults), (_rewrite, first), (_rewrite, faults)
+        if not any(some and step(model, some, inference) for step, some in steps):
             break
     else:
         faults = list(_faults(model, inference, rules))
     forget_unknown_hints(model)
-    return [fault for fault in faults if fault.rule.severity != "note"]
+    return faults
 
 
 def broken_rules(model: Model) -> set[DeviceRule | FileRule]:
@@ -108,8 +134,12 @@ def broken_rules(model: Model) -> set[DeviceRule | FileRule]:
 
 def keep_portable(model: Model, broken: Collection[DeviceRule | FileRule]) -> None:
     """Rewrite the faults that a change has brought to a model, but not the kinds that it had."""
-    if any(rule.severity != "note" for rule in broken_rules(model).difference(broken)):
-        legalize(model, rules=[rule for rule in RULES if rule not in broken])
+    rules = [rule for rule in RULES if rule not in broken]
+    if any(rule.seen_on == PHONE_FLOAT16 for rule in broken):  # then float16 is lost anyway
+        rules = [rule for rule in rules if rule.seen_on != PHONE_FLOAT16]
+    faults = find_faults(model, rules=rules)
+    if any(f.can_fail or f.rule.advice for f in faults if f.rule not in broken):
+        legalize(model, rules=rules)
 
 
 def _faults(model: Model, inference: Inference, rules: Rules) -> Iterator[Fault]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import counted_forwards, has_type, is_late, rank, unfused
-from opulate.converter.device.rules import loud, silent
+from opulate.converter.device.rules import PHONE, loud, note, silent
 from opulate.converter.passes.activations import is_unusual_ramp
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import (
@@ -69,12 +69,18 @@ def spell_out_ramp(editor: Editor, node: Node[ActivationParameter]) -> Replaceme
 
 @loud(
     "Activation",
+    "has no int32 RELU",
+    lambda n: has_type(n, "int32") and activation_of(n) == "RELU",
+    seen_on=PHONE,
+)
+@loud(
+    "Activation",
     "has only RELU for int32",
     lambda n: has_type(n, "int32") and activation_of(n) in ("RELU6", "HARD_TANH"),
 )
 def clamp_integers(editor: Editor, node: Node[ActivationParameter]) -> Replacement:
-    if activation_of(node) == "RELU6":
-        return emit.clamp(node.inputs[0], 0, 6)
+    if activation_of(node) != "HARD_TANH":
+        return emit.activation(activation_of(node), node.inputs[0])
     return emit.clamp(node.inputs[0], node.params.min_val, node.params.max_val)
 
 
@@ -139,6 +145,11 @@ def cos(editor: Editor, node: Node) -> Replacement:
     """1 - 2 sin(x/2)^2: halving is exact, which adding a quarter turn is not."""
     sine = emit.sin(node.inputs[0] * 0.5)
     return 1.0 - sine * 2.0 * sine
+
+
+@note("Rsqrt", "is off by 3e-3", lambda n: not is_quantized(n), seen_on=PHONE, is_said_once=False)
+def rsqrt(editor: Editor, node: Node) -> Replacement:
+    return 1 / emit.sqrt(node.inputs[0])
 
 
 def _is_truncated(context: Context, node: Node) -> bool:

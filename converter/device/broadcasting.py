@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from opulate.converter import emit
 from opulate.converter.device.context import Context
-from opulate.converter.device.helpers import look_alike
-from opulate.converter.device.rules import silent
+from opulate.converter.device.helpers import look_alike, widened
+from opulate.converter.device.rules import BOTH, silent
 from opulate.converter.passes.editor import Editor, Replacement
+from opulate.converter.passes.operands import activation_of, is_float
 from opulate.graph import Node, Tensor
 from opulate.schema.dims import is_static
 from opulate.schema.dtypes import FLOAT32
@@ -26,8 +27,8 @@ def _are_aligned(context: Context, tensors: Sequence[Tensor]) -> bool:
 
 
 def _uncast(context: Context, tensor: Tensor) -> Tensor:
-    while node := context.producer(tensor, "Cast", "NotEqual"):
-        if node.op == "NotEqual" and node.inputs[1].shape:
+    while node := context.producer(tensor, "Cast", "NotEqual", "Equal"):
+        if node.op != "Cast" and node.inputs[1].shape:
             break
         tensor = node.inputs[0]
     return tensor
@@ -37,7 +38,7 @@ def _aligned(tensors: Sequence[Tensor], y: Tensor) -> list[Tensor]:
     """`tensors`, all broadcast to the shape of `y`."""
     if is_static(y.shape) and y.shape:
         return [emit.expand(tensor, y.shape) for tensor in tensors]
-    numbers = [emit.cast(t, FLOAT32) if t.dtype.itemsize == 1 else t for t in tensors]
+    numbers = list(map(widened, tensors))
     shapers = [emit.cast(t, FLOAT32) for t in numbers if t.shape] or numbers
     zeros = emit.add("ZerosLike", functools.reduce(emit.maximum, shapers))
     sums = [number + emit.cast(zeros, number.dtype) for number in numbers]
@@ -100,3 +101,27 @@ def power(editor: Editor, node: Node) -> Replacement:
 def _has_plain_exponent(node: Node) -> bool:
     base, exponent = node.inputs
     return emit.is_single(exponent) and len(exponent.shape) <= min(len(base.shape), 1)
+
+
+def _may_mix_signs(context: Context, node: Node) -> bool:
+    exponent = node.inputs[1]
+    if (known := exponent.data) is not None:
+        return bool(known.min(initial=0) < 0 <= known.max())
+    positive = context.producer(exponent, "Activation")
+    return not (emit.is_single(exponent) or (positive and activation_of(positive) == "RELU"))
+
+
+@silent(
+    "PowFusion",
+    "gives each whole exponent the sign of the first",
+    lambda n: len(n.inputs) > 1 and is_float(n.inputs[1]),
+    given=_may_mix_signs,
+    seen_on=BOTH,
+    severity="risk",
+)
+def quotient_of_powers(editor: Editor, node: Node) -> Replacement:
+    x, exponent = node.inputs
+    above, below = (
+        editor.redo(node, [x, emit.activation("RELU", e)]) for e in (exponent, -exponent)
+    )
+    return above[0] / below[0]

@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from opulate.converter.device.loading import Loading
+from opulate.converter.device.reruns import Reruns
+from opulate.converter.device.scheduling import Scheduling
 from opulate.converter.device.vanishing import Vanishing
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.inference import Inference
@@ -33,12 +35,20 @@ class Context:
     def vanishing(self) -> Vanishing:
         return Vanishing(self.model, self._inference)
 
+    @cached_property
+    def scheduling(self) -> Scheduling:
+        return Scheduling(self.model, self._inference)
+
+    @cached_property
+    def reruns(self) -> Reruns:
+        return Reruns(self.model)
+
     def readers(self, tensor: Tensor) -> list[Node[Any]]:
         return self._readers[tensor]
 
     def producer(self, tensor: Tensor, *ops: str) -> Node[Any] | None:
         node = self._producers.get(tensor)
-        return node if node and node.op in ops else None
+        return node if node and (not ops or node.op in ops) else None
 
     def shape(self, tensor: Tensor) -> Shape:
         """With its open extents as expressions."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from opulate.converter import emit
 from opulate.converter.device.context import Context
-from opulate.converter.device.helpers import is_computed, is_late, unfused
-from opulate.converter.device.rules import loud, silent
+from opulate.converter.device.helpers import is_computed, is_late, real_operand, unfused
+from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized
 from opulate.graph import Node, Tensor
@@ -24,6 +24,8 @@ _VECTOR = 16
 _MOST_SCRATCH = 2**29
 """Elements: 2 GB. From four times that, the count overflows however much memory there is."""
 _MOST_THREADS = 4
+_MANY_CHANNELS = 32
+"""From here on, a phone takes another depthwise kernel."""
 
 
 def reach(node: Node[FilterParameter]) -> list[int]:
@@ -184,12 +186,12 @@ def _overflows_scratch(node: Node[Conv2DParameter]) -> bool:
 )
 def narrow_or_align(editor: Editor, node: Node[Conv2DParameter]) -> Replacement:
     """A row becomes a column, which is one element wide. An image gets spare channels."""
-    (x, weight, *bias), params = node.inputs, node.params
+    x, weight, *bias = node.inputs
     if not is_static(weight.shape):
         return None
-    if x.shape[1] == 1 == weight.shape[1] == node.outputs[0].shape[1]:
+    if _is_one_row(node):
         return _turned(editor, node)
-    if params.group > 1:
+    if node.params.group > 1:
         return one_node_per_group(editor, node)
     if weight.quant:
         return None
@@ -197,6 +199,34 @@ def narrow_or_align(editor: Editor, node: Node[Conv2DParameter]) -> Replacement:
     more = -channels % _VECTOR
     padded = [emit.pad_axis(tensor, 0, 0, more) for tensor in (weight, *bias)]
     return emit.cut(editor.redo(node, [x, *padded], out_channel=channels + more)[0], 3, 0, channels)
+
+
+def _has_more_shares_than_rows(context: Context, node: Node[Conv2DParameter]) -> bool:
+    """The kernel for few channels gives four to each thread, but starts only one for each row."""
+    if not is_depthwise(node) or is_quantized(node) or is_late(context, node):
+        return False
+    channels, rows = node.params.group, node.outputs[0].shape[1]
+    return channels < _MANY_CHANNELS and rows < min(-(-channels // 4), _MOST_THREADS)
+
+
+@silent(
+    "Conv2DFusion",
+    "leaves channels out of a depthwise result that has fewer rows than there are threads",
+    given=_has_more_shares_than_rows,
+    seen_on=PHONE,
+)
+def with_more_rows(editor: Editor, node: Node[Conv2DParameter]) -> Replacement:
+    """A row becomes a column. A small image gets spare rows."""
+    _, rows, columns, _ = node.outputs[0].shape
+    if _is_one_row(node) and columns >= _MOST_THREADS:
+        return _turned(editor, node)
+    taller = emit.pad_axis(node.inputs[0], 1, 0, (_MOST_THREADS - rows) * node.params.stride[0])
+    (y,) = editor.redo(node, [taller, *node.inputs[1:]], pad_mode="PAD", pad_list=_pads(node))
+    return emit.cut(y, 1, 0, rows)
+
+
+def _is_one_row(node: Node) -> bool:
+    return all(tensor.shape[1] == 1 for tensor in (*node.inputs[:2], *node.outputs))
 
 
 def _turned(editor: Editor, node: Node[Conv2DParameter]) -> Replacement:
@@ -236,9 +266,11 @@ def _turned(editor: Editor, node: Node[Conv2DParameter]) -> Replacement:
 )
 @loud("Conv2dTransposeFusion", "refuses groups unless they are depthwise", is_grouped)
 def one_node_per_group(editor: Editor, node: Node[Any]) -> Replacement:
-    (x, weight, *bias), groups = node.inputs, node.params.group
-    if not is_static(weight.shape) or weight.quant or is_quantized(node):
+    groups = node.params.group
+    if not is_static(node.inputs[1].shape):
         return None
+    x, weight, *bias = (real_operand(editor, node, at) for at in range(len(node.inputs)))
+    real = Node(node.primitive, [x, weight], [Tensor()], name=node.name)
     rows, columns = weight.shape[0] // groups, weight.shape[3]
     inner, outer = (columns, rows) if node.op == "Conv2DFusion" else (rows, columns)
     channels: dict[str, Any] = {"group": 1, "in_channel": inner, "out_channel": outer}
@@ -246,8 +278,24 @@ def one_node_per_group(editor: Editor, node: Node[Any]) -> Replacement:
     for group in range(groups):
         cuts = zip((x, weight, *bias), (3, 0, 0), (inner, rows, outer), strict=False)
         inputs = [emit.cut(t, axis, group * size, (group + 1) * size) for t, axis, size in cuts]
-        parts += editor.redo(node, inputs, **channels)
+        parts += editor.redo(real, inputs, **channels)
     return emit.add("Concat", *parts, axis=3)
+
+
+@silent(
+    "Conv2DFusion",
+    "computes only the first image of a batch in a grouped convolution",
+    lambda n: is_grouped(n) and n.inputs[0].shape[:1] != (1,) and not is_quantized(n),
+    seen_on=PHONE,
+)
+def without_groups(editor: Editor, node: Node[Conv2DParameter]) -> Replacement:
+    """Where each filter reads one channel, copies of the channels make it depthwise."""
+    (x, weight, *bias), groups = node.inputs, node.params.group
+    if not is_static(weight.shape) or weight.shape[3] > 1:
+        return one_node_per_group(editor, node)
+    filters = weight.shape[0]
+    copies = emit.gather(x, np.arange(filters, dtype=np.int32) // (filters // groups), 3)
+    return editor.redo(node, [copies, weight, *bias], group=filters, in_channel=filters)
 
 
 @silent(

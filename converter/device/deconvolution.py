@@ -6,7 +6,7 @@ import numpy as np
 
 from opulate.converter import emit
 from opulate.converter.device.convolution import reach
-from opulate.converter.device.rules import loud, silent
+from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import floats, is_quantized
 from opulate.graph import Node
@@ -18,7 +18,7 @@ from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 
-def _spreads_each_channel(node: Node[FilterParameter]) -> bool:
+def spreads_each_channel(node: Node[FilterParameter]) -> bool:
     """The depthwise transposed kernel also serves for one channel to one."""
     return node.inputs[1].shape[::3] == (node.params.group, 1)
 
@@ -26,7 +26,7 @@ def _spreads_each_channel(node: Node[FilterParameter]) -> bool:
 @loud(
     "Conv2dTransposeFusion",
     "refuses dilation in a depthwise transposed convolution",
-    lambda n: _spreads_each_channel(n) and n.params.dilation != (1, 1),
+    lambda n: spreads_each_channel(n) and n.params.dilation != (1, 1),
 )
 def dilate_weight(editor: Editor, node: Node[FilterParameter]) -> Replacement:
     if (weight := floats(node.inputs[1])) is None:
@@ -46,9 +46,14 @@ def _crops(node: Node[Conv2dTransposeParameter], axis: int) -> tuple[int, int]:
     return (0, 0) if params.pad_mode == "VALID" else (before, after)
 
 
+def crops_a_whole_kernel(node: Node[Conv2dTransposeParameter]) -> bool:
+    spans = reach(node) if is_static(node.inputs[1].shape) else []
+    return any(max(_crops(node, axis)) >= span for axis, span in enumerate(spans))
+
+
 def _crops_past_its_input(node: Node[Conv2dTransposeParameter]) -> bool:
     """The loops over the border cover each pixel that starts in the padding, even past the last."""
-    if not (_spreads_each_channel(node) and is_static(node.inputs[1].shape)):
+    if not (spreads_each_channel(node) and is_static(node.inputs[1].shape)):
         return False
     for axis, extent in enumerate(node.inputs[0].shape[1:3] or (-1, -1)):
         (before, after), step = _crops(node, axis), node.params.stride[axis]
@@ -69,6 +74,12 @@ def _crops_past_its_input(node: Node[Conv2dTransposeParameter]) -> bool:
     "reads past a depthwise image that turns out small beside its padding",
     lambda n: not is_static(n.inputs[0].shape[1:3] or UNRANKED) and _crops_past_its_input(n),
     severity="risk",
+)
+@loud(
+    "Conv2dTransposeFusion",
+    "crashes where a depthwise image's padding is as wide as the kernel",
+    lambda n: spreads_each_channel(n) and crops_a_whole_kernel(n),
+    seen_on=PHONE,
 )
 def crop_afterwards(editor: Editor, node: Node[Conv2dTransposeParameter]) -> Replacement:
     befores, afters = zip(_crops(node, 0), _crops(node, 1), strict=True)

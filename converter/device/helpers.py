@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.passes.editor import Editor
+from opulate.converter.passes.operands import integers, is_quantized, is_unfused
 from opulate.graph import Node, Tensor
 from opulate.graph.emit import Operand
-from opulate.schema.dtypes import UNRANKED, computed_as
+from opulate.graph.tensor import has_scale
+from opulate.graph.weights import channel_axis, float_values
+from opulate.kernels.operators.reduce import ReduceParameter
+from opulate.schema.dtypes import BOOL, FLOAT32, INT32, UNRANKED, computed_as
+
+
+class Producers(Protocol):
+    """A `Context` or an `Editor`, for a question that both a rule and its rewrite ask."""
+
+    def producer(self, tensor: Tensor, /) -> Node[Any] | None: ...
+
+
+def made_by(graph: Producers, tensor: Tensor, *ops: str) -> Node[Any] | None:
+    """The node that computes `tensor`, if it is one of `ops`, on reals and with nothing fused."""
+    node = graph.producer(tensor)
+    return node if node and node.op in ops and is_unfused(node) and not is_quantized(node) else None
 
 
 def spelled(node: Node, name: str) -> Any:
@@ -43,6 +59,37 @@ def is_computed(node: Node, *positions: int) -> bool:
 def is_late(context: Context, node: Node) -> bool:
     """Whether the official runtime has to prepare the node without the shape of its input."""
     return not context.loading.knows_shape(node.inputs[0])
+
+
+def runs_in_float16(context: Context, node: Node) -> bool:
+    return context.scheduling.has_float16_kernel(node)
+
+
+def real_operand(editor: Editor, node: Node, position: int) -> Tensor:
+    """An input as the numbers that it stands for, if it is stored as integers with a scale."""
+    x = node.inputs[position]
+    if not has_scale(x):
+        return x
+    if x.is_constant:
+        axis = channel_axis(node, position, editor.model.version)
+        return emit.const(float_values(x, axis, dequantize=True))
+    return emit.dequantize(x)
+
+
+def reduced_axes(node: Node[ReduceParameter]) -> list[int] | None:
+    """The axes of a ReduceFusion, counted forwards, if they are known."""
+    axes, count = integers(node, 1), rank(node)
+    if count is None or is_computed(node, 1):
+        return None
+    if not axes:
+        return list(range(count))
+    axes = [axis % count for axis in axes]
+    return list(range(axes[0], count)) if node.params.reduce_to_end else sorted(set(axes))
+
+
+def widened(x: Tensor) -> Tensor:
+    """Bools and bytes in a type that has kernels. For bools that is one that float16 spares."""
+    return x if x.dtype.itemsize > 1 else emit.cast(x, INT32 if x.dtype == BOOL else FLOAT32)
 
 
 def look_alike(tensors: Sequence[Tensor]) -> bool:

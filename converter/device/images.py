@@ -8,7 +8,7 @@ from opulate.converter import emit
 from opulate.converter.device.convolution import CONVOLUTIONS
 from opulate.converter.device.helpers import spelled
 from opulate.converter.device.primitives import UNREAD
-from opulate.converter.device.rules import loud, silent
+from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import permutation
 from opulate.converter.passes.windows import block_and_edges
@@ -81,6 +81,12 @@ def _as_nhwc(x: Tensor) -> Tensor:
     "AvgPoolFusion",
     "applies the padding to a global pool",
     lambda n: n.params.global_ and (n.params.pad_mode == "SAME" or any(spelled(n, "pad") or ())),
+)
+@loud(
+    "MaxPoolFusion",
+    "refuses a global pool with SAME padding",
+    lambda n: n.params.global_ and n.params.pad_mode == "SAME",
+    seen_on=PHONE,
 )
 def unpadded_global_pool(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, pad_mode="VALID", pad=[0] * 4)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from opulate.converter import emit
+from opulate.converter.device.buffers import owns_its_buffer
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import counted_forwards, has_type, is_computed, rank
 from opulate.converter.device.primitives import NO_KERNEL
-from opulate.converter.device.rules import loud, silent
+from opulate.converter.device.rules import BOTH, PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node, Tensor
@@ -30,15 +31,18 @@ _BY_ROWS = "GatherNd ScatterNdUpdate TensorScatterAdd"
 
 
 def _may_be_negative(context: Context, indices: Tensor) -> bool:
+    if (known := indices.data) is not None:
+        return bool(known.min(initial=0) < 0)
     while move := context.producer(indices, "Transpose", "Reshape", "Unsqueeze", "Gather"):
         indices = move.inputs[0]
-    return not context.producer(indices, "FloorMod", "Where", "NonMaxSuppression")
+    return not context.producer(indices, "FloorMod", "Where", "NonMaxSuppression", "TopKFusion")
 
 
 @silent(
     _BY_ROWS,
     "refuses or misplaces indices that are negative",
-    lambda n: (rows := n.inputs[1].data) is not None and rows.min(initial=0) < 0,
+    lambda n: not is_computed(n, 1),
+    given=lambda context, n: _may_be_negative(context, n.inputs[1]),
 )
 @silent(
     _BY_ROWS,
@@ -55,6 +59,33 @@ def wrap_rows(editor: Editor, node: Node) -> Replacement:
     extents = x.shape[:depth] if is_known else emit.cut(emit.shape_of(x), 0, 0, depth)
     wrapped = emit.cast(rows, INT32) % extents
     return editor.redo(node, [x, wrapped, *rest])
+
+
+@silent(
+    "GatherD",
+    "writes to its indices if they are negative, which crashes or misleads their other readers",
+    given=lambda context, n: (
+        _may_be_negative(context, n.inputs[2]) and not owns_its_buffer(context, n.inputs[2])
+    ),
+    seen_on=PHONE,
+    severity="risk",
+)
+def wrap_indices(editor: Editor, node: Node) -> Replacement:
+    x, axis, indices = node.inputs
+    extent = emit.dim(x, emit.one_int(axis, "the axis"))
+    return editor.redo(node, [x, axis, emit.cast(indices, INT32) % extent])
+
+
+@silent(
+    "ScatterNdUpdate",
+    "updates its input in place, though other nodes read that too",
+    given=lambda context, n: (
+        context.is_computed(n.inputs[0]) and not owns_its_buffer(context, n.inputs[0])
+    ),
+    seen_on=BOTH,
+)
+def update_a_copy(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, [emit.add("Concat", node.inputs[0], axis=0), *node.inputs[1:]])
 
 
 def _scatters_computed_rows(node: Node) -> bool:

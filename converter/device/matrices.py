@@ -8,8 +8,9 @@ from typing import Any
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import counted_forwards, has_type, is_computed, rank
-from opulate.converter.device.rules import loud, silent
+from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
+from opulate.converter.passes.operands import is_quantized
 from opulate.graph import Node, Tensor
 from opulate.graph.lowering import lower_in
 from opulate.kernels.operators.conv import Conv2DParameter
@@ -50,6 +51,24 @@ def connect_rows(editor: Editor, node: Node[FullConnectionParameter]) -> Replace
 @loud("FullConnection", "refuses a vector", lambda n: rank(n) == 1 and not n.params.use_axis)
 def connect_one_row(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [emit.unsqueeze(node.inputs[0], [0]), *node.inputs[1:]])
+
+
+def _has_batch_of_rows(node: Node[MatMulParameter]) -> bool:
+    (a, b, *_), is_plain = node.inputs, not node.params.transpose_a
+    return is_plain and len(a.shape) > 2 and set(a.shape[:-2]) != {1} and set(b.shape[:-2]) <= {1}
+
+
+@silent(
+    "MatMulFusion",
+    "is wrong after the first batch of an int8 product with one matrix",
+    lambda n: is_quantized(n) and _has_batch_of_rows(n),
+    seen_on=PHONE,
+)
+def one_batch(editor: Editor, node: Node[MatMulParameter]) -> Replacement:
+    a, b, *bias = node.inputs
+    (y,) = editor.redo(node, [emit.reshape(a, [-1, emit.dim(a, -1)]), b, *bias])
+    units = [1] * (b.ndim - a.ndim)
+    return emit.reshape(y, [*units, *emit.dims(a)[:-1], emit.dim(y, -1)])
 
 
 def _may_be_one_long_row(context: Context, node: Node) -> bool:

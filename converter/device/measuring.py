@@ -13,12 +13,26 @@ from opulate.schema.dtypes import INT32
 _OF_FIRST_INPUT = ("Gather", "Squeeze", "Unsqueeze", "Cast", "Shape")
 _OF_ALL_INPUTS = ("Concat", "AddFusion", "SubFusion", "MulFusion", "DivFusion")
 
-silent(
+
+@silent(
     "Shape",
     "keeps the first shape that it meets in a loop, and this tensor's may change",
     given=Context.may_change_shape,
     severity="risk",
 )
+def shape_by_sizes(editor: Editor, node: Node) -> Replacement:
+    """Size has no such fault. An open extent is the size of one line along its axis."""
+    x = node.inputs[0]
+
+    def extent(axis: int) -> Tensor:
+        if x.shape[axis] >= 0:
+            return emit.const(x.shape[axis])
+        line = x
+        for other in set(range(x.ndim)) - {axis}:
+            line = emit.cut(line, other, 0, 1)
+        return emit.scalar(emit.add("Size", line))
+
+    return emit.vector([extent(axis) for axis in range(x.ndim)])
 
 
 def _folds_too_early(context: Context, node: Node) -> bool:

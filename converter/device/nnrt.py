@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from opulate.converter import emit
-from opulate.converter.device import arithmetic, matrices, normalization, primitives, reshaping
+from opulate.converter.device import (
+    arithmetic,
+    float16_range,
+    masks,
+    matrices,
+    normalization,
+    primitives,
+    reshaping,
+)
 from opulate.converter.device.helpers import spelled
 from opulate.converter.device.quantized import through_float
 from opulate.converter.device.rules import ANY, DeviceRule, FileRule
+from opulate.converter.device.rules import RULES as CPU_RULES
 from opulate.converter.passes.activations import is_unusual_ramp
 from opulate.converter.passes.editor import Editor, Replacement, Rule
 from opulate.converter.passes.operands import is_float, is_quantized
@@ -146,6 +156,10 @@ def _is_unbuilt(node: Node) -> bool:
     return node.op == "Activation" and spelled(node, "activation_type") not in _ACTIVATIONS
 
 
+def _has_bound_inputs(node: Node) -> bool:
+    return len(node.inputs) > 1
+
+
 def _is_refused(model: Model) -> bool:
     return any(map(_is_untranslated, model.nodes)) or any(map(_is_unbuilt, model.nodes))
 
@@ -154,10 +168,26 @@ def _rule(ops: str, text: str, when: Callable[[Node[Any]], object], rewrite: Rul
     return DeviceRule(f"{text} {FROM_SOURCE}", [ops], when, rewrite=rewrite, seen_on=None)
 
 
+def _of_range(rewrite: Rule, safer: Rule | None = None) -> DeviceRule:
+    """A rule of float16's range on the CPU, for the NPU, which computes in nothing else."""
+    rule = next(r for r in CPU_RULES if isinstance(r, DeviceRule) and r.rewrite is rewrite)
+    text = f"an NPU computes in float16, and so {rule.text} {FROM_SOURCE}"
+    return replace(rule, text=text, rewrite=safer or rewrite, seen_on=None, advice="")
+
+
 RULES: list[DeviceRule | FileRule] = [
     _rule(ANY, "NNRt cannot pass this primitive to a driver", _is_untranslated, _translate),
     _rule("Activation", "NNRt has no operator for this activation", _is_unbuilt, _activation),
     _rule("Activation", "NNRt does not pass on HSIGMOID's `beta`", is_unusual_ramp, _activation),
+    replace(
+        _rule("Clip", "NNRt's Clip takes no bounds as inputs", _has_bound_inputs, arithmetic.clip),
+        is_silent=True,
+    ),
+    _of_range(masks.cap_scores),
+    _of_range(masks.spare_the_zeros),
+    _of_range(float16_range.shrink_beforehand),
+    # Nothing says that an NPU's ReduceL2 sums in float32.
+    _of_range(float16_range.root_by_norms, float16_range.root_of_shrunk_squares),
     FileRule(
         "a Kirin device refuses the whole model unless every node reaches its driver, whose own "
         f"list may be shorter; other devices may fall back to the CPU {FROM_SOURCE}",

@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 
 from opulate.converter import emit
-from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import (
+    Producers,
     counted_forwards,
     is_computed,
     is_late,
+    made_by,
     rank,
     rank_above,
     rank_is_not,
 )
 from opulate.converter.device.primitives import NO_KERNEL, UNREAD
-from opulate.converter.device.rules import loud, note, silent
+from opulate.converter.device.rules import PHONE, loud, note, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized
-from opulate.graph import Node
+from opulate.graph import Node, Tensor
 from opulate.kernels.operators.norm import (
     BatchNormParameter,
     FusedBatchNormParameter,
@@ -34,9 +35,6 @@ from opulate.kernels.operators.norm import (
 )
 from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
-
-_SHORT_ROW = 3
-_LONG_ROW = 4096
 
 
 def _has_wide_parameters(node: Node[LayerNormParameter]) -> bool:
@@ -96,6 +94,12 @@ def batch_norm(
 
 
 @loud("ScaleFusion", "refuses a shape that it does not know at load", given=is_late)
+@loud(
+    "ScaleFusion",
+    "refuses a computed scale beside a constant offset",
+    lambda n: is_computed(n, 1) and len(n.inputs) > 2 and not is_computed(n, 2),
+    seen_on=PHONE,
+)
 def scale(editor: Editor, node: Node[ScaleParameter]) -> Replacement:
     (y, *operands), axis = node.inputs, node.params.axis
     if (count := rank(node)) is None and axis >= 0:
@@ -123,47 +127,45 @@ def instance_norm(editor: Editor, node: Node[InstanceNormParameter]) -> Replacem
     return emit.standardized(x, axes, node.params.epsilon) * gamma + beta
 
 
-def _is_centred(context: Context, node: Node) -> bool:
-    difference = context.producer(node.inputs[0], "SubFusion")
-    mean = difference and context.producer(difference.inputs[1], "ReduceFusion")
+def normalized_axes(node: Node[Any]) -> list[int]:
+    """The axes over which a LayerNormFusion, or an InstanceNorm of an image, takes its mean."""
+    x = node.inputs[0]
+    if node.op == "InstanceNorm":
+        return [2, 3] if x.format == "NCHW" else [1, 2]
+    return list(range(node.params.begin_norm_axis % x.ndim, x.ndim))
+
+
+def is_plain_norm(node: Node) -> bool:
+    has_axes = rank(node) == 4 if node.op == "InstanceNorm" else rank(node) is not None
+    return has_axes and len(node.outputs) == 1 and not is_quantized(node)
+
+
+def _is_centred(graph: Producers, x: Tensor) -> bool:
+    quotient = made_by(graph, x, "DivFusion")  # which keeps it so
+    difference = made_by(graph, quotient.inputs[0] if quotient else x, "SubFusion")
+    mean = difference and made_by(graph, difference.inputs[1], "ReduceFusion")
     return bool(difference and mean and mean.inputs[0] is difference.inputs[0])
 
 
-def _may_have_awkward_rows(node: Node[LayerNormParameter]) -> bool:
-    """A few values may lie close together by chance, and a long running sum drifts."""
-    row = node.inputs[0].shape[node.params.begin_norm_axis :]
-    is_awkward = not is_static(row) or not _SHORT_ROW < math.prod(row) <= _LONG_ROW
-    return (
-        is_awkward and rank(node) is not None and len(node.outputs) == 1 and not is_quantized(node)
-    )
-
-
-@silent(
-    "LayerNormFusion",
-    "takes the variance in one pass, which is wrong for a short or long row of large values",
-    _may_have_awkward_rows,
-    given=lambda context, n: not _is_centred(context, n),
-    severity="risk",
-)
-def centre_rows(editor: Editor, node: Node[LayerNormParameter]) -> Replacement:
+def centred(editor: Editor, node: Node) -> Tensor:
+    """The input of a norm, less its mean."""
     x = node.inputs[0]
-    mean = emit.reduce("Mean", x, range(node.params.begin_norm_axis % x.ndim, x.ndim), keep=True)
-    return editor.redo(node, [x - mean, *node.inputs[1:]])
+    if _is_centred(editor, x):
+        return x
+    y = x - emit.reduce("Mean", x, normalized_axes(node), keep=True)
+    y.format = x.format
+    return y
 
 
 @silent(
-    "InstanceNorm",
+    "LayerNormFusion InstanceNorm",
     "takes the variance in one pass, which is wrong where the mean is far from zero",
-    lambda n: rank(n) == 4 and not is_quantized(n),
-    given=lambda context, n: not _is_centred(context, n),
+    is_plain_norm,
+    given=lambda context, n: not _is_centred(context, n.inputs[0]),
     severity="risk",
 )
 def centre_beforehand(editor: Editor, node: Node) -> Replacement:
-    x = node.inputs[0]
-    mean = emit.reduce("Mean", x, [2, 3] if x.format == "NCHW" else [1, 2], keep=True)
-    centred = x - mean
-    centred.format = x.format
-    return editor.redo(node, [centred, *node.inputs[1:]])
+    return editor.redo(node, [centred(editor, node), *node.inputs[1:]])
 
 
 @loud("GroupNormFusion", NO_KERNEL)

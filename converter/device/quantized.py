@@ -11,15 +11,13 @@ import numpy as np
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.convolution import is_depthwise, is_grouped
-from opulate.converter.device.helpers import rank
+from opulate.converter.device.helpers import rank, real_operand, reduced_axes
 from opulate.converter.device.images import POOLS, has_empty_window
-from opulate.converter.device.reductions import reduced_axes
-from opulate.converter.device.rules import ANY, Severity, loud, note, silent
+from opulate.converter.device.rules import ANY, PHONE, Severity, loud, note, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized, is_unfused, scale_of
 from opulate.graph import Node, Tensor
 from opulate.graph.tensor import has_scale
-from opulate.graph.weights import channel_axis, float_values
 from opulate.kernels.operators.pool import PoolParameter
 from opulate.kernels.operators.reduce import ReduceParameter
 from opulate.kernels.operators.resize import ResizeParameter
@@ -41,19 +39,9 @@ _MOST_SUMMED = 128
 
 def through_float(editor: Editor, node: Node) -> Replacement:
     """The results are real, and are quantised again as any rewrite's are."""
-    inputs = [_dequantized(editor, node, position) for position in range(len(node.inputs))]
+    inputs = [real_operand(editor, node, position) for position in range(len(node.inputs))]
     like = [Tensor("", t.shape, FLOAT32) if has_scale(t) else t for t in node.outputs]
     return editor.redo(Node(node.primitive, name=node.name), inputs, like=like)
-
-
-def _dequantized(editor: Editor, node: Node, position: int) -> Tensor:
-    x = node.inputs[position]
-    if not has_scale(x):
-        return x
-    if x.is_constant:
-        axis = channel_axis(node, position, editor.model.version)
-        return emit.const(float_values(x, axis, dequantize=True))
-    return emit.dequantize(x)
 
 
 def _int8(
@@ -61,8 +49,10 @@ def _int8(
     text: str,
     when: Callable[[Node[Any]], object] = lambda node: True,
     severity: Severity = "error",
+    **fields: Any,
 ) -> None:
-    silent(ops, text, lambda n: is_quantized(n) and when(n), severity=severity)(through_float)
+    rule = silent(ops, text, lambda n: is_quantized(n) and when(n), severity=severity, **fields)
+    rule(through_float)
 
 
 def _rescales(node: Node) -> bool:
@@ -167,7 +157,7 @@ silent(
 )
 loud("FullConnection", "has no dynamic form of this product", _is_dynamic)
 silent("DynamicQuant", "ignores `activation_channel`", lambda n: n.params.activation_channel)
-_int8(ANY, "has no kernel for this operator on quantised data", _lacks_kernel)
+_int8(ANY, "has no kernel for this operator on quantised data", _lacks_kernel, is_silent=False)
 _int8(ANY, "cannot mix int8 and float32 tensors in one node", _mixes_types)
 _int8(
     "Activation",
@@ -187,7 +177,7 @@ _int8(
     "risk",
 )
 _int8(f"MulFusion SubFusion DivFusion {POOLS}", "ignores an activation fused into int8", _clips)
-_int8("DivFusion", "fails when an int8 divisor is zero", severity="risk")
+_int8("DivFusion", "fails when an int8 divisor is zero", severity="risk", is_silent=False)
 _int8(
     "Softmax",
     "takes an int8 result to have a scale of 1/256 and a zero point of -128",
@@ -229,6 +219,7 @@ _int8(
 )
 _int8("AvgPoolFusion", "sums an int8 window in 16 bits, which overflow", _overflows_sum)
 _int8("ReduceFusion", "miscomputes this int8 reduction", _miscomputes_reduction)
+_int8("DepthToSpace", "miscomputes an int8 DepthToSpace", seen_on=PHONE)
 _int8("Resize", "refuses or miscomputes this int8 resizing", _miscomputes_resize)
 _int8(
     "Conv2dTransposeFusion",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opulate.converter import emit
+from opulate.converter.device.buffers import owns_its_buffer
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import (
     around_axis,
@@ -17,9 +18,10 @@ from opulate.converter.device.helpers import (
     is_late,
     rank,
     rank_above,
+    reduced_axes,
     spelled,
 )
-from opulate.converter.device.rules import loud, silent
+from opulate.converter.device.rules import FLOAT16_MAX, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers, is_float, operand
 from opulate.graph import Node
@@ -30,17 +32,6 @@ from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 loud("ReduceFusion CumSum", "needs the axes as a constant", lambda n: is_computed(n, 1))
-
-
-def reduced_axes(node: Node[ReduceParameter]) -> list[int] | None:
-    """The axes of a ReduceFusion, counted forwards, if they are known."""
-    axes, count = integers(node, 1), rank(node)
-    if count is None or is_computed(node, 1):
-        return None
-    if not axes:
-        return list(range(count))
-    axes = [axis % count for axis in axes]
-    return list(range(axes[0], count)) if node.params.reduce_to_end else sorted(set(axes))
 
 
 @silent(
@@ -94,7 +85,7 @@ def maximum_by_minimum(editor: Editor, node: Node) -> Replacement:
     "ReduceFusion",
     "overwrites the input of a sum of squares or magnitudes",
     lambda n: n.params.mode in ("ReduceSumSquare", "ReduceASum"),
-    given=lambda context, n: not context.is_private(n.inputs[0]),
+    given=lambda context, n: not owns_its_buffer(context, n.inputs[0]),
     severity="risk",
 )
 def sum_of_terms(editor: Editor, node: Node[ReduceParameter]) -> Replacement:
@@ -234,7 +225,7 @@ def softmax_of_masked_rows(
     x, axes = node.inputs[0], counted_forwards(node, [node.params.along])
     if not axes or x.shape == UNRANKED:
         return None
-    (y,) = editor.redo(node, [emit.maximum(x, np.finfo(np.float32).min)])
+    (y,) = editor.redo(node, [emit.maximum(x, -FLOAT16_MAX)])
     count = emit.reduce("Sum", emit.cast(x > -np.inf, np.float32), axes, keep=True)
     return y * (count / count)
 

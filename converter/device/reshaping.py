@@ -15,7 +15,7 @@ from opulate.converter.device.helpers import (
     rank,
     rank_above,
 )
-from opulate.converter.device.rules import loud, silent
+from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node
@@ -42,6 +42,29 @@ def reshape_to_scalar(editor: Editor, node: Node) -> Replacement:
 )
 def reshape_scalar(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [emit.unsqueeze(node.inputs[0], [0]), node.inputs[1]])
+
+
+def _may_reshape_one_element(context: Context, node: Node) -> bool:
+    """Whether the runtime may know that the input has one element before it has the shape."""
+    x = node.inputs[0]
+    source = context.producer(x, "BroadcastTo")
+    is_early = not (source and is_computed(source, 1))
+    return is_early and is_computed(node, 1) and bool(x.shape) and max(x.shape) <= 1
+
+
+@silent(
+    "Reshape",
+    "makes a scalar of one element if the shape is computed",
+    given=_may_reshape_one_element,
+    seen_on=PHONE,
+    severity="risk",
+)
+def reshape_in_the_run(editor: Editor, node: Node) -> Replacement:
+    """A computed shape for the input, too, puts off the question until the run."""
+    x, target = node.inputs
+    if is_static(x.shape):
+        return editor.redo(node, [x, [1] * emit.fixed_extent(target, 0)])
+    return editor.redo(node, [emit.add("BroadcastTo", x, emit.shape_of(x)), target])
 
 
 def _follows_square_transpose(context: Context, node: Node) -> bool:

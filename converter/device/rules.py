@@ -23,9 +23,11 @@ DESKTOP = "2.0.0"
 """The version of MindSpore Lite's Python package, which is for x86-64."""
 PHONE = "2.3.0 for ARM64"
 """The version that OpenHarmony ships, run under QEMU."""
+BOTH = f"{DESKTOP}, like {PHONE},"
 PHONE_FLOAT16 = f"{PHONE} with float16 enabled"
 
 ANY = "*"
+FLOAT16_MAX = 65504.0
 
 Severity: TypeAlias = Literal["error", "risk", "note"]
 """The form fails; it fails on some data or settings; it is right by default, but has a catch."""
@@ -47,6 +49,10 @@ class DeviceRule:
     """Whether the runtime can give wrong numbers, and no error."""
     is_said_once: bool = False
     """Whether the first node stands for all, since they have one cause and no rewrite."""
+    advice: str = ""
+    """Completes "the app must ...", for a fault that stays."""
+    goes_first: bool = False
+    """Whether its rewrite has to see the graph before those of other rules change it."""
 
     def matches(self, context: Context, node: Node) -> bool:
         return bool(
@@ -70,6 +76,7 @@ class FileRule:
     seen_on: str | None = DESKTOP
     severity: Severity = "error"
     is_silent: bool = False
+    advice: str = ""
 
     def __call__(self, mend: Callable[[Model], None]) -> Callable[[Model], None]:
         self.mend = mend
@@ -87,14 +94,11 @@ def _enter(
     when: Callable[[Node[Any]], object] | None = None,
     *,
     given: Callable[[Context, Node[Any]], object] | None = None,
-    seen_on: str = DESKTOP,
-    severity: Severity = "error",
-    is_silent: bool = False,
-    is_said_once: bool = False,
+    **fields: Any,
 ) -> DeviceRule:
     """Enter a rule for the operators `ops`, a sequence or names with spaces between."""
     names = ops.split() if isinstance(ops, str) else ops
-    entry = DeviceRule(text, names, when, given, None, seen_on, severity, is_silent, is_said_once)
+    entry = DeviceRule(text, names, when, given, **fields)
     RULES.append(entry)
     return entry
 
@@ -104,14 +108,20 @@ silent = functools.partial(_enter, is_silent=True)
 note = functools.partial(_enter, severity="note", is_said_once=True)
 
 
-def file_rule(
+def in_float16(
+    ops: str | Sequence[str],
     text: str,
-    when: Callable[[Model], object],
+    when: Callable[[Node[Any]], object] | None = None,
     *,
-    seen_on: str = DESKTOP,
-    severity: Severity = "error",
-    is_silent: bool = False,
-) -> FileRule:
-    entry = FileRule(text, when, None, seen_on, severity, is_silent)
+    given: Callable[[Context, Node[Any]], object] | None = None,
+    **fields: Any,
+) -> DeviceRule:
+    """Enter a fault that shows only if the app enables float16, which is off by default."""
+    fields = {"is_silent": True, "advice": "leave float16 off"} | fields
+    return _enter(ops, text, when, given=given, seen_on=PHONE_FLOAT16, severity="note", **fields)
+
+
+def file_rule(text: str, when: Callable[[Model], object], **fields: Any) -> FileRule:
+    entry = FileRule(text, when, **fields)
     RULES.append(entry)
     return entry

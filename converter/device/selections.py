@@ -13,8 +13,8 @@ import numpy as np
 
 from opulate.converter import emit
 from opulate.converter.device.context import Context
-from opulate.converter.device.reductions import reduced_axes
-from opulate.converter.device.rules import ANY, loud, silent
+from opulate.converter.device.helpers import reduced_axes
+from opulate.converter.device.rules import ANY, PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node, Tensor
@@ -22,7 +22,7 @@ from opulate.graph.tensor import has_scale
 from opulate.kernels.operators.matmul import MatMulParameter
 from opulate.kernels.operators.reduce import ReduceParameter
 from opulate.schema.dims import is_static, symbols_in
-from opulate.schema.dtypes import INT32, UNRANKED
+from opulate.schema.dtypes import BOOL, INT32, UNRANKED
 from opulate.schema.errors import Undetermined
 
 _EMPTY = "when a mask or NMS before it selects nothing"
@@ -51,6 +51,28 @@ def limit_afterwards(editor: Editor, node: Node) -> Replacement:
     padded = emit.concat([emit.const([-1]), classes], 0)
     stays = emit.not_equal(emit.gather(padded, emit.maximum(earlier + 1, 0), 0), classes)
     return emit.gather(rows, emit.reshape(emit.add("Where", stays), [-1]), 0)
+
+
+@loud(
+    "Where",
+    "fails on a Where with one input, as OpenHarmony builds it",
+    lambda n: len(n.inputs) == 1,
+    seen_on=PHONE,
+)
+def rows_by_scatter(editor: Editor, node: Node) -> Replacement:
+    """Each true element writes its place at its running count. The others share a spare slot."""
+    x = node.inputs[0]
+    if not x.ndim:
+        return None
+    flags = emit.reshape(emit.cast(emit.cast(x, BOOL), INT32), [-1])
+    flags = emit.concat([emit.const([0]), flags], 0)
+    slots = emit.unsqueeze(emit.cumsum(flags, 0) * flags, [1])
+    packed = emit.add("ScatterNdUpdate", flags * 0, slots, emit.arange(emit.dim(flags, 0)) - 1)
+    rest, columns = emit.cut(packed, 0, 1, emit.reduce("Sum", flags, [0]) + 1), []
+    for extent in emit.dims(x)[:0:-1]:
+        columns.append(rest % extent)
+        rest = (rest - columns[-1]) // extent
+    return emit.stack([rest, *columns[::-1]], 1)
 
 
 def _reads_empty(context: Context, node: Node) -> bool:

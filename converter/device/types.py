@@ -9,7 +9,7 @@ import numpy as np
 
 from opulate.converter import emit
 from opulate.converter.device.helpers import has_type
-from opulate.converter.device.rules import ANY, loud, silent
+from opulate.converter.device.rules import ANY, PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import data_inputs, integers, is_quantized, is_unfused
 from opulate.graph import Node, Tensor
@@ -18,7 +18,7 @@ from opulate.schema.dtypes import BOOL, FLOAT32, INT32, OBJECT, DType, computed_
 
 _F, _FI, _FIB = {"float32"}, {"float32", "int32"}, {"float32", "int32", "bool"}
 _WIDE = {"int64", "int16", "float64"}
-_COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
 _ARITHMETIC = (
     *("AddFusion", "SubFusion", "MulFusion", "DivFusion", "RealDiv", "Maximum", "Minimum"),
     *("SquaredDifference", "FloorDiv", "FloorMod", "Mod"),
@@ -42,7 +42,7 @@ _MOVERS = {
     "Shape": _FI | _WIDE | {"int8", "uint8"},
     "Size": _FI,
     "Rank": _F,
-    " ".join(_COMPARISONS): _FI,
+    " ".join(COMPARISONS): _FI,
 }
 _CALCULATORS = {
     " ".join(_ARITHMETIC): _FI,
@@ -62,8 +62,9 @@ _CASTS = {
     "uint8": {"float32", "uint8"},
     "int8": {"int8"},
 }
+_RADIX = 2**11
 _MOST_RANK = {
-    **dict.fromkeys((*_ARITHMETIC, *_COMPARISONS, "LogicalAnd", "LogicalOr", "Stack"), 7),
+    **dict.fromkeys((*_ARITHMETIC, *COMPARISONS, "LogicalAnd", "LogicalOr", "Stack"), 7),
     **dict.fromkeys(("Unsqueeze", "Squeeze", "ExpandDims", "StridedSlice", "TileFusion"), 8),
     "PadFusion": 6,
 }
@@ -98,7 +99,7 @@ def _operand_types(node: Node) -> set[DType]:
 
 
 @silent(
-    (*_ARITHMETIC, *_COMPARISONS, "PowFusion", "Concat", "Stack"),
+    (*_ARITHMETIC, *COMPARISONS, "PowFusion", "Concat", "Stack"),
     "refuses or misreads operands of different types",
     lambda n: len(_operand_types(n)) > 1 and not is_quantized(n),
 )
@@ -109,6 +110,7 @@ def in_one_type(editor: Editor, node: Node) -> Replacement:
 
 
 @loud(tuple(_TAKES), "has no kernel for this type of data", _lacks_kernel)
+@silent("Concat", "miscomputes a Concat of bools", lambda n: has_type(n, "bool"), seen_on=PHONE)
 def in_another_type(editor: Editor, node: Node[Any]) -> Replacement:
     dtype = _data_type(node)
     if node.op == "Rank":  # its result has the type of a float operand
@@ -117,32 +119,32 @@ def in_another_type(editor: Editor, node: Node[Any]) -> Replacement:
         node.op == "ReduceFusion" and node.params.mode in ("ReduceMax", "ReduceMin")
     )
     if dtype == INT32 and is_exact:
-        return _in_halves(editor, node)
+        return _in_parts(editor, node)
     if dtype.name not in ("bool", "uint8"):
         return None
     wider = FLOAT32 if is_exact or dtype == BOOL else INT32
+    if is_exact and dtype == BOOL and "int32" in _TAKES[node.op]:
+        wider = INT32  # which stays as it is with float16 enabled
     if wider == INT32 and not is_unfused(node):
         return None
     # The cast from int32 wraps round, as uint8 arithmetic does.
     return _with_data(editor, node, lambda tensor: emit.cast(tensor, wider))
 
 
-def _in_halves(editor: Editor, node: Node[Any]) -> Replacement:
-    """Move int32 data as two float32 halves, each of which is exact."""
+def _in_parts(editor: Editor, node: Node[Any]) -> Replacement:
+    """Move int32 data as three floats, each of so few bits that float16 holds it exactly."""
     if node.op == "PadFusion" and len(node.inputs) < 3 and node.params.constant_value:
         value = np.int32(node.params.constant_value)
         return editor.redo(node, [*node.inputs, value], constant_value=0)
 
-    def low(x: Tensor) -> Tensor:
-        return x % (1 << 16)
+    def moved(unit: int) -> Tensor:
+        def digit(x: Tensor) -> Tensor:
+            rest = x if unit == 1 else (x - x % unit) // unit
+            return emit.cast(rest if unit == _RADIX**2 else rest % _RADIX, FLOAT32)
 
-    def high(x: Tensor) -> Tensor:
-        return x - low(x)
+        return _with_data(editor, node, digit)[0]
 
-    def moved(half: Callable[[Tensor], Tensor]) -> Tensor:
-        return _with_data(editor, node, lambda x: emit.cast(half(x), FLOAT32))[0]
-
-    return moved(high) + moved(low)
+    return moved(_RADIX**2) * _RADIX**2 + moved(_RADIX) * _RADIX + moved(1)
 
 
 loud(
@@ -154,18 +156,18 @@ loud(
 )
 
 
-def _cast_result(node: Node) -> DType:
+def cast_result(node: Node) -> DType:
     type_ids = integers(node, 1)
     return computed_as(dtype_of(type_ids[0]) if type_ids else node.outputs[0].dtype)
 
 
 def _lacks_cast(node: Node) -> bool:
-    return _cast_result(node).name not in _CASTS.get(computed_as(node.inputs[0].dtype).name, ())
+    return cast_result(node).name not in _CASTS.get(computed_as(node.inputs[0].dtype).name, ())
 
 
 @loud("Cast", "has no cast between these types", _lacks_cast)
 def cast_through_float(editor: Editor, node: Node) -> Replacement:
-    x, dtype = node.inputs[0], _cast_result(node)
+    x, dtype = node.inputs[0], cast_result(node)
     if not has_type(node, "int32", "bool", "uint8") or dtype.name not in _CASTS["float32"]:
         return None
     if x.dtype == INT32 and dtype == BOOL:

@@ -11,8 +11,11 @@ class Vanishing:
     def __init__(self, model: Model, inference: Inference) -> None:
         self._inference = inference
         self._counts: list[int] = []
+        scattered = {n.outputs[0] for n in model.nodes if n.op == "ScatterNdUpdate"}
         for node in model.nodes:
-            if _selects(node) or (self._counts and any(map(self.axes, node.inputs))):
+            # The second is how a Where is written for a phone.
+            selects = _selects(node) or (node.op == "StridedSlice" and node.inputs[0] in scattered)
+            if selects or (self._counts and any(map(self.axes, node.inputs))):
                 self._follow(node)
 
     def axes(self, tensor: Tensor) -> list[int]:

@@ -14,7 +14,7 @@ from opulate.converter.emit.known import add, axis_of, const, graph, has_same_sh
 from opulate.converter.emit.shapes import END, arange, vector
 from opulate.graph import Node, QuantParam, Tensor
 from opulate.graph.emit import Operand, alike, real_type
-from opulate.schema.dtypes import BOOL, FLOAT32, INT64, UNRANKED, computed_as, type_id_of
+from opulate.schema.dtypes import BOOL, FLOAT32, INT32, INT64, UNRANKED, computed_as, type_id_of
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -35,14 +35,26 @@ sin = _function("Sin")
 sqrt = _function("Sqrt")
 square = _function("Square")
 equal = _function("Equal")
-not_equal = _function("NotEqual")
 maximum = _function("Maximum")
 minimum = _function("Minimum")
 fmod = _function("Mod")
 
 
+def not_equal(a: Operand, b: Operand) -> Tensor:
+    """A phone's float16 NotEqual computes Equal, so floats are tested for equality instead."""
+    a, b = alike(a, b)
+    return is_false(equal(a, b)) if real_type(a).kind == "f" else add("NotEqual", a, b)
+
+
+def is_false(comparison: Tensor) -> Tensor:
+    """As `~`, which on a phone mistakes the 255 that a float16 comparison stores for true."""
+    return equal(cast(comparison, INT32), 0)
+
+
 def activation(kind: str, x: Tensor, **attrs: Any) -> Tensor:
-    """`kind` is a member of ActivationType."""
+    """`kind` is a member of ActivationType. A phone has no activations for integers."""
+    if kind in ("RELU", "RELU6") and real_type(x).kind == "i":
+        return maximum(x, 0) if kind == "RELU" else clip(x, 0, 6)
     return x if kind == "NO_ACTIVATION" else add("Activation", x, activation_type=kind, **attrs)
 
 

@@ -19,6 +19,7 @@ from opulate.converter.onnx_export import (  # noqa: F401 (they register the bui
 )
 from opulate.converter.onnx_export.graph import OnnxGraph, Value
 from opulate.converter.onnx_export.inference import OPSET
+from opulate.converter.onnx_export.lists import without_passing_lists
 from opulate.converter.onnx_export.table import reg_onnx_export
 from opulate.converter.onnx_export.walk import Walk
 from opulate.graph import Model
@@ -65,7 +66,7 @@ def to_onnx(
         within_memory("exporting"),
     ):
         refuse_training(model, "ONNX cannot hold", ConversionError)
-        walk = Walk(model, custom_domain)
+        walk = Walk(without_passing_lists(model), custom_domain)
         results = walk.run()
         if count := len(walk.refusals):
             heading = f"{count} node{'s' * (count > 1)} cannot be exported to ONNX:"

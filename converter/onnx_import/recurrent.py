@@ -57,9 +57,10 @@ def recur(
         lengths = None
     names = [name.lower() for name in activations] or _USUAL[node.op] * count
     is_usual = names[: count * len(_USUAL[node.op])] == _USUAL[node.op] * count
-    extras = lengths, peepholes, clip, input_forget, linear_before_reset
+    extras = lengths, peepholes, clip, input_forget
     are_constant = all(value.data is not None for value in (w, r, bias))
-    if node.op != "RNN" and is_usual and are_constant and not any(extras):
+    # A phone's float16 GRU is wrong, so that is always spelled out.
+    if node.op == "LSTM" and is_usual and are_constant and not any(extras):
         is_backwards = direction == "reverse"
         y, *state = primitive(node.op, emit.flip(x, 0) if is_backwards else x, [w, r, bias], state)
         y = emit.flip(y, 0) if is_backwards else y

@@ -20,7 +20,9 @@ from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
 from opulate.schema.dtypes import Array
 
-Statistic: TypeAlias = Literal["sum", "max", "min", "softmax", "standardize", "argmax", "argmin"]
+Statistic: TypeAlias = Literal[
+    "sum", "norm", "max", "min", "softmax", "standardize", "argmax", "argmin"
+]
 
 _FOLDS: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
     "sum": (0.0, Value.__add__),
@@ -123,7 +125,7 @@ class RowKernel:
             elif self.statistic in ("argmax", "argmin"):
                 self.finish.at(f, line.row).write(self._position(line), line.column, line.valid)
             else:
-                total = line.fold(self.statistic)
+                total = self._norm(line) if self.statistic == "norm" else line.fold(self.statistic)
                 self.finish.at(f, line.row).write(total, line.column, line.valid)
 
     def _lines(self, f: Function) -> Iterator[_Line]:
@@ -166,6 +168,9 @@ class RowKernel:
             return (lanes + at.convert(FLOAT)).where(x.equals(best) | x.is_nan(), math.inf)
 
         return line.fold("min", position).convert(I32)
+
+    def _norm(self, line: _Line) -> Value:
+        return line.fold("sum", lambda x, _: x * x).intrinsic("sqrt")
 
     def _standardize(self, line: _Line) -> None:
         count = line.f.integer("length").convert(FLOAT)

@@ -25,6 +25,7 @@ from opulate.schema.dtypes import Array
 _FOLDS: dict[str, Statistic] = {
     "ReduceMean": "sum",
     "ReduceSum": "sum",
+    "ReduceL2": "norm",
     "ReduceMax": "max",
     "ReduceMin": "min",
 }
@@ -81,7 +82,7 @@ def prepare_arg_extreme(params: ArgExtremeParameter, site: Site) -> Step:
 @compiled(ReduceParameter)
 def prepare_reduce(params: ReduceParameter, site: Site) -> Step:
     x, axes = site.inputs[0], params.reduced_axes(site.inputs[0].ndim, *site.inputs[1:])
-    if params.mode not in _FOLDS:
+    if params.mode not in _FOLDS or (params.mode == "ReduceL2" and x.dtype.kind != "f"):
         raise Decline(f"it has no vector form of {params.mode}")
     if not axes or len(axes) != axes[-1] - axes[0] + 1:
         raise Decline("the axes are not next to each other")
