@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from opulate.converter.device import find_faults, legalize, nnrt, refuse_silent_faults
 from opulate.converter.device.official import OfficialRuntime
-from opulate.converter.device.rules import DESKTOP, PHONE_FLOAT16, RULES, Rules
+from opulate.converter.device.rules import DESKTOP, RULES, WITHOUT_FLOAT16, Rules
 from opulate.converter.findings import Finding, finding_at
 from opulate.converter.float16.fitting import fit_to_float16, refuse_overflows
 from opulate.converter.float16.forecast import Forecast, find_overflows
@@ -100,7 +100,7 @@ def check(
     names = unique_names(sized.inputs, "input")
     for name, shape in by_name(input_shapes or {}, names).items():
         sized.inputs[names.index(name)].shape = checked_shape(shape)
-    report = CheckReport(_findings(sized, problems, rules))
+    report = CheckReport(_findings(sized, problems, rules, emulates=float16 and not runtime))
     if rules is RULES and not isinstance(model, Model):  # loading has already rewritten these
         text = "cannot read a weight that was packed for Arm"
         packed = [
@@ -125,11 +125,6 @@ def check(
             more = _trial_findings(sized, feeds, official, data, tolerance)
     is_right = not any(finding.is_certain for finding in more)
     ran_on = official.version if official and is_right else None
-    if float16 and not ran_on:  # the emulation has no kernel's faults, so the rules have to tell
-        findings = [
-            replace(finding, is_certain=True) if finding.seen_on == PHONE_FLOAT16 else finding
-            for finding in findings
-        ]
     return CheckReport([*findings, *more], ran_on, forecast)
 
 
@@ -206,7 +201,9 @@ def _whole_file(source: Model | Source, model: Model) -> bytes:
     return data
 
 
-def _findings(model: Model, problems: list[OpulateError], rules: Rules) -> list[Finding]:
+def _findings(
+    model: Model, problems: list[OpulateError], rules: Rules, emulates: bool
+) -> list[Finding]:
     broken = frozenset(filter(_is_broken, model.nodes))
     is_refused = len(unknown_fields(model)) > model.limits.max_unknown_fields
     findings = [
@@ -218,7 +215,7 @@ def _findings(model: Model, problems: list[OpulateError], rules: Rules) -> list[
         broken |= {node for node in model.nodes if not _has_readable_constants(node)}
     findings += _shape_faults(model, broken)
     if rules:
-        findings += _target_faults(model, broken, rules, may_fix=not problems)
+        findings += _target_faults(model, broken, rules, may_fix=not problems, emulates=emulates)
     return findings
 
 
@@ -272,11 +269,11 @@ def _shape_faults(model: Model, broken: frozenset[Node]) -> Iterator[Finding]:
 
 
 def _target_faults(
-    model: Model, broken: frozenset[Node], rules: Rules, may_fix: bool
+    model: Model, broken: frozenset[Node], rules: Rules, may_fix: bool, emulates: bool
 ) -> Iterator[Finding]:
+    """The emulation of float16 has no kernel's faults, so beside it those count as errors."""
     for fault in find_faults(model, skip=broken, try_rewrites=may_fix, rules=rules):
         rule = fault.rule
-        finding = finding_at(
-            fault.node, "target", fault.text, rule.severity == "error", rule.seen_on
-        )
+        is_error = rule.severity == "error" or (emulates and rule.advice == WITHOUT_FLOAT16)
+        finding = finding_at(fault.node, "target", fault.text, is_error, rule.seen_on)
         yield replace(finding, is_fixable=fault.is_fixable, is_silent=rule.is_silent)

@@ -110,8 +110,11 @@ class Plan:
         if not all(node.inputs[position].is_constant for t in degrees.terms for position in t):
             shifts += [self._asked[y] for y in node.outputs if self._asked[y]]
         if not degrees.cancelled:
+            inside = self._inside[node]
+            if self.input_shifts[node]:  # which takes care of the transformed input
+                inside = min(inside, _WINOGRAD_GAIN * self.peaks[node.outputs[0]])
             sums_squares = getattr(node.params, "mode", None) == "ReduceL2"
-            shifts.append(math.ceil(shift_for(self._inside[node]) / (1 + sums_squares)))
+            shifts.append(math.ceil(shift_for(inside) / (1 + sums_squares)))
         return max(shifts)
 
     def _plan_input(self, node: Node, degrees: Degrees) -> None:

@@ -30,9 +30,10 @@ def unportable():
     return d.feeds
 
 
-def test_a_sound_model_is_quiet():
-    result = invoke("check", EDGES, *TARGET)
-    assert (result.code, result.out) == (0, f"{EDGES}: no problems found\n")
+def test_a_sound_model_is_quiet(tmp_path):
+    opulate.fix(EDGES).save(fixed := tmp_path / "edges.ms")
+    result = invoke("check", fixed, *TARGET)
+    assert (result.code, result.out) == (0, f"{fixed}: no problems found\n")
 
 
 def test_every_kind_of_fault_is_listed_at_once():

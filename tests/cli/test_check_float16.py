@@ -113,6 +113,15 @@ def test_a_nan_without_an_overflow_is_traced_to_its_node():
     assert not report.ok and report.float16.first_nan.op == "DivFusion"
 
 
+def test_a_kernels_fault_fails_the_check_though_the_emulation_lacks_it():
+    builder = opulate.Builder()
+    model = builder.finish(y=builder.add("NotEqual", builder.input("x", (-1,)), 0.0))
+    inputs = [np.arange(16)]
+    assert opulate.check(model, target="mindspore-lite", inputs=inputs).ok
+    assert not opulate.check(model, inputs=inputs, float16=True).ok
+    assert opulate.check(opulate.fix(model), inputs=inputs, float16=True).ok
+
+
 def test_random_numbers_are_no_error():
     builder = opulate.Builder()
     model = builder.finish(y=builder.input("x", (64,)) + builder.add("UniformReal", [64]))

@@ -141,6 +141,15 @@ def test_weights_take_up_the_scale_so_that_no_node_is_added():
     assert [node.op for node in rescaled(model, feeds).nodes] == [node.op for node in model.nodes]
 
 
+def test_a_small_result_is_not_scaled_for_the_sake_of_a_large_input():
+    s = Sketch(0)
+    x = convolve(s, s.given(s.normal(1, 24, 24, 3)), 16, 2000, side=1)
+    model = s.model(convolve(s, x, 16, 1e-4))
+    mended = rescaled(model, s.feeds)
+    assert [node.op for node in mended.nodes] == ["Conv2DFusion"] * 2
+    assert not find_overflows(mended, [s.feeds]) and find_overflows(model, [s.feeds])
+
+
 def test_a_shared_table_is_not_copied():
     model, feeds = built(residual_stream)
     assert sum(tensor.shape == (50, 16) for tensor in rescaled(model, feeds).tensors) == 1
