@@ -8,7 +8,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-import onnxruntime
+from engine import import_onnxruntime
 from tokenizers import Tokenizer
 
 import opulate
@@ -48,7 +48,7 @@ def embedder(source, quantized):
     known, unseen = samples[:_CALIBRATED], samples[_CALIBRATED:]
 
     def on_onnxruntime(path):
-        session = onnxruntime.InferenceSession(path)
+        session = import_onnxruntime().InferenceSession(path)
         return [session.run(None, sample)[0][0] for sample in unseen]
 
     def units(outputs):

@@ -5,6 +5,7 @@ usage: engine.py ENGINE MODEL THREADS INPUTS.npz OUTPUTS.npz
 It runs on Python 3.7 too, the only one that MindSpore Lite's package has.
 """
 
+import importlib
 import json
 import os
 import statistics
@@ -45,9 +46,13 @@ def mindspore_lite(path, threads, inputs):
     return run
 
 
-def onnxruntime(path, threads, inputs):
-    import onnxruntime as ort
+def import_onnxruntime():
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # which it reads on import
+    return importlib.import_module("onnxruntime")
 
+
+def onnxruntime(path, threads, inputs):
+    ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])

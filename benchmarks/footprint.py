@@ -28,7 +28,9 @@ os._exit(0)  # the result is there; tidying up takes a while longer
 
 
 _ONNXRUNTIME_RESULT = """
-import os, sys, numpy, onnxruntime
+import os, sys
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import numpy, onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1])
 session.run(None, {x.name: numpy.zeros(x.shape, "float32") for x in session.get_inputs()})
 os._exit(0)

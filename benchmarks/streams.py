@@ -12,8 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
-from engine import openvino_options
+from engine import import_onnxruntime, openvino_options
 from race import largest_error
 
 import opulate
@@ -57,6 +56,7 @@ def on_opulate(model, threads):
 
 
 def peers_of(path, threads):
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     # Its idle threads would otherwise spin through the next engine's turn.

@@ -6,9 +6,10 @@
 Nothing here imports the plugin: opulate finds it by its entry point.
 """
 
+import os
+
 import numpy as np
 import onnx.parser
-import onnxruntime
 
 import opulate
 
@@ -32,6 +33,9 @@ def main() -> None:
     peaks = opulate.Session(model).run([signal])["peaks"]
     print("peaks:", *peaks[0])
     np.testing.assert_array_equal(peaks, [[1, 5, 5, 2, 1]])
+
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # which onnxruntime reads on import
+    import onnxruntime
 
     exported = onnxruntime.InferenceSession(opulate.to_onnx(model).SerializeToString())
     np.testing.assert_array_equal(exported.run(None, {"signal": signal})[0], peaks)
