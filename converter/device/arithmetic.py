@@ -152,6 +152,13 @@ def rsqrt(editor: Editor, node: Node) -> Replacement:
     return 1 / emit.sqrt(node.inputs[0])
 
 
+@silent(
+    "IsFinite", "takes every number for finite", lambda n: has_type(n, "float32"), seen_on=PHONE
+)
+def is_finite(editor: Editor, node: Node) -> Replacement:
+    return emit.absolute(node.inputs[0]) < math.inf
+
+
 def _is_truncated(context: Context, node: Node) -> bool:
     """Whether the result, scaled and shifted by constants, is cut to a whole number."""
     pending = list(context.readers(node.outputs[0]))
@@ -227,10 +234,15 @@ def divide_exactly(editor: Editor, node: Node) -> Replacement:
     return (a - rest) // b
 
 
+def _is_too_fine(divisor: int) -> bool:
+    """A multiple of a large power of two has few bits, and `divide_exactly` makes it one."""
+    return abs(divisor) > 2**24 and abs(divisor).bit_count() > 1
+
+
 silent(
     "FloorDiv DivFusion",
     "divides int32 in float32, which is inexact beyond 2**24",
-    lambda n: any(abs(divisor) > 2**24 for divisor in integers(n, 1) or ()),
+    lambda n: any(map(_is_too_fine, integers(n, 1) or ())),
 )
 
 

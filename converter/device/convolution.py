@@ -205,6 +205,8 @@ def _has_more_shares_than_rows(context: Context, node: Node[Conv2DParameter]) ->
     """The kernel for few channels gives four to each thread, but starts only one for each row."""
     if not is_depthwise(node) or is_quantized(node) or is_late(context, node):
         return False
+    if node.inputs[1].shape[1:3] in ((3, 3), (5, 5)):
+        return False  # another kernel serves these
     channels, rows = node.params.group, node.outputs[0].shape[1]
     return channels < _MANY_CHANNELS and rows < min(-(-channels // 4), _MOST_THREADS)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from opulate.converter import emit
 from opulate.converter.device.context import Context
+from opulate.converter.device.convolution import is_grouped, without_groups
 from opulate.converter.device.deconvolution import (
     crop_afterwards,
     crops_a_whole_kernel,
@@ -14,6 +15,8 @@ from opulate.converter.device.deconvolution import (
 )
 from opulate.converter.device.helpers import (
     has_type,
+    is_late,
+    made_by,
     rank,
     rank_above,
     real_operand,
@@ -88,14 +91,25 @@ in_float16(
 @in_float16(
     "FullConnection",
     "is wrong for an input of a rank above 2",
-    lambda n: rank_above(n, 2) and n.params.use_axis,
+    lambda n: rank_above(n, 2),
     given=runs_in_float16,
 )
 def connect_a_matrix(editor: Editor, node: Node[FullConnectionParameter]) -> Replacement:
     x, weight, *bias = node.inputs
     rows = emit.reshape(x, [-1, emit.dim(weight, 1)])
     (y,) = editor.redo(node, [rows, weight, *bias], use_axis=False)
+    if not node.params.use_axis:
+        return y
     return emit.reshape(y, [*emit.dims(x)[: node.params.axis], emit.dim(weight, 0)])
+
+
+in_float16(
+    "Conv2DFusion",
+    "fails on a grouped convolution whose shape it does not know at load",
+    is_grouped,
+    given=lambda context, n: runs_in_float16(context, n) and is_late(context, n),
+    is_silent=False,
+)(without_groups)
 
 
 in_float16(
@@ -115,6 +129,31 @@ in_float16(
 )
 def activate_afterwards(editor: Editor, node: Node) -> Replacement:
     return emit.activation(activation_of(node), unfused(editor, node, node.inputs))
+
+
+@in_float16(
+    "Activation",
+    "gives NaN for the ELU of -100 and less",
+    lambda n: activation_of(n) == "ELU" and not is_quantized(n),
+    given=lambda context, n: not made_by(context, n.inputs[0], "Maximum"),
+)
+def raise_to_a_floor(editor: Editor, node: Node) -> Replacement:
+    """Below -20, the exponential is lost beside 1 in float32 too."""
+    return editor.redo(node, [emit.maximum(node.inputs[0], -20)])
+
+
+@in_float16(
+    "Range",
+    "fails on a Range of floats",
+    lambda n: len(n.inputs) == 3 and has_type(n, "float32"),
+    given=runs_in_float16,
+    is_silent=False,
+    goes_first=True,
+)
+def count_in_integers(editor: Editor, node: Node) -> Replacement:
+    start, limit, step = map(emit.scalar, node.inputs)
+    count = emit.cast(emit.ceil((limit - start) / step), INT32)
+    return start + emit.real(emit.arange(emit.maximum(count, 0))) * step
 
 
 def _has_ragged_channels(node: Node) -> bool:
@@ -145,11 +184,11 @@ def unroll(editor: Editor, node: Node[Any]) -> Replacement:
     if not 0 < x.shape[0] <= _MOST_UNROLLED or [t.ndim for t in operands] != [3, 3, 2, 3]:
         return None
     functions = [functools.partial(emit.activation, kind) for kind in ("SIGMOID", "TANH")]
-    is_late, runs = bool(node.params.linear_before_reset), []
+    resets_late, runs = bool(node.params.linear_before_reset), []
     for way in range(1 + node.params.bidirectional):
         w, r, bias, state = (emit.gather(operand, way, 0) for operand in operands)
         input_bias, state_bias = parts(bias, 2)
-        cell = Cell("GRU", w, r, input_bias, state_bias, functions, resets_late=is_late)
+        cell = Cell("GRU", w, r, input_bias, state_bias, functions, resets_late=resets_late)
         runs.append(cell.run(x, [state], most_unrolled=_MOST_UNROLLED, is_backwards=way == 1))
     sequences, states = zip(*runs, strict=True)
     return [emit.stack(sequences, 1), emit.stack(states, 0)]

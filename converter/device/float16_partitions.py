@@ -8,13 +8,15 @@ from typing import Any
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import runs_in_float16
-from opulate.converter.device.rules import ANY, in_float16
+from opulate.converter.device.rules import ANY, WITHOUT_FLOAT16, in_float16
+from opulate.converter.device.stale_shapes import SIZED_BY, sizing_inputs
 from opulate.converter.passes.constants import fold
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_float
 from opulate.graph import Node, Tensor
 from opulate.graph.emit import Operand, make_node
-from opulate.schema.dtypes import UNRANKED
+from opulate.schema.dims import is_static
+from opulate.schema.dtypes import OBJECT, UNRANKED
 
 
 def _shared_constants(context: Context, node: Node) -> list[Tensor]:
@@ -37,15 +39,15 @@ def with_its_own_constants(editor: Editor, node: Node) -> Replacement:
 
 
 def _reads_float32(context: Context, node: Node) -> bool:
-    """These kernels take the size of an element from the input before the partition casts it."""
-    source = context.producer(node.inputs[0])
-    is_inside = source in context.scheduling.partition(node)
+    """These kernels look at the input's type before the partition has cast it."""
+    x = node.inputs[0]
+    is_inside = context.producer(x) in context.scheduling.partition(node) and context.is_private(x)
     return runs_in_float16(context, node) and not is_inside
 
 
 @in_float16(
-    "SpaceToDepth SpaceToBatch SpaceToBatchND",
-    "misreads an input that no float16 node has computed",
+    "SpaceToDepth SpaceToBatch SpaceToBatchND TopKFusion",
+    "misreads an input unless a float16 node has computed it for this one alone",
     given=_reads_float32,
 )
 def after_a_copy(editor: Editor, node: Node) -> Replacement:
@@ -72,7 +74,7 @@ def fold_or_tie_to_an_input(editor: Editor, node: Node) -> Replacement:
     if not any(map(editor.is_output, node.outputs)) and (values := fold(editor, node)):
         return values
     first, *others = node.inputs
-    if first.quant or len(node.outputs) > 1:
+    if first.quant or len(node.outputs) > 1 or node.outputs[0].dtype == OBJECT:
         return None
     zero = _unfolded(editor, "Minimum", _unfolded(editor, "Size", editor.graph.inputs[0]), 0)
     tied = _unfolded(editor, "Gather", emit.unsqueeze(first, [0]), emit.scalar(zero), [0])
@@ -95,4 +97,21 @@ in_float16(
     "fails, or is wrong, where 8-bit integers become floats after a float16 node",
     given=_widens_bytes,
     is_said_once=True,
+)
+
+
+def _is_sized_in_the_run(context: Context, node: Node) -> bool:
+    """The mark that a shape has changed is lost, or set too early, at a partition's border."""
+    can_resize = not all(is_static(x.shape) for x in context.model.inputs)
+    is_divided = len(context.scheduling.partition(node)) < len(context.model.nodes)
+    is_exposed = can_resize and is_divided and not context.reruns.has_control_flow
+    return is_exposed and bool(sizing_inputs(node))
+
+
+in_float16(
+    tuple(SIZED_BY),
+    "keeps an old shape, fails or hangs if a model that has run is resized",
+    given=_is_sized_in_the_run,
+    is_said_once=True,
+    advice=f"load the model again for each new shape, or {WITHOUT_FLOAT16}",
 )

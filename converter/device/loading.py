@@ -42,6 +42,10 @@ class Loading:
         """Whether a kernel that is prepared at load finds the shape of `tensor` there."""
         return tensor not in self._late
 
+    @property
+    def knows_every_shape(self) -> bool:
+        return not self._late
+
     def knows_rank(self, tensor: Tensor) -> bool:
         return self.knows_shape(tensor) or tensor in self._model.inputs
 

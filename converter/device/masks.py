@@ -145,8 +145,8 @@ def _combined(editor: Editor, node: Node[Any], parts: dict[Tensor, _Masked]) -> 
     masked = {x: part for x, part in parts.items() if node.op != "MulFusion" or part.mask}
     if any(part.scores or not part.mask for part in masked.values()):
         return None
-    masks = [masked[x].mask or x if x in masked else x for x in node.inputs]
-    return _Masked(None, editor.redo(node, masks)[0])
+    inputs = [(masked[x].mask if x in masked else None) or x for x in node.inputs]
+    return _Masked(None, editor.redo(node, inputs)[0])
 
 
 def _total(terms: Sequence[Tensor | None]) -> Tensor | None:

@@ -7,7 +7,13 @@ from typing import Any
 
 from opulate.converter import emit
 from opulate.converter.device.context import Context
-from opulate.converter.device.helpers import counted_forwards, has_type, is_computed, rank
+from opulate.converter.device.helpers import (
+    counted_forwards,
+    has_type,
+    is_computed,
+    rank,
+    real_operand,
+)
 from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_quantized
@@ -69,6 +75,31 @@ def one_batch(editor: Editor, node: Node[MatMulParameter]) -> Replacement:
     (y,) = editor.redo(node, [emit.reshape(a, [-1, emit.dim(a, -1)]), b, *bias])
     units = [1] * (b.ndim - a.ndim)
     return emit.reshape(y, [*units, *emit.dims(a)[:-1], emit.dim(y, -1)])
+
+
+def _is_short_dot(node: Node[Any]) -> bool:
+    """The kernel for one column multiplies by lanes that it has not loaded, if it needs under 4."""
+    a, b = node.inputs[:2]
+    if min(len(a.shape), len(b.shape)) < 2 or not has_type(node, "float32") or is_quantized(node):
+        return False
+    is_turned = node.op == "FullConnection" or node.params.transpose_b
+    depth, columns = b.shape[-2:][:: -1 if is_turned else 1]
+    return columns == 1 and depth in (2, 3)
+
+
+@silent(
+    "MatMulFusion FullConnection",
+    "can give NaN for a product of depth 2 or 3 with one column",
+    _is_short_dot,
+    seen_on=PHONE,
+    severity="risk",
+)
+def with_spare_column(editor: Editor, node: Node[Any]) -> Replacement:
+    a, b, *bias = (real_operand(editor, node, at) for at in range(len(node.inputs)))
+    is_turned = node.op == "FullConnection" or node.params.transpose_b
+    wider = [emit.pad_axis(b, -2 if is_turned else -1, 0, 1)]
+    wider += [emit.pad_axis(emit.reshape(each, [1]), 0, 0, 1) for each in bias]
+    return emit.cut(editor.redo(node, [a, *wider])[0], -1, 0, 1)
 
 
 def _may_be_one_long_row(context: Context, node: Node) -> bool:

@@ -17,7 +17,7 @@ _OF_ALL_INPUTS = ("Concat", "AddFusion", "SubFusion", "MulFusion", "DivFusion")
 @silent(
     "Shape",
     "keeps the first shape that it meets in a loop, and this tensor's may change",
-    given=Context.may_change_shape,
+    given=lambda context, n: context.readers(n.outputs[0]) and context.may_change_shape(n),
     severity="risk",
 )
 def shape_by_sizes(editor: Editor, node: Node) -> Replacement:

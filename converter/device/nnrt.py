@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from opulate.converter import emit
 from opulate.converter.device import (
     arithmetic,
@@ -111,7 +109,7 @@ _EQUIVALENTS: dict[str, Rule] = {
     "FloorMod": _floor_mod,
     "FormatTranspose": primitives.format_transpose,
     "GroupNormFusion": normalization.group_norm,
-    "IsFinite": lambda editor, node: emit.absolute(node.inputs[0]) < np.inf,
+    "IsFinite": arithmetic.is_finite,
     "LeakyRelu": primitives.leaky_relu,
     "LpNormalization": normalization.lp_normalize,
     "OnesLike": _filled_like,

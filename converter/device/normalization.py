@@ -46,6 +46,24 @@ def _has_wide_parameters(node: Node[LayerNormParameter]) -> bool:
     )
 
 
+def _may_get_one_thread(node: Node[LayerNormParameter]) -> bool:
+    """Its cost model gives little work to one thread, which then does only its share of rows."""
+    shape, axis = node.inputs[0].shape, node.params.begin_norm_axis
+    if not is_static(shape[axis:]) or set(shape[:axis]) <= {1} or is_quantized(node):
+        return False
+    width, least_rows = math.prod(shape[axis:]), max(abs(math.prod(shape[:axis])), 2)
+    return least_rows * width * (508 + width / 3) < 210_000
+
+
+@note(
+    "LayerNormFusion",
+    "leaves rows out of a layer norm as small as this may be, if its Python package has more "
+    "than one thread",
+    _may_get_one_thread,
+    is_silent=True,
+    is_said_once=False,
+    goes_first=True,
+)
 @loud("LayerNormFusion", "refuses a rank above 4", lambda n: rank_above(n, 4))
 @silent(
     "LayerNormFusion",
@@ -58,23 +76,6 @@ def layer_norm(editor: Editor, node: Node[LayerNormParameter]) -> Replacement:
         return None
     axes = range(node.params.begin_norm_axis % len(x.shape), len(x.shape))
     return emit.standardized(x, axes, node.params.epsilon) * gamma + beta
-
-
-def _may_get_one_thread(node: Node[LayerNormParameter]) -> bool:
-    """Its cost model gives little work to one thread, which then does only its share of rows."""
-    shape, axis = node.inputs[0].shape, node.params.begin_norm_axis
-    if not is_static(shape[axis:]) or set(shape[:axis]) <= {1} or is_quantized(node):
-        return False
-    width, least_rows = math.prod(shape[axis:]), max(abs(math.prod(shape[:axis])), 2)
-    return least_rows * width * (508 + width / 3) < 210_000
-
-
-note(
-    "LayerNormFusion",
-    "leaves rows out of a layer norm as small as this may be, if its Python package has more "
-    "than one thread",
-    _may_get_one_thread,
-)
 
 
 @loud(

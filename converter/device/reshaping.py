@@ -14,6 +14,7 @@ from opulate.converter.device.helpers import (
     is_computed,
     rank,
     rank_above,
+    real_operand,
 )
 from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
@@ -46,10 +47,12 @@ def reshape_scalar(editor: Editor, node: Node) -> Replacement:
 
 def _may_reshape_one_element(context: Context, node: Node) -> bool:
     """Whether the runtime may know that the input has one element before it has the shape."""
-    x = node.inputs[0]
+    x, y = node.inputs[0], node.outputs[0]
     source = context.producer(x, "BroadcastTo")
-    is_early = not (source and is_computed(source, 1))
-    return is_early and is_computed(node, 1) and bool(x.shape) and max(x.shape) <= 1
+    # Without control flow, it infers an open shape only as the node runs.
+    is_early = context.reruns.has_control_flow or context.loading.knows_shape(x)
+    is_early = is_early and not (source and is_computed(source, 1))
+    return is_early and is_computed(node, 1) and bool(x.shape) and max(x.shape + y.shape) <= 1
 
 
 @silent(
@@ -64,7 +67,8 @@ def reshape_in_the_run(editor: Editor, node: Node) -> Replacement:
     x, target = node.inputs
     if is_static(x.shape):
         return editor.redo(node, [x, [1] * emit.fixed_extent(target, 0)])
-    return editor.redo(node, [emit.add("BroadcastTo", x, emit.shape_of(x)), target])
+    late = emit.add("BroadcastTo", real_operand(editor, node, 0), emit.shape_of(x))
+    return emit.add("Reshape", late, target)
 
 
 def _follows_square_transpose(context: Context, node: Node) -> bool:

@@ -28,6 +28,7 @@ PHONE_FLOAT16 = f"{PHONE} with float16 enabled"
 
 ANY = "*"
 FLOAT16_MAX = 65504.0
+WITHOUT_FLOAT16 = "leave float16 off"
 
 Severity: TypeAlias = Literal["error", "risk", "note"]
 """The form fails; it fails on some data or settings; it is right by default, but has a catch."""
@@ -117,7 +118,7 @@ def in_float16(
     **fields: Any,
 ) -> DeviceRule:
     """Enter a fault that shows only if the app enables float16, which is off by default."""
-    fields = {"is_silent": True, "advice": "leave float16 off"} | fields
+    fields = {"is_silent": True, "advice": WITHOUT_FLOAT16} | fields
     return _enter(ops, text, when, given=given, seen_on=PHONE_FLOAT16, severity="note", **fields)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from opulate.converter import emit
 from opulate.converter.device.context import Context
-from opulate.converter.device.rules import BOTH, note, silent
+from opulate.converter.device.rules import BOTH, PHONE, loud, note, silent
 from opulate.converter.lowering.lists import Items
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.graph import Node, Tensor
@@ -22,8 +22,7 @@ _SIZING = {
     "ScatterNd": slice(2, 3),
     "CropAndResize": slice(3, 4),
 }
-_SIZED_BY = {op: inputs for ops, inputs in _SIZING.items() for op in ops.split()}
-_STALE = "keeps the extents and bounds of the first run, though these depend on the data"
+SIZED_BY = {op: inputs for ops, inputs in _SIZING.items() for op in ops.split()}
 
 
 def _anew(editor: Editor, x: Tensor) -> Tensor:
@@ -35,8 +34,8 @@ def _anew(editor: Editor, x: Tensor) -> Tensor:
     return emit.squeeze(items.get(emit.const(0)), [] if x.ndim else [0])
 
 
-def _sizing_inputs(node: Node) -> list[Tensor]:
-    return [x for x in node.inputs[_SIZED_BY[node.op]] if not x.is_constant]
+def sizing_inputs(node: Node) -> list[Tensor]:
+    return [x for x in node.inputs[SIZED_BY[node.op]] if not x.is_constant]
 
 
 def _is_up_to_date(context: Context, reader: Node) -> bool:
@@ -51,13 +50,13 @@ def _goes_stale(context: Context, node: Node) -> bool:
     reruns = context.reruns
     if node.op == "NonMaxSuppression":
         return not all(_is_up_to_date(context, r) for r in context.readers(node.outputs[0]))
-    is_sized_by_data = any(map(reruns.depends_on_data, _sizing_inputs(node)))
+    is_sized_by_data = any(map(reruns.depends_on_data, sizing_inputs(node)))
     return is_sized_by_data and not reruns.is_inferred_anew(node)
 
 
 @silent(
-    (*_SIZED_BY, "NonMaxSuppression"),
-    _STALE,
+    (*SIZED_BY, "NonMaxSuppression"),
+    "keeps the extents and bounds of the first run, though these depend on the data",
     given=lambda context, n: not context.reruns.has_control_flow and _goes_stale(context, n),
     seen_on=BOTH,
     severity="risk",
@@ -66,15 +65,31 @@ def infer_on_every_run(editor: Editor, node: Node) -> Replacement:
     if node.op == "NonMaxSuppression":
         (rows,) = editor.redo(node)
         return emit.cut(rows, 0, 0, _anew(editor, emit.dim(rows, 0)))
-    first = _sizing_inputs(node)[0]
+    first = sizing_inputs(node)[0]
     return editor.redo(node, [_anew(editor, x) if x is first else x for x in node.inputs])
 
 
 note(
-    (*_SIZED_BY, "NonMaxSuppression"),
-    f"{_STALE}; in a model with branches or loops there is no way round",
+    (*SIZED_BY, "NonMaxSuppression"),
+    "may keep the extents and bounds of the first run, which here depend on the data in a model "
+    "with branches or loops",
     given=lambda context, n: context.reruns.has_control_flow and _goes_stale(context, n),
     seen_on=BOTH,
     is_silent=True,
-    advice="resize the model before each run, even to the same shapes",
+    advice="load the model again for each run",
+)
+
+
+def _is_planned_ahead(context: Context, node: Node) -> bool:
+    """Where it knows every shape at load, it plans all memory then, and leaves out lists."""
+    is_sized_late = any(n.op in SIZED_BY and sizing_inputs(n) for n in context.model.nodes)
+    return context.loading.knows_every_shape and not is_sized_late
+
+
+loud(
+    "TensorListFromTensor TensorListReserve",
+    "fails on a tensor list in a model whose shapes are all fixed",
+    given=_is_planned_ahead,
+    seen_on=PHONE,
+    is_said_once=True,
 )

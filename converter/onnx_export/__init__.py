@@ -66,7 +66,8 @@ def to_onnx(
         within_memory("exporting"),
     ):
         refuse_training(model, "ONNX cannot hold", ConversionError)
-        walk = Walk(without_passing_lists(model), custom_domain)
+        model = without_passing_lists(model)
+        walk = Walk(model, custom_domain)
         results = walk.run()
         if count := len(walk.refusals):
             heading = f"{count} node{'s' * (count > 1)} cannot be exported to ONNX:"

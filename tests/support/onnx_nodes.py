@@ -29,7 +29,7 @@ def outcome(case, convert=opulate.convert):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", opulate.PortabilityWarning)
-            model = convert(case.model.SerializeToString())
+            model = convert(case.model.SerializeToString(), allow_device_faults=True)
     except opulate.OpulateError as error:
         return "refused", str(error)
     try:

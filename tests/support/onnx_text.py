@@ -85,7 +85,9 @@ def check(text, opset=17, *, atol=1e-5, on_device=True, **arrays):
     expected = run_source(source, feeds)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", opulate.PortabilityWarning)
-        model = opulate.load(opulate.convert(source.SerializeToString()).to_bytes())
+        converted = opulate.convert(source.SerializeToString(), allow_device_faults=True)
+    model = opulate.load(converted.to_bytes())
+    caught = [w for w in caught if w.category is opulate.PortabilityWarning]
     assert_same(run(model, feeds), expected, atol=atol)
     if PYTHON and on_device and not caught:
         given = [x.astype(t.dtype) for x, t in zip(feeds.values(), model.inputs, strict=True)]

@@ -302,6 +302,10 @@ CASES = {
         "StridedSlice", opened(d.x([1, 3]), 0), [0], [9], [1]
     ),
     "limit to the total": limited_classes,
+    "the first shape that it meets": growing_state,
+    "usual: far from zero": lambda d: d.add(
+        "LayerNormFusion", d.feed(d.values([1, 64]) + 2000), [1.0] * 64, [0.0] * 64, **LAST_AXIS
+    ),
     "open Splice: batch above 1": lambda d: d.add(
         "Splice", opened(d.x([2, 3, 2]), 0), forward_indexes=[0, 1, 1, 2], **SPLICE
     ),
@@ -320,14 +324,14 @@ CASES = {
     ),
     "sometimes: its threads divide": lambda d: d.add("ReverseV2", d.x([5, 13]), axis=[-1]),
     "on several threads: mixes up": lambda d: d.add("ExpFusion", d.x([17]), scale=0.5),
-    "long: short or long row": lambda d: d.add(
+    "long: far from zero": lambda d: d.add(
         "LayerNormFusion",
         d.feed(d.values([1, 9999]) + 400),
         [1.0] * 9999,
         [0.0] * 9999,
         **LAST_AXIS,
     ),
-    "short: short or long row": lambda d: d.add(
+    "short: far from zero": lambda d: d.add(
         "LayerNormFusion", d.feed(d.values([1, 2]) / 99 + 900), [1.0, 2.0], [0.0, 1.0], **LAST_AXIS
     ),
     "open shrunk axis: misreads bounds": lambda d: d.add(
@@ -349,11 +353,7 @@ WARNINGS = {
     "a decoder's first step": cache,
     "as this cache is": gathered_cache,
     "output with no elements": lambda d: d.add("Where", d.feed([True, False])),
-    "the first shape that it meets": growing_state,
     "very slow": int8_products,
     "from 1 to more": open_gru,
-    "leaves rows out": lambda d: d.add(
-        "LayerNormFusion", d.x([4, 32]), d.values([32]), d.values([32]), **LAST_AXIS
-    ),
     "its second model": lambda d: d.x([2]) * Tensor.constant(np.float16([0.5, 3])),
 }

@@ -6,7 +6,7 @@ import pytest
 import opulate
 from opulate import Model, Node, Subgraph, Tensor
 from opulate.converter.device import RULES, find_faults, legalize
-from support import surroundings
+from support import phone, surroundings
 from support.device import PYTHON, run_on_device
 from support.faults import CASES
 from support.forms import GENERATORS, Draw, make_dynamic, mismatch, sample
@@ -249,6 +249,8 @@ def test_every_rule_fires():
         silent -= {fault.rule for fault in find_faults(model_of(build)[0])}
     for words in surroundings.CASES | surroundings.WARNINGS:
         silent -= {fault.rule for fault in find_faults(surroundings.build(words)[0])}
+    for words in phone.CASES:
+        silent -= {fault.rule for fault in find_faults(phone.build(words)[0])}
     for model in random_models():
         silent -= {fault.rule for fault in find_faults(model)}
         if not silent:

@@ -1,14 +1,13 @@
 """Faults of what the official runtime knows at load, of empty tensors, and of large sizes."""
 
 import math
-import subprocess
 
 import numpy as np
 import pytest
 
 import opulate
 from opulate.converter.device import find_faults, legalize
-from support.device import PYTHON, DeviceError, needs_device, run_on_device
+from support.device import PYTHON, DeviceError, needs_device, run_in_turn, run_on_device
 from support.forms import Draw, mismatch
 from support.passes import ops
 from support.surroundings import CASES, LAST_AXIS, WARNINGS, build
@@ -26,21 +25,27 @@ def run(model, feeds):
 
 
 def failing(model):
-    return [f for f in find_faults(model, try_rewrites=True) if f.rule.severity != "note"]
+    return [f for f in find_faults(model, try_rewrites=True) if f.can_fail]
 
 
 @pytest.mark.parametrize("words", CASES)
-def test_the_fault_is_real_and_the_rewrite_mends_it(words):
+def test_the_fault_is_found_and_its_rewrite_keeps_the_values(words):
     model, feeds = build(words)
     expected = run(model, feeds)
     found = [fault for fault in failing(model) if words.split(": ")[-1] in fault.rule.text]
     assert found and found[0].is_fixable
-    threads = 3 if "threads" in words else 1
-    if PYTHON and not words.startswith("sometimes"):
-        assert not is_right_on_device(model, feeds, expected, threads)
-    assert legalize(model) == []
+    assert not any(fault.can_fail for fault in legalize(model))
     assert mismatch(run(model, feeds), expected, tolerance=1e-4) is None
-    assert not PYTHON or is_right_on_device(model, feeds, expected, threads)
+
+
+@needs_device
+@pytest.mark.parametrize("words", CASES)
+def test_the_fault_is_real_and_the_rewrite_mends_it(words):
+    model, feeds = build(words)
+    expected, threads = run(model, feeds), 3 if "threads" in words else 1
+    if not words.startswith("sometimes"):
+        assert not is_right_on_device(model, feeds, expected, threads)
+    assert is_right_on_device(opulate.fix(model), feeds, expected, threads)
 
 
 @pytest.mark.parametrize("words", [words for words in CASES if "selects nothing" in words])
@@ -87,10 +92,11 @@ def test_what_runs_is_no_error(make):
     assert not PYTHON or is_right_on_device(model, d.feeds, run(model, d.feeds))
 
 
-@pytest.mark.parametrize("words", [words for words in WARNINGS if "first shape" not in words])
+@pytest.mark.parametrize("words", WARNINGS)
 def test_a_warning_is_given_once_and_is_no_error(words):
-    (finding,) = opulate.check(build(words)[0], target="mindspore-lite").findings
-    assert words in finding.message and not finding.is_certain and not finding.is_fixable
+    findings = opulate.check(build(words)[0], target="mindspore-lite").findings
+    (finding,) = [finding for finding in findings if words in finding.message]
+    assert not finding.is_certain and not finding.is_fixable
 
 
 @needs_device
@@ -99,8 +105,10 @@ def test_the_note_on_small_layer_norms_is_true_both_ways(shape):
     d = Draw(0)
     affine = [d.values(shape[1:]) for _ in "ab"]
     model = d.builder.finish(d.add("LayerNormFusion", d.x(shape), *affine, **LAST_AXIS))
-    is_right = is_right_on_device(model, d.feeds, run(model, d.feeds), threads=2)
-    assert is_right == (find_faults(model) == [])
+    expected = run(model, d.feeds)
+    is_noted = any("leaves rows out" in fault.rule.text for fault in find_faults(model))
+    assert is_right_on_device(model, d.feeds, expected, threads=2) != is_noted
+    assert is_right_on_device(opulate.fix(model), d.feeds, expected, threads=2)
 
 
 def test_a_truncated_logarithm_is_rounded_correctly_after_its_rewrite():
@@ -125,25 +133,13 @@ def test_self_attention_needs_no_spare_rows():
     assert find_faults(builder.finish(builder.add("MatMulFusion", scores, x))) == []
 
 
-RESIZING = """
-import sys, numpy as np, mindspore_lite as lite
-context, model = lite.Context(), lite.Model()
-context.target = ["cpu"]
-model.build_from_file(sys.argv[1], lite.ModelType.MINDIR_LITE, context)
-for width in (1, 900, 1, 30, 9000):
-    x = np.random.rand(24, width).astype("f4")
-    model.resize(model.get_inputs(), [list(x.shape)])
-    inputs = model.get_inputs()
-    inputs[0].set_data_from_numpy(x)
-    assert np.allclose(model.predict(inputs)[0].get_data_to_numpy(), -x * x)
-"""
-
-
 @needs_device
 @pytest.mark.parametrize("words", ["is resized", "makes it grow"])
-def test_a_model_survives_being_resized_between_runs(words, tmp_path):
-    opulate.fix(build(f"sometimes: {words}")[0]).save(tmp_path / "net.ms")
-    subprocess.run([PYTHON, "-c", RESIZING, tmp_path / "net.ms"], check=True, timeout=60)
+def test_a_model_survives_being_resized_between_runs(words):
+    runs = [[Draw(0).values([24, width])] for width in (1, 900, 1, 30, 9000)]
+    found = run_in_turn(opulate.fix(build(f"sometimes: {words}")[0]), runs)
+    for (x,), (y,) in zip(runs, found, strict=True):
+        np.testing.assert_allclose(y.reshape(x.shape), -x * x, rtol=1e-5)
 
 
 def test_doubling_a_tensor_is_no_cache():

@@ -81,3 +81,13 @@ def test_inputs_show_what_overflows_float16(peak, nodes, tmp_path):
         "check", tmp_path / "net.ms", "--target", "nnrt", "-i", tmp_path / "x.npy", "--json"
     )
     assert [finding["node"] for finding in json.loads(result.out)["findings"]] == nodes
+
+
+def test_a_clip_with_bounds_as_inputs_is_named_and_rewritten():
+    d = Draw(0)
+    model = d.builder.finish(y=d.add("Clip", d.x([9]), *np.float32([-1, 2])))
+    (finding,) = opulate.check(model, target="nnrt").findings
+    assert "bounds as inputs" in finding.message and finding.is_certain and finding.is_silent
+    fixed = opulate.fix(model, target="nnrt")
+    assert "Clip" not in ops(fixed)
+    np.testing.assert_array_equal(run(fixed, d.feeds)[0], d.feeds[0].clip(-1, 2))

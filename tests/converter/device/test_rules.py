@@ -14,7 +14,7 @@ def legalized_samples(name, seeds):
             model, feeds, expected = drawn
             if seed % 4 == 3:
                 make_dynamic(model)
-            faults = legalize(model)
+            faults = [fault for fault in legalize(model) if fault.can_fail]
             yield seed, opulate.load(model.to_bytes()), faults, feeds, expected
 
 
@@ -26,7 +26,7 @@ def test_rewrites_keep_the_values(name):
         outputs = opulate.Session(model, backend="numpy").run(feeds)
         assert list(outputs) == [f"y{i}" for i in range(len(expected))]
         assert mismatch(list(outputs.values()), expected, tolerance=1e-5) is None, seed
-        left = [fault for fault in find_faults(model) if fault.rule.severity != "note"]
+        left = [fault for fault in find_faults(model) if fault.can_fail]
         assert len(left) == len(faults), seed
 
 
