@@ -156,6 +156,34 @@ def count_in_integers(editor: Editor, node: Node) -> Replacement:
     return start + emit.real(emit.arange(emit.maximum(count, 0))) * step
 
 
+@in_float16(
+    "ArgMaxFusion ArgMinFusion",
+    "spoils the values that `out_max_value` asks for, given a `top_k` above 1",
+    lambda n: n.params.out_max_value and n.params.top_k > 1 and len(n.outputs) == 1,
+    given=runs_in_float16,
+)
+def values_by_indices(editor: Editor, node: Node[Any]) -> Replacement:
+    x, axis = node.inputs[0], emit.axis_of(node.inputs[0], node.params.axis)
+    indices = emit.add(node.op, x, axis=axis, top_k=node.params.top_k, keep_dims=True)
+    return emit.take_along(x, indices, axis)
+
+
+in_float16(
+    "RaggedRange",
+    "fails on a RaggedRange of floats",
+    given=runs_in_float16,
+    is_silent=False,
+    is_said_once=True,
+)
+in_float16(
+    "LSTM",
+    "refuses or miscomputes an LSTM whose weights come as one tensor",
+    lambda n: len(n.inputs) == 4,
+    given=runs_in_float16,
+    is_said_once=True,
+)
+
+
 def _has_ragged_channels(node: Node) -> bool:
     count = node.inputs[1].size
     return rank(node) == 4 and count > _LANES and count % _LANES > 0 and not is_quantized(node)

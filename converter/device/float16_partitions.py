@@ -46,7 +46,7 @@ def _reads_float32(context: Context, node: Node) -> bool:
 
 
 @in_float16(
-    "SpaceToDepth SpaceToBatch SpaceToBatchND TopKFusion",
+    "SpaceToDepth SpaceToBatch SpaceToBatchND SplitWithOverlap TopKFusion",
     "misreads an input unless a float16 node has computed it for this one alone",
     given=_reads_float32,
 )

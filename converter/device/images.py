@@ -15,6 +15,7 @@ from opulate.converter.passes.windows import block_and_edges
 from opulate.graph import Node, Tensor
 from opulate.kernels.operators.batch_space import SpaceToBatchParameter
 from opulate.kernels.operators.pool import PoolParameter
+from opulate.kernels.operators.regions import PriorBoxParameter, prior_box
 from opulate.kernels.operators.resize import ResizeParameter
 from opulate.schema.dims import is_static
 from opulate.schema.dtypes import Shape
@@ -133,3 +134,12 @@ def resize_then_cut(editor: Editor, node: Node[ResizeParameter]) -> Replacement:
     height, width = np.maximum(size, 2).tolist()
     (y,) = editor.redo(node, node.inputs[:1], new_height=height, new_width=width)
     return emit.cut(emit.cut(y, 1, 0, size[0]), 2, 0, size[1])
+
+
+@silent("PriorBox", "misreads a second min size", lambda n: len(n.params.min_sizes) > 1)
+@silent("PriorBox", "ignores `clip`", lambda n: n.params.clip)
+@silent("PriorBox", "writes far past the end of its boxes", seen_on=PHONE)
+def boxes_as_constant(editor: Editor, node: Node[PriorBoxParameter]) -> Replacement:
+    """They follow from the sizes alone."""
+    sizes = [(emit.fixed_extent(x, 1), emit.fixed_extent(x, 2)) for x in node.inputs]
+    return emit.const(prior_box(node.params, *(np.empty((0, *size, 0)) for size in sizes)))

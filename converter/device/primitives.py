@@ -36,8 +36,6 @@ loud(ANY, "cannot run a model that was compiled for an NPU", lambda n: n.op == T
 silent("AdderFusion", "computes wrong values")
 silent("SparseToDense", "returns float32 bits labelled as int32")
 loud("Call", "refuses a call that is no tail call", lambda n: not n.params.is_tail_call)
-silent("PriorBox", "misreads a second min size", lambda n: len(n.params.min_sizes) > 1)
-silent("PriorBox", "ignores `clip`", lambda n: n.params.clip)
 silent("EmbeddingLookupFusion", "does not scale by `max_norm`", lambda n: n.params.max_norm)
 
 

@@ -18,6 +18,7 @@ from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized, is_unfused, scale_of
 from opulate.graph import Node, Tensor
 from opulate.graph.tensor import has_scale
+from opulate.kernels.operators.matmul import MatMulParameter
 from opulate.kernels.operators.pool import PoolParameter
 from opulate.kernels.operators.reduce import ReduceParameter
 from opulate.kernels.operators.resize import ResizeParameter
@@ -219,6 +220,14 @@ _int8(
 )
 _int8("AvgPoolFusion", "sums an int8 window in 16 bits, which overflow", _overflows_sum)
 _int8("ReduceFusion", "miscomputes this int8 reduction", _miscomputes_reduction)
+_int8("ScaleFusion", "miscomputes an int8 ScaleFusion", seen_on=PHONE)
+_int8(
+    "ArgMaxFusion ArgMinFusion",
+    "crashes on the largest or smallest int8 values",
+    lambda n: has_scale(n.outputs[0]),
+    seen_on=PHONE,
+    is_silent=False,
+)
 _int8("DepthToSpace", "miscomputes an int8 DepthToSpace", seen_on=PHONE)
 _int8("Resize", "refuses or miscomputes this int8 resizing", _miscomputes_resize)
 _int8(
@@ -259,3 +268,27 @@ note(
     "their float time",
     _is_slow,
 )
+
+
+def _spare_depth(node: Node) -> int:
+    return -max(node.inputs[0].shape[-1:], default=0) % 4 if _is_dynamic(node) else 0
+
+
+@silent(
+    "MatMulFusion",
+    "is wrong in the last rows of a dynamic product unless 4 divides its depth",
+    lambda n: is_static(n.inputs[0].shape[-1:]) and _spare_depth(n),
+    seen_on=PHONE,
+)
+def with_spare_depth(editor: Editor, node: Node[MatMulParameter]) -> Replacement:
+    """The spare inputs repeat others, which keeps the range. The spare weights are zeros."""
+    (x, weight, *bias), more = node.inputs, _spare_depth(node)
+    source = editor.producer(x, "DynamicQuant")
+    if not source or node.params.transpose_a or weight.data is None:
+        return None
+    depth, amounts = x.shape[-1], [(0, 0)] * weight.ndim
+    amounts[-1 if node.params.transpose_b else -2] = 0, more
+    padded = np.pad(weight.data, amounts, constant_values=weight.quant[0].zero_point)
+    deeper = emit.gather(source.inputs[0], np.arange(depth + more, dtype=np.int32) % depth, -1)
+    (rounded,) = editor.redo(source, [deeper])
+    return editor.redo(node, [rounded, Tensor.constant(padded, quant=weight.quant), *bias])

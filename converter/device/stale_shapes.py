@@ -35,6 +35,8 @@ def _anew(editor: Editor, x: Tensor) -> Tensor:
 
 
 def sizing_inputs(node: Node) -> list[Tensor]:
+    if node.op == "Range" and len(node.inputs) < 3:
+        return []  # its attributes give the range
     return [x for x in node.inputs[SIZED_BY[node.op]] if not x.is_constant]
 
 

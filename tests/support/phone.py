@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import opulate
-from opulate import Model, Node, Tensor
+from opulate import Model, Node, QuantParam, Tensor
 from opulate.converter.lowering.subgraphs import tensor_list
 from support.device import DeviceError, run_in_turn
 from support.faults import after_a_branch
@@ -42,6 +42,23 @@ def int8_product(shape):
     def make(d):
         x = d.q(shape)
         return d.int8("MatMulFusion", x, *d.weights(x, [shape[-1], 5], 1), quant=d.scale(0.2))
+
+    return make
+
+
+def scaled(d, shape):
+    return Tensor.constant(d.rng.integers(-128, 128, shape).astype(np.int8), quant=d.scale())
+
+
+def dynamic_product(depth):
+    def make(d):
+        x, rounded, y = d.x([5, depth]), Tensor("rounded", dtype=np.int8), Tensor("y")
+        weight = Tensor.constant(scaled(d, [depth, 9]).data, quant=[QuantParam(0.01, inited=True)])
+        nodes = [
+            Node("DynamicQuant", [x], [rounded], {"dst_type": 32}, quant_type="QUANT_DYNAMIC"),
+            Node("MatMulFusion", [rounded, weight], [y], quant_type="QUANT_DYNAMIC"),
+        ]
+        return Model([x], [y], nodes), d.feeds
 
     return make
 
@@ -142,6 +159,12 @@ def gru(d):
     return d.builder.add_multi("GRU", *operands, outputs=2, bidirectional=True)
 
 
+def packed_lstm(d):
+    operands = d.x([3, 3, 2]), d.x([1, 3, 7]), d.x([1, 3, 7]), d.values([280, 1, 1]) / 9
+    sizes = {"input_size": 2, "hidden_size": 7, "num_layers": 1, "num_directions": 1}
+    return d.builder.add_multi("LSTM", *operands, outputs=3, has_bias=True, **sizes)
+
+
 def shared_constant(d):
     x, constant = d.x([9]), Tensor.constant(np.float32([2.5]))
     return [x * constant, d.add("Mod", x, constant)]
@@ -189,6 +212,23 @@ IN_FLOAT32 = {
     "fixed: a scalar of one element": lambda d: d.add("Reshape", d.x([1]), d.feed([1, 1])),
     "open: a scalar of one element": lambda d: after_a_branch(finished(d, one_element(d)), d.feeds),
     "in place": overwritten,
+    "4 divides its depth": dynamic_product(67),
+    "int8 ScaleFusion": lambda d: d.int8(
+        "ScaleFusion",
+        d.q([1, 4, 5, 4]),
+        *(scaled(d, [4]) for _ in "ab"),
+        axis=3,
+        quant=d.scale(0.3),
+    ),
+    "largest or smallest int8": lambda d: d.int8(
+        "ArgMaxFusion", x := d.q([4, 6]), axis=1, top_k=1, out_max_value=True, quant=x.quant
+    ),
+    "end of its boxes": lambda d: (
+        d.add(
+            "PriorBox", d.x([1, 2, 4, 1]), d.x([1, 20, 18, 1]), min_sizes=[7], variances=[0.1] * 4
+        )
+        + d.x([1])
+    ),
     "every number for finite": lambda d: d.add("IsFinite", d.feed(np.float32([1, np.inf, np.nan]))),
     "sign of the first": lambda d: d.add("PowFusion", d.feed(COUNTS + 1), d.feed(COUNTS % 5 - 2)),
     "a slice: bounds of the first run": in_turn(sliced_by_input, [3], [6], [2]),
@@ -223,6 +263,9 @@ IN_FLOAT16 = {
     "does not clip at 0": deconv(8, 1, [3, 3], activation_type="RELU6"),
     "unless 8 divides them": instance_norm(10),
     "every GRU": gru,
+    "`top_k` above 1": lambda d: d.add(
+        "ArgMaxFusion", d.x([4, 5, 3, 6]), axis=-1, top_k=2, keep_dims=True, out_max_value=True
+    ),
     "Range of floats": lambda d: d.add("Range", d.feed(np.float32(0.5)), *np.float32([9, 2])),
     "read both in float16 and": shared_constant,
     "ranks: for this one alone": lambda d: d.builder.add_multi(
@@ -235,6 +278,10 @@ IN_FLOAT16 = {
     ),
 }
 WITH_ADVICE = {
+    "float16: RaggedRange of floats": lambda d: d.builder.add_multi(
+        "RaggedRange", d.feed(COUNTS[:2]), COUNTS[4:6], COUNTS[1:3], outputs=2
+    ),
+    "float16: weights come as one": packed_lstm,
     "float32: with branches or loops": sliced_after_a_branch,
     "float16: to 8 or 16 bits": lambda d: d.add("Cast", d.feed(COUNTS), [37]),
     "float16: 8-bit integers become floats": bytes_second,
@@ -242,6 +289,8 @@ WITH_ADVICE = {
 }
 UNMENDED = {"shapes are all fixed": row_of_list}
 SOUND = {
+    "float32: a Range by attributes": lambda d: d.add("Range", d.x([2], "int32"), limit=4),
+    "float32: a dynamic depth of 68": dynamic_product(68),
     "float32: a list of an open shape": lambda d: row_of_list(d, -1),
     "float32: one grouped image": conv([1, 5, 6, 8], [6, 3, 3, 4], group=2),
     "float32: a row of 32 channels": depthwise([1, 1, 20, 32], [1, 3]),
