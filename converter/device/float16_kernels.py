@@ -21,6 +21,7 @@ from opulate.converter.device.helpers import (
     rank_above,
     real_operand,
     runs_in_float16,
+    unflattened,
     unfused,
 )
 from opulate.converter.device.rules import in_float16
@@ -98,9 +99,7 @@ def connect_a_matrix(editor: Editor, node: Node[FullConnectionParameter]) -> Rep
     x, weight, *bias = node.inputs
     rows = emit.reshape(x, [-1, emit.dim(weight, 1)])
     (y,) = editor.redo(node, [rows, weight, *bias], use_axis=False)
-    if not node.params.use_axis:
-        return y
-    return emit.reshape(y, [*emit.dims(x)[: node.params.axis], emit.dim(weight, 0)])
+    return unflattened(y, x, emit.axis_of(x, node.params.axis)) if node.params.use_axis else y
 
 
 in_float16(

@@ -89,12 +89,13 @@ def _unfolded(editor: Editor, op: str, *inputs: Operand, **attrs: Any) -> Tensor
 def _widens_bytes(context: Context, node: Node) -> bool:
     x, y = node.inputs[0], node.outputs[0]
     is_widening = x.dtype.name in ("int8", "uint8") and is_float(y)
-    return is_widening and context.scheduling.is_among_float16(node)
+    has_kernel = runs_in_float16(context, node)  # as a Gather from a quantised table has
+    return is_widening and not has_kernel and context.scheduling.is_among_float16(node)
 
 
 in_float16(
     "Cast QuantDTypeCast MatMulFusion Gather",
-    "fails, or is wrong, where 8-bit integers become floats after a float16 node",
+    "can fail, or be wrong, where 8-bit integers become floats after a float16 node",
     given=_widens_bytes,
     is_said_once=True,
 )

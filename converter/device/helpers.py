@@ -114,6 +114,14 @@ def around_axis(x: Tensor, axis: int) -> Tensor:
     return emit.reshape(x, [before, extents[axis], after])
 
 
+def unflattened(rows: Tensor, like: Tensor, count: int) -> Tensor:
+    """The matrix `rows`, with the first `count` extents of `like` in place of its first."""
+    leading = like.shape[:count]
+    if leading.count(-1) < 2:
+        return emit.reshape(rows, [*leading, emit.dim(rows, 1)])
+    return emit.reshape(rows, [emit.cut(emit.shape_of(like), 0, 0, count), emit.dim(rows, 1)])
+
+
 def unfused(editor: Editor, node: Node, inputs: Sequence[Operand], **changes: Any) -> Tensor:
     """A variant of `node` with no fused activation."""
     return editor.redo(node, inputs, activation_type="NO_ACTIVATION", **changes)[0]

@@ -52,7 +52,7 @@ def _is_whole(graph: Producers, x: Tensor, depth: int = 12) -> bool:
     if (values := _filling(graph, x)) is not None:
         return bool((values == np.rint(values)).all())
     if cast := made_by(graph, x, "Cast"):
-        return cast.inputs[0].dtype.kind != "f"
+        return cast.inputs[0].dtype.name in ("bool", "int32")  # bytes may well be pixels
     node = _mover(graph, x) or made_by(graph, x, "AddFusion", "SubFusion", "MulFusion")
     parts = data_inputs(node) if node and depth else []
     return bool(parts) and all(_is_whole(graph, part, depth - 1) for part in parts)

@@ -13,6 +13,7 @@ from opulate.converter.device.helpers import (
     is_computed,
     rank,
     real_operand,
+    unflattened,
 )
 from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
@@ -73,8 +74,8 @@ def _has_batch_of_rows(node: Node[MatMulParameter]) -> bool:
 def one_batch(editor: Editor, node: Node[MatMulParameter]) -> Replacement:
     a, b, *bias = node.inputs
     (y,) = editor.redo(node, [emit.reshape(a, [-1, emit.dim(a, -1)]), b, *bias])
-    units = [1] * (b.ndim - a.ndim)
-    return emit.reshape(y, [*units, *emit.dims(a)[:-1], emit.dim(y, -1)])
+    rows = emit.reshape(y, [-1, emit.dim(y, -1)])
+    return emit.raised_to(unflattened(rows, a, a.ndim - 1), b.ndim)
 
 
 def _is_short_dot(node: Node[Any]) -> bool:
