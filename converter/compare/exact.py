@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from opulate.converter.passes.operands import reads_only_shapes
 from opulate.graph import Model, Tensor
 from opulate.graph.tensor import has_scale
-
-_READS_NO_VALUES = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
 def exact_tensors(model: Model) -> set[Tensor]:
@@ -25,7 +24,7 @@ def exact_tensors(model: Model) -> set[Tensor]:
 
     rounded: set[Tensor] = set()
     for node in model.nodes:
-        if node.op in _READS_NO_VALUES:
+        if reads_only_shapes(node):
             continue
         if not rounded.isdisjoint(node.inputs) or node.op == "DynamicQuant":
             rounded.update(node.outputs)

@@ -33,9 +33,8 @@ def _shared_constants(context: Context, node: Node) -> list[Tensor]:
     is_silent=False,
 )
 def with_its_own_constants(editor: Editor, node: Node) -> Replacement:
-    is_shared = [x.is_constant and is_float(x) and len(editor.readers(x)) > 1 for x in node.inputs]
-    pairs = zip(node.inputs, is_shared, strict=True)
-    return editor.redo(node, [copy.copy(x) if shared else x for x, shared in pairs])
+    own = [copy.copy(x) if x.is_constant and is_float(x) else x for x in node.inputs]
+    return editor.redo(node, own)
 
 
 def _reads_float32(context: Context, node: Node) -> bool:

@@ -43,8 +43,9 @@ def _mover(graph: Producers, x: Tensor) -> Node[Any] | None:
     node = graph.producer(x)
     if node is None or is_quantized(node) or len(node.outputs) > 1:
         return None
-    is_mover = node.params.only_moves or node.op in ("Concat", "Triu", "Tril")
-    return node if is_mover and node.op not in ("Where", "Select") else None
+    is_embedding = node.op == "Gather" and node.inputs[0].is_constant and node.inputs[0].ndim > 1
+    is_mover = node.params.only_moves or node.op in ("Triu", "Tril")
+    return node if is_mover and not is_embedding else None
 
 
 def _is_whole(graph: Producers, x: Tensor, depth: int = 12) -> bool:
@@ -72,8 +73,9 @@ def _is_masked(graph: Producers, x: Tensor) -> bool:
     for tensor in reached:
         if (values := _filling(graph, tensor)) is not None and _is_hiding(values).any():
             return True
-        reached += (part for part in _parts(graph, tensor) if part not in seen)
-        seen.update(reached)
+        new = set(_parts(graph, tensor)) - seen
+        reached += new
+        seen |= new
     return False
 
 
@@ -131,11 +133,9 @@ def _combined(editor: Editor, node: Node[Any], parts: dict[Tensor, _Masked]) -> 
     if node.op == "AddFusion":
         scores, masks = zip(*(parts[x] for x in node.inputs), strict=True)
         return _Masked(_total(scores), _total(masks))
-    if node.op == "Maximum":  # a floor at the mask's own value, so that two hide as one does
-        for x, floor in (node.inputs, node.inputs[::-1]):
-            if _hides_all(parts[floor]) and (mask := parts[x].mask):
-                return _Masked(parts[x].scores, emit.maximum(mask, _STEP))
-        return None
+    if node.op == "Maximum":
+        x, floor = sorted((parts[x] for x in node.inputs), key=_hides_all)
+        return _floored(x) if _hides_all(floor) else None
     if node.op == "Where":
         condition, (a, b) = node.inputs[0], (parts[x] for x in node.inputs[1:])
         mask = emit.where(condition, a.mask or 0.0, b.mask or 0.0)
@@ -147,6 +147,12 @@ def _combined(editor: Editor, node: Node[Any], parts: dict[Tensor, _Masked]) -> 
         return None
     inputs = [(masked[x].mask if x in masked else None) or x for x in node.inputs]
     return _Masked(None, editor.redo(node, inputs)[0])
+
+
+def _floored(x: _Masked) -> _Masked:
+    """With a floor at the mask's own value, two masks hide no more than one, nor does -inf."""
+    scores = emit.maximum(x.scores, -FLOAT16_MAX) if x.scores else None
+    return _Masked(scores, emit.maximum(x.mask, _STEP) if x.mask else None)
 
 
 def _total(terms: Sequence[Tensor | None]) -> Tensor | None:

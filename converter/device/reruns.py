@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from opulate.converter.passes.operands import reads_only_shapes
 from opulate.graph import Model, Node, Tensor
-
-_READ_NO_VALUES = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
 class Reruns:
@@ -35,6 +34,6 @@ class Reruns:
         for index in node.params.called_subgraphs():
             pairs = zip(self._model.subgraphs[index].inputs, node.inputs, strict=False)
             yield from (parameter for parameter, argument in pairs if argument in self._data)
-        reads_data = node.op not in _READ_NO_VALUES and not self._data.isdisjoint(node.inputs)
+        reads_data = not reads_only_shapes(node) and not self._data.isdisjoint(node.inputs)
         if reads_data or node.op.startswith(("Random", "Uniform")):
             yield from node.outputs

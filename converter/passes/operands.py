@@ -41,6 +41,10 @@ def data_inputs(node: Node) -> list[Tensor]:
     return [node.inputs[position] for position in node.params.data_inputs(len(node.inputs))]
 
 
+def reads_only_shapes(node: Node) -> bool:
+    return node.op in ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
+
+
 def activation_of(node: Node) -> str:
     """The node's own activation, or the one fused into it."""
     return getattr(node.params, "activation_type", "NO_ACTIVATION")

@@ -61,7 +61,7 @@ def test_a_mask_fits_float16_and_hides_whole_rows_as_before(words, dynamic):
     np.testing.assert_allclose(run(model, feeds), expected, atol=1e-6)
     np.testing.assert_allclose(run(model, feeds, "float16"), expected, atol=5e-3)
     constants = [t.data for t in model.tensors if t.is_constant and t.dtype.kind == "f"]
-    assert max(np.abs(values[np.isfinite(values)]).max(initial=0) for values in constants) < 65504
+    assert max(np.abs(values[np.isfinite(values)]).max(initial=0) for values in constants) <= 65504
 
 
 def test_a_mask_hides_scores_that_are_far_larger_than_the_visible_ones():
@@ -78,6 +78,13 @@ def test_a_mask_costs_no_more_nodes_in_each_layer():
     assert (
         ops(model)[-7:] == ["Minimum", "Softmax"] * 3 + ["Neg"] and ops(model).count("Where") == 1
     )
+
+
+def test_a_floor_under_infinite_scores_holds_in_float16():
+    x = np.where(PADDING, SCORES, -np.inf).astype(np.float32)
+    model, feeds, expected = converted("s = Max(x, low) y = Softmax(s)", x=x, low=LOWEST)
+    np.testing.assert_allclose(run(model, feeds), expected, atol=1e-6)
+    np.testing.assert_allclose(run(model, feeds, "float16"), expected, atol=5e-3)
 
 
 def test_a_mask_of_any_floats_keeps_its_product():
