@@ -4,7 +4,7 @@ import lazy_loader
 
 import opulate.graph
 import opulate.kernels  # noqa: F401 (these two register the built-in operators)
-from opulate.registry.forking import delaying_forks
+from opulate.base.forking import delaying_forks
 
 __version__ = "0.1.0"
 

@@ -2,18 +2,32 @@
 
 from . import ops as ops
 from . import testing as testing
-from .converter.compare import Comparison as Comparison
-from .converter.compare import compare as compare
+from .base.errors import ConversionError as ConversionError
+from .base.errors import FileError as FileError
+from .base.errors import FormatError as FormatError
+from .base.errors import InputError as InputError
+from .base.errors import KernelError as KernelError
+from .base.errors import LimitError as LimitError
+from .base.errors import ModelError as ModelError
+from .base.errors import OpulateError as OpulateError
+from .base.errors import PluginError as PluginError
+from .base.errors import UnsupportedError as UnsupportedError
+from .base.limits import Limits as Limits
+from .converter.checking.compare import Comparison as Comparison
+from .converter.checking.compare import compare as compare
+from .converter.checking.verify import verify as verify
 from .converter.device.registered import reg_device_rule as reg_device_rule
 from .converter.diagnose import check as check
 from .converter.diagnose import fix as fix
+from .converter.importers.onnx import OnnxNode as OnnxNode
+from .converter.importers.onnx import reg_onnx_import as reg_onnx_import
+from .converter.importers.onnx.values import OnnxOperand as OnnxOperand
+from .converter.importers.tflite import TfliteOperator as TfliteOperator
+from .converter.importers.tflite import reg_tflite_import as reg_tflite_import
 from .converter.onnx_export import OnnxGraph as OnnxGraph
 from .converter.onnx_export import OnnxValue as OnnxValue
 from .converter.onnx_export import reg_onnx_export as reg_onnx_export
 from .converter.onnx_export import to_onnx as to_onnx
-from .converter.onnx_import import OnnxNode as OnnxNode
-from .converter.onnx_import import reg_onnx_import as reg_onnx_import
-from .converter.onnx_import.values import OnnxOperand as OnnxOperand
 from .converter.passes.editor import Editor as Editor
 from .converter.passes.registered import reg_pass as reg_pass
 from .converter.passes.registered import rewrite as rewrite
@@ -27,9 +41,6 @@ from .converter.quantize import quantize_weights as quantize_weights
 from .converter.quantize import quantize_within as quantize_within
 from .converter.quantize import to_float16 as to_float16
 from .converter.sources.registered import reg_source_format as reg_source_format
-from .converter.tflite_import import TfliteOperator as TfliteOperator
-from .converter.tflite_import import reg_tflite_import as reg_tflite_import
-from .converter.verify import verify as verify
 from .graph import Builder as Builder
 from .graph import Model as Model
 from .graph import Node as Node
@@ -37,7 +48,7 @@ from .graph import QuantParam as QuantParam
 from .graph import Subgraph as Subgraph
 from .graph import Tensor as Tensor
 from .graph import load as load
-from .graph.emit import Emitter as Emitter
+from .graph.edit.emit import Emitter as Emitter
 from .kernels.windows.access import AccessWindow as AccessWindow
 from .kernels.windows.access import TransposedAccessWindow as TransposedAccessWindow
 from .kernels.windows.border import fill_inner_border as fill_inner_border
@@ -65,17 +76,6 @@ from .registry import reg_provider as reg_provider
 from .registry import reg_shape as reg_shape
 from .registry import scoped_registrations as scoped_registrations
 from .runtime import Session as Session
-from .schema.errors import ConversionError as ConversionError
-from .schema.errors import FileError as FileError
-from .schema.errors import FormatError as FormatError
-from .schema.errors import InputError as InputError
-from .schema.errors import KernelError as KernelError
-from .schema.errors import LimitError as LimitError
-from .schema.errors import ModelError as ModelError
-from .schema.errors import OpulateError as OpulateError
-from .schema.errors import PluginError as PluginError
-from .schema.errors import UnsupportedError as UnsupportedError
-from .schema.limits import Limits as Limits
 from .training.trainer import Trainer as Trainer
 
 __version__: str

@@ -10,7 +10,7 @@ from race import OFFICIAL_PYTHON, Entrant, race
 from speed import inputs_for, report
 
 import opulate
-from opulate.converter.tflite_import.file import tflite_schema
+from opulate.converter.importers.tflite.file import tflite_schema
 from opulate.schema.writer import write
 
 _TOLERANCE = 0.05

@@ -16,10 +16,10 @@ from typing import Any
 import click
 
 import opulate
+from opulate.base.errors import OpulateError, printable
+from opulate.base.guard import guarding, note_read
+from opulate.base.limits import Limits, current_limits
 from opulate.registry import load_plugin
-from opulate.schema.errors import OpulateError, printable
-from opulate.schema.guard import guarding, note_read
-from opulate.schema.limits import Limits, current_limits
 
 COMMANDS = (
     *("run", "inspect", "view", "bench", "profile", "train"),

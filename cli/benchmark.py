@@ -14,13 +14,13 @@ from typing import Any
 import click
 import numpy as np
 
+from opulate.base.errors import located, printable
 from opulate.cli import official
 from opulate.cli.console import print_table, say
 from opulate.cli.expected import mean_error, paired, read_expected
 from opulate.cli.options import FILE, Job
 from opulate.graph.display import counted
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import located, printable
 
 Report = dict[str, Any]
 
@@ -76,7 +76,7 @@ class Expectation:
         for name, wanted in pairs.items():
             figures[name]["error_percent"] = mean_error(outputs[name], wanted)
             if self.least_cosine is not None:
-                from opulate.converter.compare.measure import measure
+                from opulate.converter.checking.compare.measure import measure
 
                 figures[name]["cosine"] = measure(wanted, outputs[name]).cosine
         return figures

@@ -12,18 +12,18 @@ from typing import Any
 
 import click
 
+from opulate.base.guard import claim_output
 from opulate.cli.console import json_option, plain, print_json, print_table, say
 from opulate.cli.input_options import image_options, input_option, shape_option
 from opulate.cli.official import runtime_option
 from opulate.converter import diagnose
-from opulate.converter.findings import Finding
+from opulate.converter.checking.findings import Finding
+from opulate.converter.checking.verify import OutputError
 from opulate.converter.float16.forecast import Forecast
-from opulate.converter.verify import OutputError
 from opulate.graph import load
 from opulate.inputs.arrays import gather_inputs, input_specs
 from opulate.inputs.images import ImageOptions
 from opulate.schema.dtypes import Shape
-from opulate.schema.guard import claim_output
 
 
 @click.command()

@@ -8,17 +8,22 @@ from typing import Any
 
 import click
 
+from opulate.base.errors import InputError
+from opulate.base.files import read_source, write_atomically
+from opulate.base.guard import claim_output
 from opulate.cli.console import json_option, plain, print_json, print_table, say
 from opulate.cli.input_options import image_options, input_option, seed_option, shape_option
 from opulate.cli.options import FILE, load_with_shapes
-from opulate.converter.compare import DEFAULT_TOLERANCE, Comparison, TensorComparison, compare
+from opulate.converter.checking.compare import (
+    DEFAULT_TOLERANCE,
+    Comparison,
+    TensorComparison,
+    compare,
+)
 from opulate.converter.sources import find_format, open_source
 from opulate.inputs.arrays import gather_inputs, input_specs
 from opulate.inputs.images import ImageOptions
 from opulate.schema.dtypes import Shape
-from opulate.schema.errors import InputError
-from opulate.schema.files import read_source, write_atomically
-from opulate.schema.guard import claim_output
 
 _STYLES = {"ok": "green", "diverges": "bold red", "unchecked": "dim"}
 

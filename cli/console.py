@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import numpy as np
 
-from opulate.schema.errors import printable
+from opulate.base.errors import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 
 import click
 
+from opulate.base.errors import InputError, printable
+from opulate.base.files import file_kind
+from opulate.base.guard import claim_output
 from opulate.cli.console import json_option
 from opulate.cli.convert_flags import LiteFlags, lite_flags
 from opulate.cli.convert_report import Report
@@ -25,9 +28,6 @@ from opulate.converter.sources import open_source, read_model
 from opulate.converter.sources.base import SourceFormat
 from opulate.inputs.images import ImageOptions
 from opulate.schema.dtypes import Shape
-from opulate.schema.errors import InputError, printable
-from opulate.schema.files import file_kind
-from opulate.schema.guard import claim_output
 
 T = TypeVar("T")
 

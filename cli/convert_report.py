@@ -8,16 +8,16 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from opulate.base.errors import within_memory
 from opulate.cli.console import console, plain, print_json, print_table, say, track
+from opulate.converter.checking.trial import Trial
+from opulate.converter.checking.verify import OutputError, Verification
 from opulate.converter.device import Fault
 from opulate.converter.pipeline import PortabilityWarning
 from opulate.converter.quantize.budget import Fit
 from opulate.converter.quantize.loss import Loss, constant_bytes
-from opulate.converter.trial import Trial
-from opulate.converter.verify import OutputError, Verification
 from opulate.graph import Model
 from opulate.graph.display import counted, format_bytes
-from opulate.schema.errors import within_memory
 
 _STORAGE = {
     "float32": "float32 weights",

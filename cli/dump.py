@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
+from opulate.base.guard import claim_output
 from opulate.cli.console import say
 from opulate.cli.options import FILE, model_argument
 from opulate.graph import load
-from opulate.graph.dump import dump
-from opulate.schema.guard import claim_output
+from opulate.graph.io.dump import dump
 
 
 @click.command()

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from opulate.base.errors import FormatError, InputError, in_file, printable
 from opulate.inputs.arrays import read_arrays
 from opulate.inputs.text import read_lines
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import FormatError, InputError, in_file, printable
 
 _SEPARATOR = re.compile(r"[\s;]+")
 _MOST_AXES = 32

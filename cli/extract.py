@@ -7,12 +7,12 @@ from pathlib import Path
 
 import click
 
+from opulate.base.errors import in_file
+from opulate.base.guard import claim_output
 from opulate.cli.console import say
 from opulate.cli.input_options import shape_option
 from opulate.cli.options import FILE, load_with_shapes, model_argument
 from opulate.schema.dtypes import Shape
-from opulate.schema.errors import in_file
-from opulate.schema.guard import claim_output
 
 
 @click.command()

@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
+from opulate.base.errors import InputError
 from opulate.inputs.images import ImageOptions
 from opulate.schema.dtypes import Shape
-from opulate.schema.errors import InputError
 
 _SHAPE = re.compile(r"(?:(?P<name>.+)[=:])?\s*[\[(]?(?P<extents>(-?\d[-\d\s,xX×]*)?)[\])]?")
 _NO_EXTENT = re.compile(r"\d{11}|\d-|-(?!1(?!\d))")

@@ -10,11 +10,12 @@ from typing import Any
 
 import click
 
+from opulate.base.dims import Dim, is_static, name_of
+from opulate.base.errors import printable
 from opulate.cli.console import json_option, print_json, print_table, say
 from opulate.cli.input_options import shape_option
 from opulate.cli.options import load_with_shapes, model_argument
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.calls import infer_model
 from opulate.graph.display import (
     counted,
     declared_type,
@@ -23,15 +24,14 @@ from opulate.graph.display import (
     format_count,
     stored_bytes,
 )
+from opulate.graph.infer.calls import infer_model
 from opulate.graph.names import unique_names
 from opulate.graph.tensor import has_scale
 from opulate.inputs.arrays import input_specs
 from opulate.registry import Site
 from opulate.registry.dispatch import find_kernel
 from opulate.registry.primitive import V0
-from opulate.schema.dims import Dim, is_static, name_of
 from opulate.schema.dtypes import Shape
-from opulate.schema.errors import printable
 
 
 @click.command()

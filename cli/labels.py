@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.errors import FormatError, printable
 from opulate.inputs.text import read_lines
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import FormatError, printable
 
 _NUMBERED = re.compile(r"(\d{1,9})(?:\s*(?:[:,;)：，、]|\.(?!\d))\s*|\s+)(\S.*)")
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 import pydantic
 
+from opulate.base.errors import InputError
 from opulate.cli.console import json_option, print_json, print_table, say
 from opulate.registry.dispatch import find_kernel, inherited
 from opulate.registry.plugins import plugin_failures
@@ -23,7 +24,6 @@ from opulate.registry.register import (
     ParameterClass,
 )
 from opulate.registry.table import BUILT_IN
-from opulate.schema.errors import InputError
 
 
 @click.command()

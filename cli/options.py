@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+from opulate.base.errors import in_file
 from opulate.cli import official
 from opulate.cli.input_options import image_options, input_option, seed_option, shape_option
 from opulate.graph import Model, load
@@ -21,7 +22,6 @@ from opulate.inputs.arrays import by_name, gather_inputs, input_specs
 from opulate.inputs.images import ImageOptions
 from opulate.runtime import Session
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import in_file
 
 FILE = click.Path(path_type=Path)
 

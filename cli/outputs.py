@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.errors import InputError, in_file, printable
+from opulate.base.files import write_atomically
+from opulate.base.guard import claim_output
 from opulate.cli.expected import encode_expected
-from opulate.graph.arrays import encode_npy, encode_npz
+from opulate.graph.io.arrays import encode_npy, encode_npz
 from opulate.graph.names import file_stems
 from opulate.inputs import images
 from opulate.schema.dtypes import OBJECT, Array
-from opulate.schema.errors import InputError, in_file, printable
-from opulate.schema.files import write_atomically
-from opulate.schema.guard import claim_output
 
 _SHOWN_VALUES = 6
 

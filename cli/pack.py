@@ -6,12 +6,13 @@ from pathlib import Path
 
 import click
 
+from opulate.base.errors import in_file
+from opulate.base.guard import claim_output
 from opulate.cli.console import say
 from opulate.cli.options import FILE
-from opulate.graph.pack import pack
+from opulate.graph import Model
+from opulate.graph.io.pack import pack_into
 from opulate.inputs.text import read_text
-from opulate.schema.errors import in_file
-from opulate.schema.guard import claim_output
 
 
 @click.command()
@@ -22,6 +23,6 @@ def command(path: Path, output: Path | None) -> None:
     text = read_text(path)
     output = claim_output(output or path.with_suffix(".ms"), is_made_up=not output)
     with in_file(path):
-        model = pack(text, path)
+        pack_into(model := Model(), text, path)
     model.save(output)
     say(f"Saved {output}: {model!r}")

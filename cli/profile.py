@@ -10,15 +10,15 @@ from typing import Any
 
 import click
 
+from opulate.base.errors import printable
+from opulate.base.files import write_atomically
+from opulate.base.guard import claim_output
 from opulate.cli.console import json_option, print_json, print_table, say
 from opulate.cli.options import FILE, Job, job_options
 from opulate.graph import Node
 from opulate.graph.display import counted, format_count
 from opulate.graph.names import unique_names
 from opulate.runtime.watch import StepProfile
-from opulate.schema.errors import printable
-from opulate.schema.files import write_atomically
-from opulate.schema.guard import claim_output
 
 Row = dict[str, Any]
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import click
 
+from opulate.base.errors import InputError, OpulateError
+from opulate.base.guard import claim_output
 from opulate.cli.benchmark import (
     WARMUP,
     Expectation,
@@ -29,12 +31,10 @@ from opulate.cli.outputs import (
     summarise,
 )
 from opulate.graph.display import counted
-from opulate.graph.inference import declared_spec
+from opulate.graph.infer.inference import declared_spec
 from opulate.inputs import images
 from opulate.inputs.arrays import files_in, split_source
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import InputError, OpulateError
-from opulate.schema.guard import claim_output
 
 _CHOOSE_A_SUBGRAPH = ("PartialFusion", "Switch", "SwitchLayer")  # so their results are no arrays
 

@@ -10,14 +10,14 @@ from statistics import fmean
 import click
 from rich import progress
 
+from opulate.base.errors import OpulateError
+from opulate.base.files import real_path
+from opulate.base.guard import allow_replacing, claim_output
 from opulate.cli.console import console, json_option, print_json, say
 from opulate.cli.options import FILE, model_argument
 from opulate.graph import load
 from opulate.graph.display import counted
 from opulate.inputs.batches import Batches
-from opulate.schema.errors import OpulateError
-from opulate.schema.files import real_path
-from opulate.schema.guard import allow_replacing, claim_output
 from opulate.training.trainer import Trainer
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import click
 
+from opulate.base.errors import FormatError, UnsupportedError, import_extra, printable
+from opulate.base.files import describe_foreign, file_kind, is_v0, read_source
 from opulate.cli.console import say
 from opulate.cli.netron_server import LOOPBACK, NetronServer
 from opulate.cli.options import model_argument
 from opulate.graph import load
 from opulate.graph.names import file_stems
-from opulate.schema.errors import FormatError, UnsupportedError, import_extra, printable
-from opulate.schema.files import describe_foreign, file_kind, is_v0, read_source
 
 _SUFFIXES = {"tensorflow": "pb", "caffe": "prototxt"}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from opulate.base.errors import ConversionError
 from opulate.converter import emit
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.marks import copy_pins
@@ -16,7 +17,6 @@ from opulate.kernels.operators.pool import PoolParameter
 from opulate.kernels.operators.reshape import ReshapeParameter
 from opulate.kernels.operators.resize import ResizeParameter
 from opulate.schema.dtypes import FLOAT32, INT8, UINT8, UNRANKED, Shape
-from opulate.schema.errors import ConversionError
 
 OTHER_LAYOUT = {"NHWC": "NCHW", "NCHW": "NHWC"}
 ORDER_TO = {"NCHW": (0, 3, 1, 2), "NHWC": (0, 2, 3, 1)}

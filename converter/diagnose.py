@@ -7,20 +7,30 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
+from opulate.base.errors import (
+    FormatError,
+    InputError,
+    LimitError,
+    OpulateError,
+    UnsupportedError,
+    located,
+)
+from opulate.base.files import Source, read_source
+from opulate.converter.checking.findings import Finding, finding_at
+from opulate.converter.checking.samples import accepted_inputs
+from opulate.converter.checking.trial import try_on
 from opulate.converter.device import find_faults, legalize, nnrt, refuse_silent_faults
 from opulate.converter.device.official import OfficialRuntime
 from opulate.converter.device.rules import DESKTOP, RULES, WITHOUT_FLOAT16, Rules
-from opulate.converter.findings import Finding, finding_at
 from opulate.converter.float16.fitting import fit_to_float16, refuse_overflows
 from opulate.converter.float16.forecast import Forecast, find_overflows
 from opulate.converter.float16.verdict import judge_float16, overflow_findings
-from opulate.converter.samples import accepted_inputs
-from opulate.converter.trial import try_on
 from opulate.graph import Model, Node, load
-from opulate.graph.calls import infer_model
-from opulate.graph.decode import UNREADABLE, load_leniently
+from opulate.graph.infer.calls import infer_model
+from opulate.graph.io.decode import UNREADABLE
+from opulate.graph.io.packed import PACKED
+from opulate.graph.model import load_leniently
 from opulate.graph.names import unique_names
-from opulate.graph.packed import PACKED
 from opulate.graph.tensor import checked_shape
 from opulate.graph.validate import (
     describe_unknown_fields,
@@ -34,15 +44,6 @@ from opulate.registry.dispatch import check_input_count, find_kernel
 from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.runtime.state import CarriedState
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import (
-    FormatError,
-    InputError,
-    LimitError,
-    OpulateError,
-    UnsupportedError,
-    located,
-)
-from opulate.schema.files import Source, read_source
 
 _RULES = {"mindspore-lite": RULES, "nnrt": nnrt.RULES}
 TARGETS = tuple(_RULES)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from opulate.base.errors import ModelError
 from opulate.graph import Model, Node
-from opulate.graph.calls import infer_model
-from opulate.graph.constants import Constants
-from opulate.graph.inference import Inference
+from opulate.graph.infer.calls import infer_model
+from opulate.graph.infer.constants import Constants
+from opulate.graph.infer.inference import Inference
 from opulate.schema.dtypes import UNRANKED, Shape
-from opulate.schema.errors import ModelError
 
 
 def annotate(

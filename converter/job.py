@@ -12,7 +12,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from opulate.base.errors import ConversionError, OpulateError, UnsupportedError
+from opulate.base.files import read_source, write_atomically
 from opulate.converter import boundary, quantize
+from opulate.converter.checking.samples import accepted_inputs
+from opulate.converter.checking.trial import Trial, try_on
+from opulate.converter.checking.verify import Boundary, Verification, recoded, run_beside
 from opulate.converter.device import Fault, find_faults, grouped, legalize, refuse_silent_faults
 from opulate.converter.device.official import OfficialRuntime
 from opulate.converter.hints import annotate, forget_unknown_hints
@@ -21,10 +26,7 @@ from opulate.converter.quantize import ports
 from opulate.converter.quantize.bound import ASK_FOR_INPUTS, require_small_loss, some_of
 from opulate.converter.quantize.loss import Loss, constant_bytes
 from opulate.converter.quantize.recipe import Recipe
-from opulate.converter.samples import accepted_inputs
 from opulate.converter.sources.base import SourceFile, SourceFormat
-from opulate.converter.trial import Trial, try_on
-from opulate.converter.verify import Boundary, Verification, recoded, run_beside
 from opulate.graph import Model, load
 from opulate.graph.validate import require_known_fields
 from opulate.inputs.arrays import by_name, gather_inputs, input_specs
@@ -33,8 +35,6 @@ from opulate.registry.primitive import V0
 from opulate.runtime import Session
 from opulate.runtime.feeds import bind_inputs
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import ConversionError, OpulateError, UnsupportedError
-from opulate.schema.files import read_source, write_atomically
 
 _WEIGHT_NOTE = (
     "the Model class of mindspore-lite 2.0.0 for Python cannot load integer weights under "

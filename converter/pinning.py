@@ -14,17 +14,17 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeAlias
 
+from opulate.base.dims import symbols_in
 from opulate.converter.passes.editor import sparing
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.batch import only_counts_samples
-from opulate.graph.calls import infer_model
-from opulate.graph.constants import SMALL
-from opulate.graph.edit import forget_shapes
+from opulate.graph.edit.batch import only_counts_samples
+from opulate.graph.edit.changes import forget_shapes
+from opulate.graph.infer.calls import infer_model
+from opulate.graph.infer.constants import SMALL
 from opulate.graph.marks import is_pinned, mark_folded_batch, pin
 from opulate.graph.names import unique_names
 from opulate.graph.node import needed_for
 from opulate.registry import TensorSpec
-from opulate.schema.dims import symbols_in
 from opulate.schema.dtypes import OBJECT, UNRANKED, Shape
 
 Axis: TypeAlias = tuple[int, int]

@@ -6,6 +6,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from opulate.base.errors import (
+    in_file,
+    within_memory,
+)
+from opulate.base.files import Source
 from opulate.converter import boundary, passes
 from opulate.converter.device import (
     Fault,
@@ -17,7 +22,7 @@ from opulate.converter.device import (
 )
 from opulate.converter.device.container import rename_nodes
 from opulate.converter.hints import proven_hints
-from opulate.converter.importing import Imported
+from opulate.converter.importers.graph import Imported
 from opulate.converter.passes.int8 import lower_to_int8
 from opulate.converter.passes.storage import left_wide, store_narrowly
 from opulate.converter.pinning import pin_folded_extents, pinning
@@ -27,11 +32,6 @@ from opulate.graph import Model
 from opulate.graph.state import STATE_IN, STATE_OUT, state_pairs
 from opulate.graph.variables import sparing_variables
 from opulate.schema.dtypes import Shape
-from opulate.schema.errors import (
-    in_file,
-    within_memory,
-)
-from opulate.schema.files import Source
 
 _WIDE_NOTE = (
     "int8 weights became float32 in {}, and in {} more, so the file grew. `--quantize weights` "

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from typing_extensions import Self
 
-from opulate.schema.errors import InputError
+from opulate.base.errors import InputError
 
 
 class Graph(Protocol):

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy.typing as npt
 
-from opulate.graph.constants import Constants
-from opulate.graph.emit import Emitter, Operand, make_node
-from opulate.graph.inference import Inference
-from opulate.graph.inlining import inlined, rename_clashes, require_one_graph
+from opulate.base.errors import InputError, ModelError, located
+from opulate.graph.edit.emit import Emitter, Operand, make_node
+from opulate.graph.edit.inlining import inlined, rename_clashes, require_one_graph
+from opulate.graph.infer.constants import Constants
+from opulate.graph.infer.inference import Inference
 from opulate.graph.marks import copy_pins, inherit_pins
 from opulate.graph.model import Model
 from opulate.graph.node import Node, needed_for
 from opulate.graph.tensor import Tensor, checked_shape
 from opulate.schema.dtypes import FLOAT32, UNRANKED, dtype_of, type_id_of
-from opulate.schema.errors import InputError, ModelError, located
 
 
 class _BuilderGraph(Emitter):

@@ -6,11 +6,11 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opulate.base.errors import ModelError
 from opulate.registry.populate import primitive_of
 from opulate.registry.primitive import HARD_SIGMOID, Primitive
 from opulate.schema import ms_schema
 from opulate.schema.dtypes import Shape
-from opulate.schema.errors import ModelError
 
 CONVOLUTIONS = ("Conv2DFusion", "Conv2dTransposeFusion")
 _POOLS = ("MaxPoolFusion", "AvgPoolFusion")

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from opulate.base.errors import OpulateError, printable
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor
 from opulate.registry import CustomParameter
-from opulate.schema.errors import OpulateError, printable
 
 _SHOWN_TENSORS = 4
 _SHOWN_NODES = 500

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy.typing as npt
 
+from opulate.base.errors import OpulateError
+from opulate.base.files import PathLike, Source
+from opulate.base.limits import Limits, current_limits
+from opulate.graph import display
+from opulate.graph.edit import changes, reals
+from opulate.graph.edit.emit import Operand
+from opulate.graph.edit.extract import extract
+from opulate.graph.io import encode
+from opulate.graph.io.decode import read_into
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor
+from opulate.graph.validate import raise_problems, validate
 from opulate.schema.dtypes import Array
-from opulate.schema.files import PathLike
-
-if TYPE_CHECKING:
-    from opulate.graph.emit import Operand
 
 
 class Model(Structure):
@@ -27,45 +33,31 @@ class Model(Structure):
         self, tensor: str | Tensor, op: str, /, *operands: Operand, name: str = "", **attrs: Any
     ) -> Node:
         """Add the node `op(tensor, *operands)`. All that read `tensor` now read its result."""
-        from opulate.graph.edit import insert_after
-
-        return insert_after(self, self.tensor(tensor), op, operands, attrs, name)
+        return changes.insert_after(self, self.tensor(tensor), op, operands, attrs, name)
 
     def replace_node(self, node: str | Node, op: str, /, *inputs: Operand, **attrs: Any) -> Node:
         """Have `op` compute the outputs of `node`, from the same inputs unless others are given."""
-        from opulate.graph.edit import replace_node
-
-        return replace_node(self, self.node(node), op, inputs, attrs)
+        return changes.replace_node(self, self.node(node), op, inputs, attrs)
 
     def remove_node(self, node: str | Node) -> None:
         """Drop `node`. All that read its output now read its first input that is no constant."""
-        from opulate.graph.edit import remove_node
-
-        remove_node(self, self.node(node))
+        changes.remove_node(self, self.node(node))
 
     def add_output(self, tensor: str | Tensor, name: str = "") -> None:
         """Have the model return `tensor` too, after its other outputs, as `name` if given."""
-        from opulate.graph.edit import add_output
-
-        add_output(self, self.tensor(tensor), name)
+        changes.add_output(self, self.tensor(tensor), name)
 
     def rename(self, tensor: str | Tensor, name: str) -> None:
         """Give `tensor` a name that no other has."""
-        from opulate.graph.edit import rename
-
-        rename(self, self.tensor(tensor), name)
+        changes.rename(self, self.tensor(tensor), name)
 
     def set_input_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Declare other shapes for the named inputs, with -1 for a dynamic extent."""
-        from opulate.graph.edit import set_input_shapes
-
-        set_input_shapes(self, shapes)
+        changes.set_input_shapes(self, shapes)
 
     def real_values(self, tensor: str | Tensor) -> Array:
         """A new array of the numbers that a constant stands for, dequantised if need be."""
-        from opulate.graph.reals import real_values
-
-        return real_values(self, self.tensor(tensor))
+        return reals.real_values(self, self.tensor(tensor))
 
     def set_real_values(
         self, tensor: str | Tensor, values: npt.ArrayLike, *, allow_saturation: bool = False
@@ -74,9 +66,7 @@ class Model(Structure):
 
         Values that may drive an int8 tensor past its range are refused, unless that is allowed.
         """
-        from opulate.graph.reals import set_real_values
-
-        set_real_values(self, self.tensor(tensor), values, allow_saturation)
+        reals.set_real_values(self, self.tensor(tensor), values, allow_saturation)
 
     def extract(
         self,
@@ -85,7 +75,6 @@ class Model(Structure):
         outputs: Sequence[str | Tensor] | None = None,
     ) -> Model:
         """A new model that computes `outputs` from `inputs`. Both default to this model's."""
-        from opulate.graph.extract import extract
 
         def found(names: Sequence[str | Tensor]) -> list[Tensor]:
             return [self.tensor(name) for name in ([names] if isinstance(names, str) else names)]
@@ -95,31 +84,36 @@ class Model(Structure):
 
     def validate(self) -> None:
         """Raise a `ModelError` if the structure or a parameter is at fault."""
-        from opulate.graph.validate import validate
-
         validate(self)
 
     def to_bytes(self) -> bytes:
         """The .ms file. Equal models give equal bytes."""
-        from opulate.graph.encode import encode_model
-
-        return encode_model(self)
+        return encode.encode_model(self)
 
     def save(self, path: PathLike, *, external_data: bool = False) -> None:
         """Write the .ms file whole, or leave `path` as it was.
 
         With `external_data`, and always near 2 GiB, the weights go in a .msw file beside it.
         """
-        from opulate.graph.encode import save_model
-
-        save_model(self, path, external_data)
+        encode.save_model(self, path, external_data)
 
     def __repr__(self) -> str:
-        from opulate.graph.display import model_repr
-
-        return model_repr(self)
+        return display.model_repr(self)
 
     def _repr_html_(self) -> str:
-        from opulate.graph.display import model_html
+        return display.model_html(self)
 
-        return model_html(self)
+
+def load(source: Source, *, limits: Limits | None = None) -> Model:
+    """Read and validate a .ms model from a path or from bytes. Weights are read-only views."""
+    model, problems = load_leniently(source, limits)
+    raise_problems(problems, model.source)
+    return model
+
+
+def load_leniently(
+    source: Source, limits: Limits | None = None
+) -> tuple[Model, list[OpulateError]]:
+    """As much of the model as can be read, and all that is wrong with it."""
+    model = Model()
+    return model, read_into(model, source, limits or current_limits())

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from opulate.schema.errors import InputError
+from opulate.base.errors import InputError
 
 T = TypeVar("T")
 

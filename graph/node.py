@@ -8,6 +8,7 @@ from typing import Any, Generic
 import pydantic
 from typing_extensions import TypeVar
 
+from opulate.base.errors import ModelError, located, printable
 from opulate.graph.defaults import new_primitive, stated, with_implied_changes
 from opulate.graph.tensor import Tensor
 from opulate.registry import CustomParameter, OpParameter, Primitive
@@ -20,7 +21,6 @@ from opulate.registry.populate import (
     primitive_of,
 )
 from opulate.registry.table import Table
-from opulate.schema.errors import ModelError, located, printable
 
 P = TypeVar("P", bound=OpParameter, default=OpParameter, covariant=True)
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from opulate.graph.inference import declared_spec
+from opulate.base.dims import is_static
+from opulate.graph.infer.inference import declared_spec
 from opulate.graph.model import Model
 from opulate.graph.tensor import Tensor
 from opulate.registry import TensorSpec
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import Array
 
 STATE_IN, STATE_OUT = "carried_in/", "carried_out/"

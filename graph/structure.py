@@ -9,12 +9,12 @@ from typing import Any
 
 from typing_extensions import Self
 
+from opulate.base.errors import InputError
+from opulate.base.limits import current_limits
 from opulate.graph.names import look_up, unique_names
 from opulate.graph.node import Node
 from opulate.graph.tensor import Tensor
 from opulate.registry.primitive import SCHEMA_VERSION
-from opulate.schema.errors import InputError
-from opulate.schema.limits import current_limits
 
 WRITTEN_VERSION = "MindSpore Lite 2.0.0"
 """What new models claim. The runtime reads the channel axis of quantised weights by it."""

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from opulate.graph import storage
+from opulate.base.errors import InputError, Undetermined, located
 from opulate.graph.arithmetic import Arithmetic
-from opulate.graph.storage import QuantParam, Stored
+from opulate.graph.weights import storage
+from opulate.graph.weights.storage import QuantParam, Stored
 from opulate.schema.dtypes import FLOAT32, INT32, OBJECT, UNRANKED, Array, DType, Shape
-from opulate.schema.errors import InputError, Undetermined, located
 
 
 @dataclass(eq=False, repr=False)

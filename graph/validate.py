@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from opulate.graph import storage
+from opulate.base.errors import LimitError, ModelError, OpulateError, in_file, located, printable
+from opulate.base.limits import current_limits, how_to_set
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure, Subgraph
 from opulate.graph.tensor import Tensor
+from opulate.graph.weights import storage
 from opulate.registry.dispatch import check_input_count
 from opulate.registry.populate import unknown_attributes
 from opulate.schema.dtypes import FLOAT32
-from opulate.schema.errors import LimitError, ModelError, OpulateError, in_file, located, printable
-from opulate.schema.limits import current_limits, how_to_set
 
 _SHOWN = 5
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from opulate.base.errors import OpulateError, UnsupportedError
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure
 from opulate.graph.tensor import Tensor
 from opulate.graph.validate import require_known_fields
 from opulate.registry import OpParameter
-from opulate.schema.errors import OpulateError, UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Structure])
 

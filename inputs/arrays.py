@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
+from opulate.base.errors import InputError, in_file, located, printable
+from opulate.base.files import read_source
+from opulate.base.limits import current_limits
 from opulate.graph import Model
-from opulate.graph.arrays import NPY_MAGIC, decode_arrays
-from opulate.graph.inference import declared_spec
+from opulate.graph.infer.inference import declared_spec
+from opulate.graph.io.arrays import NPY_MAGIC, decode_arrays
 from opulate.graph.names import unique_names
 from opulate.graph.state import first_values
 from opulate.inputs import images
 from opulate.inputs.text import read_text
 from opulate.registry import TensorSpec
 from opulate.schema.dtypes import OBJECT, Array, Shape
-from opulate.schema.errors import InputError, in_file, located, printable
-from opulate.schema.files import read_source
-from opulate.schema.limits import current_limits
 
 SUFFIXES = frozenset({".npy", ".npz", ".bin", *images.SUFFIXES})
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from opulate.base.errors import InputError
 from opulate.inputs.arrays import gather_inputs
 from opulate.registry import TensorSpec
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import InputError
 
 _USUAL_SIZE = 32
 

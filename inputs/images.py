@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.errors import FileError, InputError, import_extra
 from opulate.registry import TensorSpec
 from opulate.schema.dtypes import FLOAT32, Array, Shape
-from opulate.schema.errors import FileError, InputError, import_extra
 
 SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff"}

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from opulate.schema.errors import FormatError, InputError, printable
-from opulate.schema.files import PathLike, read_source
+from opulate.base.errors import FormatError, InputError, printable
+from opulate.base.files import PathLike, read_source
 
 _LINE_END = re.compile(r"\r*\n|\r")
 _NO_TEXT = re.compile("[\0\ud800-\udfff]")  # "surrogateescape" puts stray bytes in this range

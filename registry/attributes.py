@@ -22,7 +22,7 @@ import pydantic
 import pydantic_core
 from pydantic.fields import FieldInfo
 
-from opulate.schema.errors import ModelError
+from opulate.base.errors import ModelError
 
 M = TypeVar("M", bound=pydantic.BaseModel)
 

@@ -3,7 +3,7 @@
 `backend="auto"` then warns, and goes on without it.
 """
 
-from opulate.schema.errors import KernelError
+from opulate.base.errors import KernelError
 
 
 class Broken(str):

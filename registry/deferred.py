@@ -6,8 +6,8 @@ import importlib
 from collections.abc import Callable, Collection, Iterable
 from weakref import WeakSet
 
-from opulate.registry.collector import collector_paused
-from opulate.registry.forking import after_fork, delaying_forks
+from opulate.base.collector import collector_paused
+from opulate.base.forking import after_fork, delaying_forks
 
 PROVIDER_TOPIC = "providers"
 

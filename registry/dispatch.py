@@ -9,6 +9,16 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from opulate.base.cases import assume
+from opulate.base.dims import Undecided, minimum
+from opulate.base.errors import (
+    KernelError,
+    LimitError,
+    ModelError,
+    OpulateError,
+    UnsupportedError,
+)
+from opulate.base.limits import current_limits
 from opulate.registry.control import Closure, Invoke
 from opulate.registry.deferred import import_kernels_of
 from opulate.registry.parameter import OpParameter
@@ -24,17 +34,7 @@ from opulate.registry.register import (
 from opulate.registry.site import Site, Step
 from opulate.registry.specs import TensorSpec, ValueNeeded
 from opulate.registry.table import BUILT_IN, Entry
-from opulate.schema.cases import assume
-from opulate.schema.dims import Undecided, minimum
 from opulate.schema.dtypes import FLOAT32, OBJECT, Array
-from opulate.schema.errors import (
-    KernelError,
-    LimitError,
-    ModelError,
-    OpulateError,
-    UnsupportedError,
-)
-from opulate.schema.limits import current_limits
 
 V = TypeVar("V")
 

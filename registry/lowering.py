@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, Protocol, TypeVar
 
+from opulate.base.errors import PluginError
 from opulate.registry.dispatch import find_kernel, inherited, supersedes
 from opulate.registry.parameter import OpParameter
 from opulate.registry.register import (
@@ -21,7 +22,6 @@ from opulate.registry.signature import OperatorFunction, check_signature
 from opulate.registry.site import Site
 from opulate.registry.table import Entry, Table
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import PluginError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from opulate.base.errors import PluginError
+from opulate.base.files import PathLike
+from opulate.base.forking import Lock, delaying_forks
 from opulate.registry.deferred import import_deferred
-from opulate.registry.forking import Lock, delaying_forks
 from opulate.registry.table import checkpoint, registering_as, roll_back
-from opulate.schema.errors import PluginError
-from opulate.schema.files import PathLike
 
 ENTRY_POINT_GROUP = "opulate.plugins"
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import pydantic
 
+from opulate.base.errors import ModelError, OpulateError, UnsupportedError, printable
 from opulate.registry import attributes
 from opulate.registry.deferred import import_deferred
 from opulate.registry.parameter import CustomParameter, OpParameter, ThirdPartyModelParameter
@@ -28,7 +29,6 @@ from opulate.registry.primitive import (
 from opulate.registry.register import KERNELS, OLDER_SCHEMA, POPULATORS, ParameterClass, Populator
 from opulate.registry.signature import with_replaced
 from opulate.registry.table import BUILT_IN, Entry
-from opulate.schema.errors import ModelError, OpulateError, UnsupportedError, printable
 
 
 def find_populator(primitive: Primitive) -> Entry[Populator | ParameterClass] | None:

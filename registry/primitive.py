@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.errors import ModelError, UnsupportedError
 from opulate.registry.attributes import as_text
 from opulate.schema import Record, Schema, ms_schema
-from opulate.schema.errors import ModelError, UnsupportedError
 from opulate.schema.idl import Field, v0_schema
 
 SCHEMA_VERSION = 2

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
+from opulate.base.errors import ModelError, PluginError
 from opulate.registry.deferred import import_deferred
 from opulate.registry.parameter import OpParameter
 from opulate.registry.primitive import SCHEMA_VERSION, V0, Primitive, check_op_name
 from opulate.registry.signature import OperatorFunction, check_signature, with_replaced
 from opulate.registry.site import Call, Site, Step
 from opulate.registry.table import BUILT_IN, Table, owner_of
-from opulate.schema.errors import ModelError, PluginError
 
 F = TypeVar("F", bound=Callable[..., Any])
 V = TypeVar("V")

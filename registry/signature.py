@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from opulate.base.errors import ModelError, PluginError
 from opulate.registry.site import Site
 from opulate.registry.table import BUILT_IN, owner_of
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import ModelError, PluginError
 
 _Kind = inspect.Parameter
 _KEYWORDS = ("site", "out", "replaced")

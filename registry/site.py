@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
+from opulate.base.dims import is_static, maximum
 from opulate.registry.specs import TensorSpec
-from opulate.schema.dims import is_static, maximum
 from opulate.schema.dtypes import Array
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from opulate.schema.dims import JUDGE, Dim, is_static, symbol
+from opulate.base.dims import JUDGE, Dim, is_static, symbol
 from opulate.schema.dtypes import (
     BOOL,
     FLOAT32,

@@ -9,17 +9,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opulate.base.cases import explore, merged
+from opulate.base.dims import Condition, Undecided, is_same, maximum, symbol
+from opulate.base.errors import KernelError, OpulateError
+from opulate.base.limits import current_limits
 from opulate.registry.dispatch import evaluate, infer, inherited
 from opulate.registry.parameter import OpParameter
 from opulate.registry.register import SHAPE_RULES
 from opulate.registry.site import Site
 from opulate.registry.specs import TensorSpec, ValueNeeded
 from opulate.registry.table import BUILT_IN
-from opulate.schema.cases import explore, merged
-from opulate.schema.dims import Condition, Undecided, is_same, maximum, symbol
 from opulate.schema.dtypes import INT32, OBJECT, UNRANKED, Array
-from opulate.schema.errors import KernelError, OpulateError
-from opulate.schema.limits import current_limits
 
 Outputs: TypeAlias = tuple[TensorSpec, ...]
 

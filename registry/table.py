@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+from opulate.base.errors import PluginError
 from opulate.registry.deferred import import_deferred
-from opulate.schema.errors import PluginError
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")

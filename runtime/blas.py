@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from opulate.registry.forking import Lock, after_fork, delaying_forks
+from opulate.base.forking import Lock, after_fork, delaying_forks
 
 _lock = Lock()
 _holders: list[int] = []

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from opulate.graph import Model, Node, Tensor, load
-from opulate.graph.constants import Constants
-from opulate.graph.inference import Inference, declared_spec
-from opulate.graph.storage import as_storable
+from opulate.graph.infer.constants import Constants
+from opulate.graph.infer.inference import Inference, declared_spec
+from opulate.graph.weights.storage import as_storable
 from opulate.registry import TensorSpec
 from opulate.registry.dispatch import Evaluator
 from opulate.registry.plugins import discover

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.errors import ModelError, located
+from opulate.base.forking import Lock
+from opulate.base.limits import current_limits
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.constants import constant_output
+from opulate.graph.infer.constants import constant_output
 from opulate.registry import Closure, Invoke
 from opulate.registry.dispatch import Evaluator
-from opulate.registry.forking import Lock
 from opulate.runtime.loop import Turn
 from opulate.runtime.program import Program
 from opulate.runtime.schedule import Scheduler
@@ -24,8 +26,6 @@ from opulate.runtime.stages import Stages
 from opulate.runtime.trace import Flow
 from opulate.runtime.watch import Watcher
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import ModelError, located
-from opulate.schema.limits import current_limits
 
 _BYTES_TO_LIST_A_TENSOR = 128  # each stage lists all that outlive it, which can grow as a square
 

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opulate.graph.storage import as_storable
+from opulate.base.errors import InputError, ModelError
+from opulate.graph.weights.storage import as_storable
 from opulate.registry import TensorSpec
 from opulate.schema.dtypes import OBJECT, Array, DType, Shape
-from opulate.schema.errors import InputError, ModelError
 
 Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any] | Array
 

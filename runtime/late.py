@@ -8,6 +8,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from opulate.base.dims import evaluate, is_static
+from opulate.base.limits import current_limits
+from opulate.base.sizes import Sizes
 from opulate.kernels.common.aligned import aligned_zeros
 from opulate.kernels.common.sizing import Sizing, active_sizing
 from opulate.registry import Buffers, Provider, Site, Step, TensorSpec
@@ -16,10 +19,7 @@ from opulate.registry.site import Call, Plan
 from opulate.registry.table import BUILT_IN
 from opulate.runtime.memory import bordered_shape
 from opulate.runtime.select import Choice, choose, read_only
-from opulate.schema.dims import evaluate, is_static
 from opulate.schema.dtypes import UINT8, Array
-from opulate.schema.limits import current_limits
-from opulate.schema.sizes import Sizes
 
 
 def at_sizes(spec: TensorSpec, sizes: Sizes) -> TensorSpec:

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opulate.base.dims import is_same
+from opulate.base.errors import located
+from opulate.base.sizes import Example, Sizes
 from opulate.graph import Tensor
 from opulate.registry import Closure, TensorSpec
 from opulate.registry.control import Filling
 from opulate.runtime.schedule import Scheduler
 from opulate.runtime.select import read_only
 from opulate.runtime.trace import Branch
-from opulate.schema.dims import is_same
 from opulate.schema.dtypes import OBJECT, Array
-from opulate.schema.errors import located
-from opulate.schema.sizes import Example, Sizes
 
 _MOST_TURNS = 4096
 _MOST_ITEM_BYTES = 1 << 24

@@ -17,15 +17,15 @@ from typing import cast
 
 import numpy as np
 
+from opulate.base.dims import Dim
+from opulate.base.limits import current_limits
+from opulate.base.sizes import Extents, Sizes, typical
 from opulate.kernels.common.aligned import aligned_size, aligned_zeros
 from opulate.kernels.common.sizing import Sizing
 from opulate.kernels.common.views import Memory, View, along, is_open, laid_over
 from opulate.registry import Border, Buffers, TensorSpec
 from opulate.runtime.select import Choice
-from opulate.schema.dims import Dim
 from opulate.schema.dtypes import FLOAT32, UINT8, Array, Shape
-from opulate.schema.limits import current_limits
-from opulate.schema.sizes import Extents, Sizes, typical
 
 _NO_BORDER = Border()
 _COSTLY_COPY_BYTES = 1 << 18

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from opulate.graph import Model, Node
-from opulate.graph.calls import infer_model
-from opulate.graph.inference import Inference
+from opulate.graph.infer.calls import infer_model
+from opulate.graph.infer.inference import Inference
 from opulate.kernels.float16.operators import HAVE_FLOAT16_KERNELS, InFloat16
 from opulate.registry.control import Steering
 from opulate.schema.dtypes import FLOAT32, INT64, OBJECT

@@ -10,6 +10,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from opulate.base.dims import Undecided, evaluate
+from opulate.base.errors import OpulateError
+from opulate.base.limits import current_limits
+from opulate.base.sizes import Example, Sizes, typical
 from opulate.kernels.common.sizing import Sizing
 from opulate.registry import Provider, Site, TensorSpec
 from opulate.registry.dispatch import blame
@@ -17,11 +21,7 @@ from opulate.registry.site import Call, Relocatable
 from opulate.runtime.blas import blas_threads
 from opulate.runtime.memory import Arena, MemoryPlan
 from opulate.runtime.select import Choice
-from opulate.schema.dims import Undecided, evaluate
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import OpulateError
-from opulate.schema.limits import current_limits
-from opulate.schema.sizes import Example, Sizes, typical
 
 StepWatcher: TypeAlias = Callable[[Choice, Call, Sequence[Array]], None]
 """Given each step, the call that runs it, and its output buffers. It must make the call."""

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from opulate.base.errors import InputError, UnsupportedError, printable
 from opulate.graph import Node
 from opulate.graph.tensor import has_scale
 from opulate.registry import Provider
@@ -20,7 +21,6 @@ from opulate.registry.plugins import import_installed, plugin_failures
 from opulate.registry.populate import why_unrunnable
 from opulate.registry.register import NUMPY, PROVIDERS
 from opulate.registry.table import BUILT_IN
-from opulate.schema.errors import InputError, UnsupportedError, printable
 
 AUTO = "auto"
 

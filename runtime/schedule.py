@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opulate.graph.constants import Constants
+from opulate.base.dims import Undecided, is_same
+from opulate.base.errors import KernelError
+from opulate.base.sizes import Example, typical
+from opulate.graph.infer.constants import Constants
 from opulate.registry import Provider, Site, TensorSpec
 from opulate.registry.breakdown import Breakdown
 from opulate.registry.site import Plan
@@ -15,9 +18,6 @@ from opulate.runtime.late import late_choice
 from opulate.runtime.program import NeedNumbers, Program, Threads
 from opulate.runtime.providers import warn_left_out
 from opulate.runtime.select import Choice, can_be_fused, choose, choose_open
-from opulate.schema.dims import Undecided, is_same
-from opulate.schema.errors import KernelError
-from opulate.schema.sizes import Example, typical
 
 _SAMPLE_BYTES_THAT_FILL_A_CACHE = 1 << 18
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import Undecided
+from opulate.base.errors import KernelError, UnsupportedError
 from opulate.registry import Buffers, Decline, Provider, Site, Step, TensorSpec
 from opulate.registry.dispatch import (
     Runner,
@@ -24,9 +26,7 @@ from opulate.registry.dispatch import (
 from opulate.registry.register import NUMPY
 from opulate.registry.site import Call
 from opulate.registry.table import BUILT_IN
-from opulate.schema.dims import Undecided
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import KernelError, UnsupportedError
 
 
 @dataclass(frozen=True, eq=False)

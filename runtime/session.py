@@ -12,17 +12,26 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from opulate.base.errors import (
+    InputError,
+    ModelError,
+    OpulateError,
+    located,
+    printable,
+    within_memory,
+)
+from opulate.base.forking import Lock
+from opulate.base.limits import Limits
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.constants import Constants
+from opulate.graph.edit.expansion import lowered
+from opulate.graph.edit.overflow import explained, with_overflow_checks
 from opulate.graph.gradients import with_forward_epsilons
-from opulate.graph.inference import declared_spec
-from opulate.graph.lowering import lowered
+from opulate.graph.infer.constants import Constants
+from opulate.graph.infer.inference import declared_spec
 from opulate.graph.names import look_up, unique_names
-from opulate.graph.overflow import explained, with_overflow_checks
 from opulate.graph.validate import require_known_fields
 from opulate.graph.variables import refuse_training
 from opulate.registry import TensorSpec, load_plugin
-from opulate.registry.forking import Lock
 from opulate.registry.plugins import requested_plugins
 from opulate.runtime.executor import Executor
 from opulate.runtime.feeds import Feeds, bind_inputs
@@ -40,15 +49,6 @@ from opulate.runtime.watch import (
     presented,
 )
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import (
-    InputError,
-    ModelError,
-    OpulateError,
-    located,
-    printable,
-    within_memory,
-)
-from opulate.schema.limits import Limits
 
 Precision: TypeAlias = Literal["float32", "float16"]
 

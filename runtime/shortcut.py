@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.errors import OpulateError
 from opulate.runtime.program import Program
 from opulate.schema.dtypes import Array, DType, Shape
-from opulate.schema.errors import OpulateError
 
 
 @dataclass(frozen=True)

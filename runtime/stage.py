@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from opulate.base.sizes import Example, Sizes
 from opulate.graph import Node, Tensor
 from opulate.registry import Site, TensorSpec
 from opulate.registry.dispatch import Evaluator
@@ -19,7 +20,6 @@ from opulate.runtime.late import at_sizes, site_at_sizes
 from opulate.runtime.program import Program
 from opulate.runtime.schedule import Scheduler
 from opulate.runtime.trace import Trace, is_foreseen
-from opulate.schema.sizes import Example, Sizes
 
 
 class Outline:

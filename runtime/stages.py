@@ -14,21 +14,21 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from opulate.base.collector import collector_paused
+from opulate.base.dims import Dim, Undecided, symbol
+from opulate.base.errors import OpulateError, located
+from opulate.base.forking import Lock
+from opulate.base.limits import current_limits
+from opulate.base.sizes import Example, Guards, Sizes
 from opulate.graph import Tensor
-from opulate.graph.inference import declared_spec
+from opulate.graph.infer.inference import declared_spec
 from opulate.registry import TensorSpec
-from opulate.registry.collector import collector_paused
 from opulate.registry.dispatch import labelled
-from opulate.registry.forking import Lock
 from opulate.runtime.loop import Loop, NoLoop, Turn
 from opulate.runtime.schedule import Scheduler
 from opulate.runtime.stage import Outline, Stage
 from opulate.runtime.trace import Flow, Place, Trace
-from opulate.schema.dims import Dim, Undecided, symbol
 from opulate.schema.dtypes import OBJECT, DType
-from opulate.schema.errors import OpulateError, located
-from opulate.schema.limits import current_limits
-from opulate.schema.sizes import Example, Guards, Sizes
 
 _SHAPES_THAT_COUNT_AS_REPEATING = 2
 _LEAST_SYMBOL = 2

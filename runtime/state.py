@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from opulate.base.forking import Lock
 from opulate.graph import Model
 from opulate.graph.state import first_values, state_pairs
 from opulate.registry import TensorSpec
-from opulate.registry.forking import Lock
 from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.schema.dtypes import Array
 

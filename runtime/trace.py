@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opulate.base.dims import JUDGE, Undecided
+from opulate.base.errors import OpulateError
+from opulate.base.limits import current_limits
+from opulate.base.sizes import Example, typical
 from opulate.graph import Node, Subgraph, Tensor
-from opulate.graph.constants import Constants
-from opulate.graph.inference import Inference, declared_spec
+from opulate.graph.infer.constants import Constants
+from opulate.graph.infer.inference import Inference, declared_spec
 from opulate.registry import Invoke, OpParameter, Site, TensorSpec, ValueNeeded
 from opulate.registry.control import Fork, Steering
 from opulate.registry.dispatch import find_kernel, infer, labelled
 from opulate.registry.table import BUILT_IN
-from opulate.schema.dims import JUDGE, Undecided
 from opulate.schema.dtypes import OBJECT
-from opulate.schema.errors import OpulateError
-from opulate.schema.limits import current_limits
-from opulate.schema.sizes import Example, typical
 
 _MOST_NODES = 1 << 14
 """Of a trace that unrolls loops. Each takes a few tenths of a millisecond to plan."""

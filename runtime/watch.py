@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opulate.base.errors import InputError, KernelError
 from opulate.graph import Node
 from opulate.registry import Invoke, Site
 from opulate.registry.dispatch import Evaluator
@@ -18,7 +19,6 @@ from opulate.registry.specs import DYNAMIC_INT8
 from opulate.runtime.select import Choice
 from opulate.runtime.stage import Stage
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import InputError, KernelError
 
 NodeCallback: TypeAlias = Callable[[Node, list[Any]], Sequence[Any] | None]
 """Given a node and copies of its outputs. Arrays that it returns take their place."""

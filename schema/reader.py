@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opulate.schema.errors import FormatError
+from opulate.base.errors import FormatError
+from opulate.base.limits import current_limits
 from opulate.schema.idl import SCALAR_FORMS, Field, Schema, Table, ms_schema, openharmony_schema
-from opulate.schema.limits import current_limits
 
 Record: TypeAlias = dict[str, Any]
 """A table, by field name. Absent scalars hold their default and other absent fields None.

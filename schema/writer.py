@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from opulate.schema.errors import FormatError
-from opulate.schema.files import Piece
+from opulate.base.errors import FormatError
+from opulate.base.files import Piece
 from opulate.schema.idl import SCALAR_FORMS, Field, Schema, Table
 
 _DATA_ALIGNMENT = 16  # so that a reader can view byte vectors as any element type

@@ -11,7 +11,7 @@ import opulate
 from support.command import python
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ("api", "cli", "converter", "graph", "inputs", "kernels", "registry", "runtime", "schema")
+FOLDERS = [path.parent.name for path in ROOT.glob("*/__init__.py")]
 
 
 def sources():
@@ -49,7 +49,7 @@ def test_loading_a_model_imports_nothing_heavy():
 
 def test_docstring_examples():
     outcomes = []
-    for package in ("graph", "kernels", "registry", "runtime", "schema"):
+    for package in ("base", "graph", "kernels", "registry", "runtime", "schema"):
         path = importlib.import_module(f"opulate.{package}").__path__
         modules = pkgutil.walk_packages(path, f"opulate.{package}.")
         outcomes += [doctest.testmod(importlib.import_module(module.name)) for module in modules]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
-from opulate.schema.errors import OpulateError
+from opulate.base.errors import OpulateError
 
 T = TypeVar("T")
 

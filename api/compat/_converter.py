@@ -7,14 +7,14 @@ from enum import Enum
 from typing import TYPE_CHECKING
 
 import opulate
+from opulate.base.errors import ConversionError, InputError, UnsupportedError
+from opulate.base.files import PathLike, why_unreadable
+from opulate.base.guard import guarding
 from opulate.compat._checks import Setting, attempting, check_type, describe, settings_of
 from opulate.compat._model import ModelType
 from opulate.compat._tensor import DataType, Format
 from opulate.converter.sources import FORMATS, TITLES, read_model
 from opulate.schema.dtypes import INT8, UINT8
-from opulate.schema.errors import ConversionError, InputError, UnsupportedError
-from opulate.schema.files import PathLike, why_unreadable
-from opulate.schema.guard import guarding
 
 if TYPE_CHECKING:
     from opulate.converter.quantize.recipe import Recipe
@@ -37,8 +37,8 @@ _FORMATS = {FmkType[kind.fmk]: kind for kind in FORMATS}
 
 def _quantized(model: opulate.Model, recipe: Recipe) -> opulate.Model:
     """`model` after `recipe`, unless that loses more than `opulate convert` allows by default."""
+    from opulate.converter.checking.samples import accepted_inputs
     from opulate.converter.quantize.bound import require_small_loss, some_of
-    from opulate.converter.samples import accepted_inputs
 
     samples = recipe.calibration.read(model) if recipe.calibration.places else []
     smaller = recipe.apply(model, samples)

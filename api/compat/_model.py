@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import opulate
+from opulate.base.errors import FileError, InputError, OpulateError, UnsupportedError
+from opulate.base.files import PathLike
 from opulate.compat._checks import CallFailed, attempting, check_type, describe
 from opulate.compat._context import Context
 from opulate.compat._tensor import (
@@ -23,8 +25,6 @@ from opulate.compat._tensor import (
 )
 from opulate.runtime.session import MAX_THREADS
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import FileError, InputError, OpulateError, UnsupportedError
-from opulate.schema.files import PathLike
 
 
 class ModelType(Enum):

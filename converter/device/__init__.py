@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from opulate.base.errors import ConversionError
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.registered import registered_rules
@@ -18,10 +19,9 @@ from opulate.converter.passes.redundant import drop_round_trip
 from opulate.converter.pinning import pinning
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.defaults import stated
-from opulate.graph.inference import Inference
-from opulate.graph.lowering import report_unlowered
+from opulate.graph.edit.expansion import report_unlowered
+from opulate.graph.infer.inference import Inference
 from opulate.graph.tensor import has_scale
-from opulate.schema.errors import ConversionError
 
 __all__ = [
     *("RULES", "Fault", "broken_rules", "find_faults", "grouped", "keep_portable", "legalize"),

@@ -20,7 +20,7 @@ from opulate.converter.passes.operands import (
     operand,
 )
 from opulate.graph import Node, Tensor
-from opulate.graph.lowering import lower_in
+from opulate.graph.edit.expansion import lower_in
 from opulate.kernels.operators.activation import (
     FAST_GELU_SCALE,
     SELU_ALPHA,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import look_alike, widened
@@ -12,7 +13,6 @@ from opulate.converter.device.rules import BOTH, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_float
 from opulate.graph import Node, Tensor
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import FLOAT32
 
 

@@ -11,9 +11,9 @@ from opulate.converter.passes.branches import inline
 from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.names import unique_names
+from opulate.graph.quantization import is_weight_quantized
 from opulate.graph.structure import WRITTEN_VERSION
 from opulate.graph.tensor import has_scale
-from opulate.graph.weights import is_weight_quantized
 
 
 def _reads_no_input(model: Model) -> bool:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from opulate.base.dims import is_same, symbols_in
 from opulate.converter.device.loading import Loading
 from opulate.converter.device.reruns import Reruns
 from opulate.converter.device.scheduling import Scheduling
 from opulate.converter.device.vanishing import Vanishing
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.inference import Inference
-from opulate.schema.dims import is_same, symbols_in
+from opulate.graph.infer.inference import Inference
 from opulate.schema.dtypes import UNRANKED, Shape
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import is_computed, is_late, real_operand, unfused
@@ -15,7 +16,6 @@ from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized
 from opulate.graph import Node, Tensor
 from opulate.kernels.operators.conv import Conv2DParameter, FilterParameter
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 CONVOLUTIONS = "Conv2DFusion Conv2dTransposeFusion"

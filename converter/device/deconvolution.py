@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.convolution import reach
 from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import floats, is_quantized
 from opulate.graph import Node
-from opulate.graph.emit import Operand
+from opulate.graph.edit.emit import Operand
 from opulate.kernels.operators.conv import FilterParameter
 from opulate.kernels.operators.deconv import Conv2dTransposeParameter
 from opulate.kernels.windows.dilate import dilate
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 

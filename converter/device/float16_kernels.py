@@ -26,7 +26,7 @@ from opulate.converter.device.helpers import (
 )
 from opulate.converter.device.rules import in_float16
 from opulate.converter.device.types import COMPARISONS, cast_result
-from opulate.converter.lowering.recurrent import Cell, parts
+from opulate.converter.emit.recurrent import Cell, parts
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized
 from opulate.graph import Node

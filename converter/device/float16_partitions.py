@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import runs_in_float16
@@ -14,8 +15,7 @@ from opulate.converter.passes.constants import fold
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_float
 from opulate.graph import Node, Tensor
-from opulate.graph.emit import Operand, make_node
-from opulate.schema.dims import is_static
+from opulate.graph.edit.emit import Operand, make_node
 from opulate.schema.dtypes import OBJECT, UNRANKED
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.helpers import Producers, made_by, rank, reduced_axes
 from opulate.converter.device.normalization import centred, is_plain_norm, normalized_axes
@@ -14,7 +15,6 @@ from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_float, is_quantized, number
 from opulate.graph import Node, Tensor
 from opulate.kernels.operators.pool import PoolParameter
-from opulate.schema.dims import is_static
 
 _USUAL_SIZE = 32
 """Values up to this size stay as they are. Beside its square, a norm's epsilon has no effect."""

@@ -10,9 +10,9 @@ from opulate.converter.device.context import Context
 from opulate.converter.passes.editor import Editor
 from opulate.converter.passes.operands import integers, is_quantized, is_unfused
 from opulate.graph import Node, Tensor
-from opulate.graph.emit import Operand
+from opulate.graph.edit.emit import Operand
+from opulate.graph.quantization import channel_axis, float_values
 from opulate.graph.tensor import has_scale
-from opulate.graph.weights import channel_axis, float_values
 from opulate.kernels.operators.reduce import ReduceParameter
 from opulate.schema.dtypes import BOOL, FLOAT32, INT32, UNRANKED, computed_as
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.convolution import CONVOLUTIONS
 from opulate.converter.device.helpers import spelled
@@ -17,7 +18,6 @@ from opulate.kernels.operators.batch_space import SpaceToBatchParameter
 from opulate.kernels.operators.pool import PoolParameter
 from opulate.kernels.operators.regions import PriorBoxParameter, prior_box
 from opulate.kernels.operators.resize import ResizeParameter
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import Shape
 
 POOLS = "MaxPoolFusion AvgPoolFusion"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.buffers import owns_its_buffer
 from opulate.converter.device.context import Context
@@ -17,7 +18,6 @@ from opulate.converter.passes.operands import integers
 from opulate.graph import Node, Tensor
 from opulate.kernels.operators.creation import ConstantOfShapeParameter, OneHotParameter
 from opulate.kernels.operators.scatter import ScatterElementsParameter
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import FLOAT32, INT32, UNRANKED, computed_as, dtype_of, type_id_of
 
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
+from opulate.base.dims import is_static
 from opulate.converter.passes.operands import integers, is_a
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.inference import Inference
+from opulate.graph.infer.inference import Inference
 from opulate.kernels.operators.binary import BinaryParameter, EltwiseParameter
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 _Moment: TypeAlias = Literal["load", "resize", "run"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from opulate.base.dims import is_nonnegative, is_same, is_static
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import (
@@ -19,11 +20,10 @@ from opulate.converter.device.rules import PHONE, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_quantized
 from opulate.graph import Node, Tensor
-from opulate.graph.lowering import lower_in
+from opulate.graph.edit.expansion import lower_in
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.matmul import FullConnectionParameter, MatMulParameter
 from opulate.kernels.operators.splice import SpliceParameter
-from opulate.schema.dims import is_nonnegative, is_same, is_static
 from opulate.schema.dtypes import UNRANKED
 
 _PRODUCTS = "MatMulFusion FullConnection Conv2DFusion"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.rules import silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.graph import Node, Tensor
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import INT32
 
 _OF_FIRST_INPUT = ("Gather", "Squeeze", "Unsqueeze", "Cast", "Shape")

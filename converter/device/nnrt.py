@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device import (
     arithmetic,
@@ -25,11 +26,10 @@ from opulate.converter.passes.editor import Editor, Replacement, Rule
 from opulate.converter.passes.operands import is_float, is_quantized
 from opulate.converter.passes.windows import block_and_edges
 from opulate.graph import Model, Node
-from opulate.graph.lowering import lower_in
+from opulate.graph.edit.expansion import lower_in
 from opulate.kernels.operators.activation import ActivationParameter
 from opulate.registry.lowering import find_lowering
 from opulate.registry.primitive import THIRD_PARTY_MODEL
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import computed_as, type_id_of
 
 FROM_SOURCE = "(read from OpenHarmony's source, not run)"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.helpers import (
     Producers,
@@ -33,7 +34,6 @@ from opulate.kernels.operators.norm import (
     LpNormalizationParameter,
     ScaleParameter,
 )
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
+from opulate.base.errors import InputError, UnsupportedError, printable
 from opulate.graph import Builder, Model
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import InputError, UnsupportedError, printable
 
 PATIENCE_SECONDS = 120
 

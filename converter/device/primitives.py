@@ -9,10 +9,10 @@ from opulate.converter.device.rules import ANY, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_quantized
 from opulate.graph import Node
-from opulate.graph.constants import Constants
-from opulate.graph.inference import Inference
-from opulate.graph.lowering import lower_in
-from opulate.graph.weights import WEIGHT_QUANTIZED
+from opulate.graph.edit.expansion import lower_in
+from opulate.graph.infer.constants import Constants
+from opulate.graph.infer.inference import Inference
+from opulate.graph.quantization import WEIGHT_QUANTIZED
 from opulate.kernels.operators.activation import EluParameter, LeakyReluParameter
 from opulate.kernels.operators.reduce import ReduceParameter
 from opulate.kernels.operators.transpose import FormatTransposeParameter

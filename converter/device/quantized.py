@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.convolution import is_depthwise, is_grouped
@@ -22,7 +23,6 @@ from opulate.kernels.operators.matmul import MatMulParameter
 from opulate.kernels.operators.pool import PoolParameter
 from opulate.kernels.operators.reduce import ReduceParameter
 from opulate.kernels.operators.resize import ResizeParameter
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import FLOAT32, UINT8
 
 _HAVE_INT8_KERNELS = """

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.buffers import owns_its_buffer
 from opulate.converter.device.context import Context
@@ -28,7 +29,6 @@ from opulate.graph import Node
 from opulate.kernels.operators.ranking import ArgExtremeParameter
 from opulate.kernels.operators.reduce import ReduceParameter
 from opulate.kernels.operators.softmax import LogSoftmaxParameter, SoftmaxParameter
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 loud("ReduceFusion CumSum", "needs the axes as a constant", lambda n: is_computed(n, 1))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import (
@@ -24,7 +25,6 @@ from opulate.kernels.operators.join import BroadcastToParameter, SplitParameter,
 from opulate.kernels.operators.pad import PadParameter
 from opulate.kernels.operators.reshape import FlattenParameter, SqueezeParameter, UnsqueezeParameter
 from opulate.kernels.operators.slicing import ReverseParameter
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 loud("ExpandDims Squeeze", "needs the axes as a constant", lambda n: is_computed(n, 1))

@@ -6,6 +6,7 @@ next run writes to the old address, whatever has become of it.
 
 from __future__ import annotations
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.buffers import LENDERS, RESHAPES, may_change_nothing
 from opulate.converter.device.context import Context
@@ -13,7 +14,6 @@ from opulate.converter.device.rules import file_rule, note, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_quantized
 from opulate.graph import Model, Node, Tensor
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import INT32
 
 

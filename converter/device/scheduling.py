@@ -7,7 +7,7 @@ which runs once its inputs have arrived and been cast.
 from __future__ import annotations
 
 from opulate.graph import Model, Node
-from opulate.graph.inference import Inference
+from opulate.graph.infer.inference import Inference
 from opulate.runtime.precision import float16_nodes
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_static, symbols_in
+from opulate.base.errors import Undetermined
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import reduced_axes
@@ -21,9 +23,7 @@ from opulate.graph import Node, Tensor
 from opulate.graph.tensor import has_scale
 from opulate.kernels.operators.matmul import MatMulParameter
 from opulate.kernels.operators.reduce import ReduceParameter
-from opulate.schema.dims import is_static, symbols_in
 from opulate.schema.dtypes import BOOL, INT32, UNRANKED
-from opulate.schema.errors import Undetermined
 
 _EMPTY = "when a mask or NMS before it selects nothing"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from opulate.base.dims import is_same, is_static
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import (
@@ -18,7 +19,6 @@ from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers
 from opulate.graph import Node, Tensor
 from opulate.kernels.operators.slicing import CropParameter, SliceParameter, StridedSliceParameter
-from opulate.schema.dims import is_same, is_static
 from opulate.schema.dtypes import UNRANKED
 
 

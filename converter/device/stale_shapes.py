@@ -10,7 +10,7 @@ from __future__ import annotations
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.rules import BOTH, PHONE, loud, note, silent
-from opulate.converter.lowering.lists import Items
+from opulate.converter.emit.lists import Items
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.graph import Node, Tensor
 

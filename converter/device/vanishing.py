@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from opulate.base.dims import Dim, bounds_of, is_same, symbols_in
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.inference import Inference
-from opulate.schema.dims import Dim, bounds_of, is_same, symbols_in
+from opulate.graph.infer.inference import Inference
 
 
 class Vanishing:

@@ -1,6 +1,7 @@
 """The operations that importers and rewrites write with. Each adds to the active `Emitter`.
 
-Every one folds constants, and returns its operand where it would change nothing.
+Every one folds constants, and returns its operand where it would change nothing. The other
+modules here are whole layers that several source formats have, such as convolution and pooling.
 """
 
 from opulate.converter.emit.arithmetic import *  # noqa: F403

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from opulate.converter.emit.known import add, axis_of, const, graph, has_same_shape, is_all
 from opulate.converter.emit.shapes import END, arange, vector
 from opulate.graph import Node, QuantParam, Tensor
-from opulate.graph.emit import Operand, alike, real_type
+from opulate.graph.edit.emit import Operand, alike, real_type
 from opulate.schema.dtypes import BOOL, FLOAT32, INT32, INT64, UNRANKED, computed_as, type_id_of
 
 _LARGEST = float(np.finfo(np.float32).max)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from opulate.base.dims import is_same, is_static
+from opulate.base.errors import ConversionError, Undetermined
 from opulate.graph import Tensor
 from opulate.graph.arithmetic import ACTIVE
-from opulate.graph.emit import Emitter, Operand
+from opulate.graph.edit.emit import Emitter, Operand
 from opulate.graph.tensor import narrowed
-from opulate.schema.dims import is_same, is_static
 from opulate.schema.dtypes import UNRANKED, Array, Shape
-from opulate.schema.errors import ConversionError, Undetermined
 
 _ADVICE = "; fixing the input shapes may make it so"
 

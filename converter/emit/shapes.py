@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy.typing as npt
 
+from opulate.base.dims import is_static
+from opulate.base.errors import ConversionError
 from opulate.converter.emit.known import (
     add,
     add_multi,
@@ -23,11 +25,9 @@ from opulate.converter.emit.known import (
     known_size,
 )
 from opulate.graph import Node, Tensor
-from opulate.graph.emit import Operand, alike, real_type
+from opulate.graph.edit.emit import Operand, alike, real_type
 from opulate.graph.tensor import has_scale
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import INT32, UNRANKED, computed_as
-from opulate.schema.errors import ConversionError
 
 END = 2**31 - 1
 """As the end of a slice: all that there is."""

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from opulate.base.errors import ConversionError
 from opulate.converter.float16.forecast import errors_against_float32, find_overflows, wrong_outputs
 from opulate.converter.float16.plan import Plan
 from opulate.converter.float16.ranges import Ranges
 from opulate.converter.float16.rescale import rescale
 from opulate.converter.hints import annotate
 from opulate.graph import Model
-from opulate.graph.calls import infer_model
+from opulate.graph.infer.calls import infer_model
 from opulate.runtime import Session
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import ConversionError
 
 
 def fit_to_float16(model: Model, samples: Sequence[Sequence[Array]]) -> bool:

@@ -8,11 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from opulate.converter.checking.verify import (
+    COARSE_TOLERANCE,
+    OutputError,
+    output_errors,
+    random_nodes,
+)
 from opulate.converter.float16.plan import Plan
 from opulate.converter.float16.ranges import Overflow, Ranges
-from opulate.converter.verify import COARSE_TOLERANCE, OutputError, output_errors, random_nodes
 from opulate.graph import Model, Node
-from opulate.graph.calls import infer_model
+from opulate.graph.infer.calls import infer_model
 from opulate.runtime import Session
 from opulate.runtime.precision import float16_nodes
 from opulate.schema.dtypes import Array

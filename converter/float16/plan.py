@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from opulate.converter.float16.degrees import Degrees, degrees_of, has_weight, is_clipped
 from opulate.converter.float16.ranges import Overflow, Ranges
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.inference import Inference
+from opulate.graph.infer.inference import Inference
 from opulate.graph.tensor import has_scale
 from opulate.kernels.float16.arithmetic import LARGEST
 from opulate.schema.dtypes import FLOAT32

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.constants import Constants
+from opulate.graph.infer.constants import Constants
 from opulate.kernels.float16.arithmetic import LARGEST, peak_of
 from opulate.kernels.float16.operators import peak_inside
 from opulate.runtime import Session

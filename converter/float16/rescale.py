@@ -13,8 +13,8 @@ import numpy as np
 from opulate.converter.float16.degrees import Degrees, Term, has_weight, is_clipped
 from opulate.converter.float16.plan import ROOM, Plan, shift_for
 from opulate.converter.passes.editor import Editor, Replacement, editors
-from opulate.graph import Model, Node, Tensor, weights
-from opulate.graph.inference import Inference
+from opulate.graph import Model, Node, Tensor, quantization
+from opulate.graph.infer.inference import Inference
 from opulate.graph.tensor import has_scale
 from opulate.schema.dtypes import FLOAT32
 
@@ -143,7 +143,7 @@ def _shifted_constant(old: Tensor, shift: int) -> Tensor:
             for entry in old.quant
         )
     else:
-        values = weights.float_values(old, None, dequantize=False).astype(FLOAT32) * factor
+        values = quantization.float_values(old, None, dequantize=False).astype(FLOAT32) * factor
         with np.errstate(over="ignore"):
             halves = values.astype(np.float16)
         stays_narrow = old.dtype == np.float16 and np.array_equal(halves, values)

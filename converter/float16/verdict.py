@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from opulate.converter.checking.findings import Finding, finding_at
+from opulate.converter.checking.trial import try_on
+from opulate.converter.checking.verify import OutputError, random_nodes
 from opulate.converter.device.official import DeviceError, OfficialRuntime
-from opulate.converter.findings import Finding, finding_at
 from opulate.converter.float16.forecast import (
     Forecast,
     errors_against_float32,
@@ -16,8 +18,6 @@ from opulate.converter.float16.forecast import (
     wrong_outputs,
 )
 from opulate.converter.float16.ranges import Overflow
-from opulate.converter.trial import try_on
-from opulate.converter.verify import OutputError, random_nodes
 from opulate.graph import Model
 from opulate.schema.dtypes import Array
 

@@ -6,6 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from opulate.base.errors import (
+    ConversionError,
+    InputError,
+    import_extra,
+    in_file,
+    within_memory,
+)
 from opulate.converter.onnx_export import (  # noqa: F401 (they register the built-in exporters)
     ops_creation,
     ops_detection,
@@ -26,13 +33,6 @@ from opulate.graph import Model
 from opulate.graph.names import unique_names
 from opulate.graph.validate import require_known_fields
 from opulate.graph.variables import refuse_training
-from opulate.schema.errors import (
-    ConversionError,
-    InputError,
-    import_extra,
-    in_file,
-    within_memory,
-)
 
 if TYPE_CHECKING:
     import onnx

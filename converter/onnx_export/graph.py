@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from opulate.base.errors import ConversionError
 from opulate.converter.onnx_export.inference import element_type, fold, infer
 from opulate.kernels.common.checks import checked_axis
 from opulate.registry import Quantization, Site, TensorSpec
 from opulate.schema.dtypes import FLOAT32, INT64, UNRANKED, Array, DType, Shape
-from opulate.schema.errors import ConversionError
 
 TO_NCHW = (0, 3, 1, 2)
 TO_NHWC = (0, 2, 3, 1)

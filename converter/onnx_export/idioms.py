@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter.onnx_export.graph import Extent, OnnxGraph, Value
 from opulate.kernels.common.checks import FusedActivation
 from opulate.kernels.common.elementwise import common_type
 from opulate.kernels.common.fused import activation_bounds
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 
 END = 2**63 - 1

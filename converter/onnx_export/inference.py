@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from opulate.base.errors import ConversionError
 from opulate.schema.dtypes import Array, DType, Shape
-from opulate.schema.errors import ConversionError
 
 # A plugin that registers an exporter must load without onnx, so each function imports it.
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from opulate.base.errors import ConversionError
 from opulate.converter.onnx_export.graph import TO_NCHW, TO_NHWC, OnnxGraph, Value
 from opulate.converter.onnx_export.idioms import least, padded, reduce, sliced
 from opulate.converter.onnx_export.table import reg_onnx_export
@@ -13,7 +14,6 @@ from opulate.kernels.operators.detection import (
     NonMaxSuppressionParameter,
 )
 from opulate.schema.dtypes import FLOAT32, INT32
-from opulate.schema.errors import ConversionError
 
 
 def _column(rows: Value, index: int) -> Value:

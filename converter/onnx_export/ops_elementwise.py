@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from opulate.base.errors import ConversionError
 from opulate.converter.onnx_export.graph import OnnxGraph, Value
 from opulate.converter.onnx_export.idioms import (
     activated,
@@ -19,7 +20,6 @@ from opulate.converter.onnx_export.idioms import (
 from opulate.converter.onnx_export.table import reg_onnx_export
 from opulate.kernels.operators import activation, binary, unary
 from opulate.schema.dtypes import BOOL, INT32, INT64, computed_as, dtype_of
-from opulate.schema.errors import ConversionError
 
 _ACTIVATIONS = {
     "ABS": "Abs",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from opulate.base.errors import ConversionError
 from opulate.converter.onnx_export.graph import OnnxGraph, Value
 from opulate.converter.onnx_export.idioms import (
     activated,
@@ -17,7 +18,6 @@ from opulate.kernels.operators.matmul import FullConnectionParameter, MatMulPara
 from opulate.kernels.operators.recurrent import GRUParameter, LSTMParameter
 from opulate.kernels.operators.splice import SpliceParameter
 from opulate.schema.dtypes import INT32, INT64, Array
-from opulate.schema.errors import ConversionError
 
 
 @reg_onnx_export(MatMulParameter)

@@ -8,12 +8,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from opulate.base.errors import ConversionError
 from opulate.converter.onnx_export.graph import TO_NCHW, TO_NHWC, Extent, OnnxGraph, Value
 from opulate.converter.onnx_export.idioms import count_up, gathered, most
 from opulate.converter.onnx_export.table import reg_onnx_export
 from opulate.kernels.operators.resize import CropAndResizeParameter, ResizeParameter
 from opulate.schema.dtypes import FLOAT32, INT64
-from opulate.schema.errors import ConversionError
 
 Taps: TypeAlias = list[tuple[Value, Value | None]]
 """Indices along an axis, each with its weight unless it is the only one."""

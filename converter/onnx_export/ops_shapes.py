@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from opulate.base.errors import ConversionError
 from opulate.converter.onnx_export.graph import Extent, OnnxGraph, Value, inverse, shared_order
 from opulate.converter.onnx_export.idioms import END, alike, filled, product, select, sliced
 from opulate.converter.onnx_export.table import reg_onnx_export
 from opulate.kernels.common.checks import distinct_axes
 from opulate.kernels.operators import join, reshape, slicing, transpose
 from opulate.schema.dtypes import INT32, INT64
-from opulate.schema.errors import ConversionError
 
 
 def _as_shape(shape: Value) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.errors import ConversionError
 from opulate.converter.onnx_export.graph import TO_NCHW, TO_NHWC, Extent, OnnxGraph, Value
 from opulate.converter.onnx_export.idioms import (
     activated,
@@ -24,7 +25,6 @@ from opulate.converter.onnx_export.table import reg_onnx_export
 from opulate.kernels.operators import batch_space, conv, deconv, depth_space, pad, pool
 from opulate.kernels.windows import border, dilate
 from opulate.kernels.windows.sliding import span_of
-from opulate.schema.errors import ConversionError
 
 Sides = list[tuple[Extent, Extent]]
 """Before and after, for the height and the width."""

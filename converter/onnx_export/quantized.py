@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.errors import ConversionError
 from opulate.converter.onnx_export.graph import OnnxGraph, Packed, Value
 from opulate.converter.onnx_export.idioms import clip, reduce, round_away
 from opulate.converter.onnx_export.table import reg_onnx_export
-from opulate.graph import Model, Node, weights
+from opulate.graph import Model, Node, quantization
 from opulate.kernels.operators.quantize import (
     FARTHEST_ZERO_POINT,
     FLAT_RANGE,
@@ -20,7 +21,6 @@ from opulate.kernels.operators.quantize import (
 )
 from opulate.registry import Quantization, TensorSpec
 from opulate.schema.dtypes import FLOAT32, INT8, INT32, UINT8, DType, computed_as, dtype_of
-from opulate.schema.errors import ConversionError
 
 
 def packed_form(node: Node, position: int, spec: TensorSpec, model: Model) -> Packed | None:
@@ -28,7 +28,9 @@ def packed_form(node: Node, position: int, spec: TensorSpec, model: Model) -> Pa
     tensor = node.inputs[position]
     if spec.dtype != FLOAT32 or tensor.dtype.itemsize >= 4 or (stored := tensor.data) is None:
         return None
-    quant = weights.quantization_of(tensor, weights.channel_axis(node, position, model.version))
+    quant = quantization.quantization_of(
+        tensor, quantization.channel_axis(node, position, model.version)
+    )
     if quant is None:
         return Packed(stored, None) if np.array_equal(stored, spec.value) else None
     if np.array_equal(quant.dequantize(stored), spec.value):

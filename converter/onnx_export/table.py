@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from opulate.base.errors import ConversionError
 from opulate.kernels.operators import control, tensor_list
 from opulate.registry import OpParameter
 from opulate.registry.dispatch import find_kernel, inherited
 from opulate.registry.register import ParameterClass, add_function, check_classes
 from opulate.registry.signature import check_signature
 from opulate.registry.table import BUILT_IN, Entry, Table
-from opulate.schema.errors import ConversionError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_static
+from opulate.base.errors import ConversionError, OpulateError
 from opulate.converter.onnx_export.custom import in_domain
 from opulate.converter.onnx_export.graph import OnnxGraph, Value
 from opulate.converter.onnx_export.quantized import dequantize, packed_form, quantize
 from opulate.converter.onnx_export.table import find_exporter, has_exporter
 from opulate.graph import Model, Node
-from opulate.graph.constants import Constants, constant_output
-from opulate.graph.inference import Inference, hint_of, opened
-from opulate.graph.lowering import lowered
+from opulate.graph.edit.expansion import lowered
+from opulate.graph.infer.constants import Constants, constant_output
+from opulate.graph.infer.inference import Inference, hint_of, opened
 from opulate.graph.names import unique_names
 from opulate.graph.node import needed_for
 from opulate.registry import Site, TensorSpec
 from opulate.registry.dispatch import blame, check_input_count
 from opulate.registry.specs import DYNAMIC_INT8
 from opulate.registry.table import BUILT_IN
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import INT8, OBJECT, UNRANKED
-from opulate.schema.errors import ConversionError, OpulateError
 
 
 class Walk:

@@ -11,12 +11,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
 
+from opulate.base.dims import Dim, name_of
+from opulate.base.errors import ConversionError
 from opulate.converter.onnx_export.graph import OnnxGraph, Packed, Value, WrittenNode
 from opulate.converter.onnx_export.inference import IR_VERSION, OPSET, element_type, make_node
 from opulate.converter.onnx_export.quantized import scale_and_zero
-from opulate.schema.dims import Dim, name_of
 from opulate.schema.dtypes import FLOAT32, INT8, UINT8, Array, Shape
-from opulate.schema.errors import ConversionError
 
 _LARGEST_SHARED = 256
 _LARGEST_MODEL = 2**31 - 2**24

@@ -19,7 +19,7 @@ from opulate.converter.passes import (
 from opulate.converter.passes.editor import Editor, Rule, editors
 from opulate.converter.passes.registered import registered_passes
 from opulate.graph import Model
-from opulate.graph.inference import Inference
+from opulate.graph.infer.inference import Inference
 
 __all__ = ["optimize"]
 

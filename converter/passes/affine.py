@@ -18,7 +18,7 @@ from opulate.converter.passes.operands import (
     operand,
 )
 from opulate.graph import Node, Tensor
-from opulate.graph.emit import Operand
+from opulate.graph.edit.emit import Operand
 from opulate.kernels.operators.binary import BinaryParameter
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.deconv import Conv2dTransposeParameter

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from opulate.base.dims import is_same
+from opulate.base.errors import OpulateError
 from opulate.converter import emit
 from opulate.converter.passes.editor import Editor, Replacement, Rule
 from opulate.converter.passes.operands import is_a, permutation, scale_of
 from opulate.graph import Node, Tensor
 from opulate.kernels.operators.reshape import ReshapeParameter
-from opulate.schema.dims import is_same
 from opulate.schema.dtypes import OBJECT, UNRANKED
-from opulate.schema.errors import OpulateError
 
 
 def fold(editor: Editor, node: Node) -> Replacement:

@@ -8,18 +8,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar, overload
 
+from opulate.base.errors import OpulateError, Undetermined
 from opulate.graph import Model, Node, Subgraph, Tensor
 from opulate.graph.defaults import spelled_out
-from opulate.graph.emit import Emitter, Operand, data_type
-from opulate.graph.inference import Inference, more_exact
+from opulate.graph.edit.emit import Emitter, Operand, data_type
+from opulate.graph.edit.overflow import needs_check
+from opulate.graph.infer.inference import Inference, more_exact
 from opulate.graph.marks import mark_int64, stands_for_int64
-from opulate.graph.overflow import needs_check
 from opulate.graph.tensor import has_scale, narrowed
 from opulate.graph.variables import bound_to_training
 from opulate.kernels.operators.pad import PadParameter
 from opulate.registry import OpParameter, Primitive
 from opulate.schema.dtypes import INT32, OBJECT, UNRANKED
-from opulate.schema.errors import OpulateError, Undetermined
 
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | None
 Rule: TypeAlias = Callable[["Editor", Node[Any]], Replacement]

@@ -16,8 +16,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from opulate.converter import emit
+from opulate.converter.emit.weights import DYNAMIC
 from opulate.converter.hints import annotate
-from opulate.converter.lowering.weights import DYNAMIC
 from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.converter.passes.operands import (
     activation_of,
@@ -29,7 +29,7 @@ from opulate.converter.passes.operands import (
 )
 from opulate.converter.passes.redundant import drop_round_trip
 from opulate.graph import Model, Node, QuantParam, Tensor
-from opulate.graph.inference import Inference
+from opulate.graph.infer.inference import Inference
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.gather import GatherParameter
 from opulate.kernels.operators.matmul import FullConnectionParameter, MatMulParameter

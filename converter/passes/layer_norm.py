@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import floats, integers
 from opulate.converter.passes.patterns import argument, plain, plus_number, terms
 from opulate.graph import Node, Tensor
 from opulate.kernels.operators.reduce import ReduceParameter
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opulate.base.dims import is_static
 from opulate.converter.passes.editor import Editor
 from opulate.converter.passes.operands import (
     broadcast_inputs,
@@ -20,7 +21,7 @@ from opulate.converter.passes.operands import (
 )
 from opulate.converter.passes.redundant import unit_axes
 from opulate.graph import Node, Tensor
-from opulate.graph.emit import Operand
+from opulate.graph.edit.emit import Operand
 from opulate.kernels.operators.gather import GatherParameter
 from opulate.kernels.operators.join import TileParameter
 from opulate.kernels.operators.pad import PadParameter
@@ -29,7 +30,6 @@ from opulate.kernels.operators.reshape import ReshapeParameter, SqueezeParameter
 from opulate.kernels.operators.slicing import SliceParameter, StridedSliceParameter
 from opulate.kernels.operators.softmax import LogSoftmaxParameter, SoftmaxParameter
 from opulate.registry import OpParameter
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import UNRANKED, Shape
 
 Perm: TypeAlias = list[int]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from opulate.base.errors import InputError, KernelError, ModelError, PluginError
 from opulate.converter import emit
 from opulate.converter.hints import proven_hints
 from opulate.converter.passes.editor import Editor, Replacement, Rule, editors
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.emit import real_type
+from opulate.graph.edit.emit import real_type
 from opulate.graph.tensor import has_scale
 from opulate.registry.dispatch import blame
 from opulate.registry.plugins import import_installed
@@ -17,7 +18,6 @@ from opulate.registry.primitive import SCHEMA_VERSION, check_op_name
 from opulate.registry.signature import check_signature
 from opulate.registry.table import Table, owner_of
 from opulate.schema.dtypes import UNRANKED
-from opulate.schema.errors import InputError, KernelError, ModelError, PluginError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from opulate.converter import emit
+from opulate.converter.emit.weights import widened
 from opulate.converter.hints import proven_hints
-from opulate.converter.lowering.weights import widened
 from opulate.converter.passes import constants
 from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.converter.passes.operands import is_a, is_quantized
 from opulate.graph import Model, Node, QuantParam, Tensor
+from opulate.graph.quantization import float_values
 from opulate.graph.tensor import has_scale
-from opulate.graph.weights import float_values
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.gather import GatherParameter
 from opulate.kernels.operators.quantize import QuantDTypeCastParameter

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from opulate.base.errors import ConversionError
 from opulate.converter.quantize.loss import Loss, measure_loss
 from opulate.graph import Model, Node, Tensor
 from opulate.runtime.feeds import Feeds
-from opulate.schema.errors import ConversionError
 
 MOST_NOISE = 0.3
 """On real inputs, MiniLM and distilgpt2 work at up to 0.27, and are ruined at 0.39 and more."""

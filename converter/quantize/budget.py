@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opulate.base.errors import ConversionError, InputError
 from opulate.converter.passes.storage import weight_positions
 from opulate.converter.quantize.dynamic import quantize_dynamic
 from opulate.converter.quantize.int8 import calibrated
@@ -20,7 +21,6 @@ from opulate.converter.quantize.scales import checked_samples, float_copy, repea
 from opulate.converter.quantize.weights import quantize_weights
 from opulate.graph import Model
 from opulate.runtime.feeds import Feeds
-from opulate.schema.errors import ConversionError, InputError
 
 Layer: TypeAlias = tuple[str, ...]
 """The names of the nodes that read one weight."""

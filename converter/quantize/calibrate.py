@@ -10,12 +10,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from opulate.base.errors import InputError, located
 from opulate.converter.quantize.scales import repeatable
 from opulate.graph import Model, Node, Tensor
 from opulate.runtime import Session
 from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.schema.dtypes import FLOAT32, Array, Shape
-from opulate.schema.errors import InputError, located
 
 RangeMethod: TypeAlias = Literal["minmax", "percentile", "entropy"]
 Progress: TypeAlias = Callable[..., Iterable[Feeds]]

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import pydantic
 
+from opulate.base.errors import InputError, in_file, printable
+from opulate.base.files import PathLike
 from opulate.inputs.text import read_text
-from opulate.schema.errors import InputError, in_file, printable
-from opulate.schema.files import PathLike
 
 Sections: TypeAlias = Mapping[str, Mapping[str, str]]
 

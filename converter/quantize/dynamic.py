@@ -7,16 +7,16 @@ from collections.abc import Collection
 import numpy as np
 
 from opulate.converter.device import broken_rules, keep_portable
+from opulate.converter.emit.weights import DYNAMIC
 from opulate.converter.hints import proven_hints
-from opulate.converter.lowering.weights import DYNAMIC
 from opulate.converter.passes.int8 import is_matrix_product, lower_to_int8, weight_axis
 from opulate.converter.passes.operands import is_a
 from opulate.converter.passes.storage import store_narrowly, weight_positions
 from opulate.converter.quantize.roles import Roles
 from opulate.converter.quantize.scales import float_copy, has_short_channels
 from opulate.graph import Model, Node, Tensor
+from opulate.graph.quantization import float_values, symmetric
 from opulate.graph.variables import sparing_variables
-from opulate.graph.weights import float_values, symmetric
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.gather import GatherParameter
 from opulate.kernels.operators.recurrent import LSTMParameter

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opulate.base.errors import InputError, located
 from opulate.graph import Model
 from opulate.inputs import images
 from opulate.inputs.arrays import files_in, gather_inputs, input_specs, split_source
 from opulate.registry import TensorSpec
 from opulate.runtime.feeds import bind_inputs
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import InputError, located
 
 _Row: TypeAlias = tuple[Path, ...]
 """A file for each of the model's inputs, or one .npz file for them all."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
+from opulate.base.errors import ConversionError, within_memory
 from opulate.converter.device import broken_rules, keep_portable
 from opulate.converter.device.convolution import is_grouped
 from opulate.converter.hints import annotate, forget_unknown_hints
@@ -15,12 +16,11 @@ from opulate.converter.quantize.calibrate import Observation, Progress, RangeMet
 from opulate.converter.quantize.roles import Roles
 from opulate.converter.quantize.scales import asymmetric, checked_samples, float_copy
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.weights import LARGEST_BIAS, float_values, quantization_of, symmetric
+from opulate.graph.quantization import LARGEST_BIAS, float_values, quantization_of, symmetric
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.matmul import FullConnectionParameter
 from opulate.runtime.feeds import Feeds
 from opulate.schema.dtypes import FLOAT32, Array
-from opulate.schema.errors import ConversionError, within_memory
 
 
 def quantize_int8(

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opulate.converter.compare.measure import squared_norms
-from opulate.converter.compare.shelf import Shelf
-from opulate.converter.verify import OutputError, output_errors, real_values, recoded
+from opulate.base.errors import InputError
+from opulate.converter.checking.compare.measure import squared_norms
+from opulate.converter.checking.compare.shelf import Shelf
+from opulate.converter.checking.verify import OutputError, output_errors, real_values, recoded
 from opulate.graph import Model
 from opulate.graph.display import format_bytes
 from opulate.runtime import Session
 from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import InputError
 
 _MOST_BYTES_ENCODED = 15 << 27
 """Near 2 GiB the weights go in a file of their own, beside which the graph is as nothing."""

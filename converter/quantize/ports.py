@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from opulate.base.errors import ConversionError
 from opulate.converter import emit
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.marks import copy_pins
 from opulate.graph.tensor import has_scale
 from opulate.schema.dtypes import INT8, UINT8, DType
-from opulate.schema.errors import ConversionError
 
 _CAST = "QuantDTypeCast"
 

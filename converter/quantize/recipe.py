@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from opulate.base.errors import InputError, printable
 from opulate.converter.passes.storage import with_float_weights
 from opulate.converter.quantize.budget import Fit, quantize_within
 from opulate.converter.quantize.config import Config, Data
@@ -17,7 +18,6 @@ from opulate.converter.quantize.weights import quantize_weights, to_float16
 from opulate.graph import Model
 from opulate.inputs import images
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import InputError, printable
 
 _RANGES = {"MAX_MIN": "minmax", "KL": "entropy", "REMOVAL_OUTLIER": "percentile"}
 _WITHOUT_SAMPLES: dict[str, Callable[..., Model]] = {

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from opulate.converter.passes.int8 import weight_axis
 from opulate.graph import Model, Node, Tensor
+from opulate.graph.quantization import FULLY_QUANTIZED
 from opulate.graph.tensor import has_scale
-from opulate.graph.weights import FULLY_QUANTIZED
 from opulate.schema.dtypes import FLOAT32
 
 Use: TypeAlias = tuple[Node, int]

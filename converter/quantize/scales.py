@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
+from opulate.base.errors import InputError
 from opulate.converter.passes.storage import with_float_weights
 from opulate.graph import Model, QuantParam
 from opulate.graph.structure import WRITTEN_VERSION
 from opulate.runtime.feeds import Feeds
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import InputError
 
 _BITS_PER_SCALE = 200
 """About what one quantisation entry takes in a file. A short channel saves less than that."""

@@ -6,17 +6,17 @@ from collections.abc import Collection
 
 import numpy as np
 
+from opulate.base.errors import InputError
 from opulate.converter.passes.int8 import weight_axis
 from opulate.converter.passes.storage import with_float_weights
 from opulate.converter.quantize.roles import Roles
 from opulate.converter.quantize.scales import float_copy, has_short_channels
 from opulate.graph import Model, Tensor
-from opulate.graph.entropy import encode_fse
-from opulate.graph.storage import Stored
+from opulate.graph.quantization import store_integers, symmetric
 from opulate.graph.variables import sparing_variables
-from opulate.graph.weights import store_integers, symmetric
+from opulate.graph.weights.entropy import encode_fse
+from opulate.graph.weights.storage import Stored
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import InputError
 
 _MOST_STEPS = 2047
 """On either side of zero, in a mixed-bit weight: the codec's table has to stay small."""

@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from opulate.base.errors import FormatError, InputError, in_file
+from opulate.base.files import HOW_TO_FREEZE, Source, file_kind, read_source, why_unreadable
 from opulate.converter.sources.base import Choices, SourceFile, SourceFormat
 from opulate.converter.sources.caffe import Caffe
 from opulate.converter.sources.mindir import Mindir
@@ -13,8 +15,6 @@ from opulate.converter.sources.onnx import Onnx
 from opulate.converter.sources.registered import registered_formats
 from opulate.converter.sources.tensorflow import Tensorflow
 from opulate.converter.sources.tflite import Tflite
-from opulate.schema.errors import FormatError, InputError, in_file
-from opulate.schema.files import HOW_TO_FREEZE, Source, file_kind, read_source, why_unreadable
 
 FORMATS: tuple[SourceFormat, ...] = (Onnx(), Tflite(), Mindir(), Tensorflow(), Caffe())
 TITLES = f"{', '.join(source.title for source in FORMATS[:-1])} or {FORMATS[-1].title}"

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from opulate.converter.importing import Imported
+from opulate.base.errors import InputError, UnsupportedError, import_extra
+from opulate.base.files import Source, file_kind
+from opulate.converter.importers.graph import Imported
 from opulate.graph import Tensor
 from opulate.registry import Quantization
 from opulate.schema.dtypes import UNRANKED, Array, DType, Shape
-from opulate.schema.errors import InputError, UnsupportedError, import_extra
-from opulate.schema.files import Source, file_kind
 
 Inputs: TypeAlias = Mapping[str, Array] | Sequence[Array]
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opulate.converter.importing import Imported
+from opulate.base.errors import FileError, UnsupportedError, in_file, printable
+from opulate.base.files import read_source
+from opulate.converter.importers.graph import Imported
 from opulate.converter.sources.base import (
     Framework,
     Inputs,
@@ -21,11 +23,9 @@ from opulate.converter.sources.base import (
 )
 from opulate.inputs.text import decode_text
 from opulate.schema.dtypes import FLOAT32, Array, Shape
-from opulate.schema.errors import FileError, UnsupportedError, in_file, printable
-from opulate.schema.files import read_source
 
 if TYPE_CHECKING:
-    from opulate.converter.caffe_import.file import Net
+    from opulate.converter.importers.caffe.file import Net
 
 
 class Caffe(Framework):
@@ -36,7 +36,7 @@ class Caffe(Framework):
     def import_model(
         self, data: bytes, path: Path | None, shapes: Mapping[str, Shape] | None, allow_custom: bool
     ) -> Imported:
-        from opulate.converter.caffe_import import import_caffe
+        from opulate.converter.importers.caffe import import_caffe
 
         net = _net(data)
         weights, place = self._weights(net, path)
@@ -82,12 +82,12 @@ class Caffe(Framework):
 
 
 def _text(data: bytes) -> str:
-    from opulate.converter.caffe_import.text import without_comments  # loads the whole importer
+    from opulate.converter.importers.caffe.text import without_comments  # loads the whole importer
 
     return decode_text(data, "the net", without_comments)
 
 
 def _net(data: bytes) -> Net:
-    from opulate.converter.caffe_import.file import Net  # loads the whole importer
+    from opulate.converter.importers.caffe.file import Net  # loads the whole importer
 
     return Net(_text(data))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opulate.converter.importing import Imported
+from opulate.converter.importers.graph import Imported
 from opulate.converter.sources.base import (
     Framework,
     Inputs,
@@ -23,7 +23,7 @@ from opulate.converter.sources.base import (
 from opulate.schema.dtypes import Array, Shape
 
 if TYPE_CHECKING:
-    from opulate.converter.mindir_import.file import MindirFile
+    from opulate.converter.importers.mindir.file import MindirFile
 
 
 class Mindir(Framework):
@@ -33,7 +33,7 @@ class Mindir(Framework):
     def import_model(
         self, data: bytes, path: Path | None, shapes: Mapping[str, Shape] | None, allow_custom: bool
     ) -> Imported:
-        from opulate.converter.mindir_import import import_mindir
+        from opulate.converter.importers.mindir import import_mindir
 
         return import_mindir(data, path.parent if path else None, shapes, allow_custom)
 
@@ -60,7 +60,7 @@ class Mindir(Framework):
 
 
 def _file(data: bytes) -> MindirFile:
-    from opulate.converter.mindir_import.file import MindirFile  # loads the whole importer
+    from opulate.converter.importers.mindir.file import MindirFile  # loads the whole importer
 
     return MindirFile(data)
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from opulate.converter.importing import Imported
+from opulate.base.errors import FormatError, import_extra
+from opulate.converter.importers.graph import Imported
 from opulate.converter.sources.base import (
     Inputs,
     Narrowness,
@@ -23,7 +24,6 @@ from opulate.converter.sources.base import (
 from opulate.converter.sources.onnx_pieces import run_in_pieces
 from opulate.converter.sources.onnx_unsigned import with_unsigned_weights
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import FormatError, import_extra
 
 _ONNX_DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 
@@ -38,7 +38,7 @@ class Onnx(SourceFormat):
     def import_model(
         self, data: bytes, path: Path | None, shapes: Mapping[str, Shape] | None, allow_custom: bool
     ) -> Imported:
-        from opulate.converter.onnx_import import import_onnx
+        from opulate.converter.importers.onnx import import_onnx
 
         folder = path.parent if path else None
         return import_onnx(data, folder, input_shapes=shapes, allow_custom=allow_custom)
@@ -108,7 +108,7 @@ class Onnx(SourceFormat):
     def tensors(
         self, data: bytes, path: Path | None, inputs: Sequence[Array]
     ) -> Iterator[tuple[str, Array]]:
-        from opulate.converter.onnx_import.protos import parse_model
+        from opulate.converter.importers.onnx.protos import parse_model
 
         model, feeds = parse_model(data), dict(zip(self.input_names(data), inputs, strict=True))
         yield from run_in_pieces(model, feeds, lambda m, x: self.run(m, path, x, False, False))
@@ -125,7 +125,7 @@ def _onnxruntime() -> ModuleType:
 
 def _graph(data: bytes) -> Any:
     import_extra("onnx", "onnx")
-    from opulate.converter.onnx_import.protos import parse_model
+    from opulate.converter.importers.onnx.protos import parse_model
 
     return parse_model(data).graph
 

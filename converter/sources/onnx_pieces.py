@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from opulate.base.errors import import_extra
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import import_extra
 
 _NODES_AT_ONCE = 12
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from opulate.schema.errors import import_extra
+from opulate.base.errors import import_extra
 
 _Operand: TypeAlias = tuple[int, int]
 """The positions of an integer input and of its zero point."""

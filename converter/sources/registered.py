@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from opulate.base.errors import ConversionError, OpulateError, PluginError, UnsupportedError
 from opulate.converter.hints import annotate
-from opulate.converter.importing import Imported
+from opulate.converter.importers.graph import Imported
 from opulate.converter.sources.base import Inputs, Narrowness, Outline, Port, SourceFormat, in_order
 from opulate.graph import Model
 from opulate.graph.names import unique_names
@@ -19,7 +20,6 @@ from opulate.registry.plugins import import_installed
 from opulate.registry.signature import check_signature
 from opulate.registry.table import Table, owner_of
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import ConversionError, OpulateError, PluginError, UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

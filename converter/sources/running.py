@@ -9,16 +9,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from opulate.converter.sources import open_source
-from opulate.converter.sources.base import Inputs, SourceFile, SourceFormat
-from opulate.schema.dtypes import Array
-from opulate.schema.errors import (
+from opulate.base.errors import (
     InputError,
     OpulateError,
     UnsupportedError,
     printable,
 )
-from opulate.schema.files import Source
+from opulate.base.files import Source
+from opulate.converter.sources import open_source
+from opulate.converter.sources.base import Inputs, SourceFile, SourceFormat
+from opulate.schema.dtypes import Array
 
 _PATIENCE_SECONDS = 600
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opulate.converter.importing import Imported
+from opulate.converter.importers.graph import Imported
 from opulate.converter.sources.base import (
     Framework,
     Inputs,
@@ -22,7 +22,7 @@ from opulate.converter.sources.base import (
 from opulate.schema.dtypes import Array, Shape
 
 if TYPE_CHECKING:
-    from opulate.converter.tensorflow_import.file import FrozenGraph
+    from opulate.converter.importers.tensorflow.file import FrozenGraph
 
 
 class Tensorflow(Framework):
@@ -37,13 +37,13 @@ class Tensorflow(Framework):
     def import_model(
         self, data: bytes, path: Path | None, shapes: Mapping[str, Shape] | None, allow_custom: bool
     ) -> Imported:
-        from opulate.converter.tensorflow_import import import_tensorflow
+        from opulate.converter.importers.tensorflow import import_tensorflow
 
         names = self.choices.input_names, self.choices.output_names
         return import_tensorflow(data, *names, shapes, allow_custom)
 
     def outline(self, data: bytes) -> Outline:
-        from opulate.converter.tensorflow_import import ports
+        from opulate.converter.importers.tensorflow import ports
 
         graph, wanted = _graph(data), self.choices.output_names
         inputs = ports.inputs_of(graph, self.choices.input_names, wanted)
@@ -80,6 +80,6 @@ class Tensorflow(Framework):
 
 
 def _graph(data: bytes) -> FrozenGraph:
-    from opulate.converter.tensorflow_import.file import FrozenGraph  # loads the whole importer
+    from opulate.converter.importers.tensorflow.file import FrozenGraph  # loads the whole importer
 
     return FrozenGraph(data)

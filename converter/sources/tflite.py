@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opulate.converter.importing import Imported
+from opulate.base.errors import import_extra
+from opulate.converter.importers.graph import Imported
 from opulate.converter.sources.base import (
     Inputs,
     Narrowness,
@@ -25,10 +26,9 @@ from opulate.converter.sources.base import (
 )
 from opulate.registry import Quantization
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import import_extra
 
 if TYPE_CHECKING:
-    from opulate.converter.tflite_import.file import TfliteFile
+    from opulate.converter.importers.tflite.file import TfliteFile
 
 
 class Tflite(SourceFormat):
@@ -37,14 +37,14 @@ class Tflite(SourceFormat):
     choosable = ("signature",)
 
     def chosen_part(self, data: bytes) -> bytes:
-        from opulate.converter.tflite_import.file import with_signature
+        from opulate.converter.importers.tflite.file import with_signature
 
         return with_signature(data, name) if (name := self.choices.signature) else data
 
     def import_model(
         self, data: bytes, path: Path | None, shapes: Mapping[str, Shape] | None, allow_custom: bool
     ) -> Imported:
-        from opulate.converter.tflite_import import import_tflite
+        from opulate.converter.importers.tflite import import_tflite
 
         return import_tflite(data, input_shapes=shapes, allow_custom=allow_custom)
 
@@ -52,7 +52,7 @@ class Tflite(SourceFormat):
         return _file(data).input_names()
 
     def outline(self, data: bytes) -> Outline:
-        from opulate.converter.tflite_import.file import has_scale, numbers
+        from opulate.converter.importers.tflite.file import has_scale, numbers
 
         outline, file = Outline(), _file(data)
         graph = file.subgraph(0)
@@ -113,7 +113,7 @@ class Tflite(SourceFormat):
 
 
 def _file(data: bytes) -> TfliteFile:
-    from opulate.converter.tflite_import.file import TfliteFile  # loads the whole importer
+    from opulate.converter.importers.tflite.file import TfliteFile  # loads the whole importer
 
     return TfliteFile(data)
 

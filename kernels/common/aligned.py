@@ -7,8 +7,8 @@ import math
 import numpy as np
 import numpy.typing as npt
 
+from opulate.base.limits import current_limits
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.limits import current_limits
 
 ALIGNMENT = 64
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
+from opulate.base.cases import assume
+from opulate.base.dims import JUDGE, minimum
+from opulate.base.errors import ModelError
+from opulate.base.limits import current_limits
 from opulate.registry import TensorSpec
 from opulate.registry.specs import unknown_extent
-from opulate.schema.cases import assume
-from opulate.schema.dims import JUDGE, minimum
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import ModelError
-from opulate.schema.limits import current_limits
 
 _INT32_MAX = 2**31 - 1
 

@@ -8,12 +8,12 @@ from itertools import zip_longest
 import numpy as np
 import numpy.typing as npt
 
+from opulate.base.cases import assume
+from opulate.base.dims import broadcast
+from opulate.base.errors import ModelError
 from opulate.kernels.common.checks import require
 from opulate.registry import OpParameter, Site, TensorSpec
-from opulate.schema.cases import assume
-from opulate.schema.dims import broadcast
 from opulate.schema.dtypes import Array, DType, Shape
-from opulate.schema.errors import ModelError
 
 
 class ElementwiseParameter(OpParameter):

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opulate.base.dims import is_same
 from opulate.kernels.common.checks import require
 from opulate.registry.lowering import Graph
-from opulate.schema.dims import is_same
 from opulate.schema.dtypes import Shape
 
 Value: TypeAlias = Any

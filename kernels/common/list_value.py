@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opulate.base.errors import ModelError
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import require
 from opulate.schema.dtypes import FLOAT32, Array, DType, Shape, computed_as, dtype_of
-from opulate.schema.errors import ModelError
-from opulate.schema.limits import current_limits
 
 MAX_LENGTH = 2**31 - 1
 

@@ -15,11 +15,11 @@ from functools import cached_property
 import numpy as np
 import numpy.typing as npt
 
+from opulate.base.dims import Dim
+from opulate.base.sizes import Extents, Sizes
 from opulate.kernels.common.aligned import ALIGNMENT, aligned_copy, aligned_zeros
 from opulate.kernels.common.views import Memory, View, is_open
-from opulate.schema.dims import Dim
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.sizes import Extents, Sizes
 
 _LINE_WORDS = ALIGNMENT // 8
 _PAGE_WORDS = 1 << 13

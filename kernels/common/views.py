@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 from numpy.lib.stride_tricks import as_strided
 
-from opulate.schema.dims import Dim, Undecided, ceil_divide, is_same
+from opulate.base.dims import Dim, Undecided, ceil_divide, is_same
 from opulate.schema.dtypes import Array, DType, Shape
 
 

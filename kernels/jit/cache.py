@@ -12,8 +12,8 @@ from pathlib import Path
 
 import platformdirs
 
-from opulate.schema.errors import FileError
-from opulate.schema.files import write_atomically
+from opulate.base.errors import FileError
+from opulate.base.files import write_atomically
 
 CACHE_VARIABLE = "OPULATE_CACHE_DIR"
 KEY_LENGTH = 40

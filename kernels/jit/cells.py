@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from opulate.base.dims import ceil_divide
 from opulate.kernels.jit.access import Access, Arguments, Tail, tail_of, vectors
 from opulate.kernels.jit.ir import Function, Value
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
 from opulate.kernels.jit.vecmath import tanh
-from opulate.schema.dims import ceil_divide
 from opulate.schema.dtypes import Array
 
 

@@ -18,7 +18,7 @@ from opulate.kernels.jit.ir import Function
 from opulate.kernels.jit.llvm import using_llvm
 from opulate.kernels.jit.target import Target
 
-_GENERATORS = "opulate.kernels", "opulate.registry", "opulate.schema"
+_GENERATORS = "opulate.kernels", "opulate.registry", "opulate.schema", "opulate.base"
 """All that the code which writes kernels is allowed to import."""
 
 

@@ -13,10 +13,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from opulate.base.dims import is_same
 from opulate.kernels.jit.access import ELEMENTS
 from opulate.kernels.jit.finish import Apply
 from opulate.registry import Decline, Site, TensorSpec
-from opulate.schema.dims import is_same
 from opulate.schema.dtypes import FLOAT32, INT32, Array, Shape
 
 Factor: TypeAlias = "Expression | Array | float"

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from opulate.base.dims import ceil_divide, maximum
+from opulate.base.sizes import typical
 from opulate.kernels.common.aligned import ALIGNMENT, aligned_zeros
 from opulate.kernels.common.sizing import zeros
 from opulate.kernels.common.views import is_open
@@ -23,9 +25,7 @@ from opulate.kernels.jit.products import Product
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import NEXT_WEIGHTS, Task, window_of
 from opulate.kernels.jit.tiles import MAX_ROWS, MAX_VECTORS, panel_vectors, tile_rows
-from opulate.schema.dims import ceil_divide, maximum
 from opulate.schema.dtypes import Array
-from opulate.schema.sizes import typical
 
 _WORD = 4
 """Bytes of each operand that one product consumes: a float, or two or four integers."""

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opulate.base.dims import ceil_divide
+from opulate.base.errors import located
 from opulate.kernels.common.checks import require_indices
 from opulate.kernels.common.views import broadcast_to, strided
 from opulate.kernels.jit.access import Access, Arguments, Tail, tail_of, vectors
@@ -17,9 +19,7 @@ from opulate.kernels.jit.mapping import as_words, merged_axes
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
 from opulate.registry import Site
-from opulate.schema.dims import ceil_divide
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import located
 
 
 class Axis(NamedTuple):

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from opulate.base.errors import install_hint
+from opulate.base.forking import Lock, delaying_forks
 from opulate.registry.breakdown import Breakdown, Broken
-from opulate.registry.forking import Lock, delaying_forks
-from opulate.schema.errors import install_hint
 
 JIT = "jit"
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opulate.base.dims import ceil_divide
 from opulate.kernels.common.views import is_open, strided
 from opulate.kernels.jit.access import Access, Arguments, Tail, row_offsets, tail_of, vectors
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.ir import FLOAT, Function, Value
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
-from opulate.schema.dims import ceil_divide
 from opulate.schema.dtypes import Array, Shape
 
 _MAX_BLOCK = 8

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeAlias, cast
 
+from opulate.base.limits import current_limits
+from opulate.base.sizes import typical
 from opulate.kernels.jit.access import MAX_OFFSET
 from opulate.kernels.jit.llvm import JIT, why_unavailable
 from opulate.kernels.jit.team import Job, NativeProgram
 from opulate.registry import Decline, OpParameter, Provider, Site, Step, reg_prepare, reg_provider
 from opulate.registry.site import Call
-from opulate.schema.limits import current_limits
-from opulate.schema.sizes import typical
 
 Prepare: TypeAlias = Callable[[Any, Site], Step]
 

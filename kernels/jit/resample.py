@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opulate.base.dims import ceil_divide
 from opulate.kernels.common.sizing import late
 from opulate.kernels.jit.access import Arguments, Tail, load_floats, tail_of, vectors
 from opulate.kernels.jit.finish import Finish
@@ -14,7 +15,6 @@ from opulate.kernels.jit.ir import FLOAT, Function, Value
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
 from opulate.kernels.operators.resize import Taps
-from opulate.schema.dims import ceil_divide
 from opulate.schema.dtypes import FLOAT32, INT32, Array
 
 

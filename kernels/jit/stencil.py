@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from opulate.base.sizes import typical
 from opulate.kernels.common.aligned import aligned_zeros
 from opulate.kernels.common.views import is_open
 from opulate.kernels.jit import vecmath
@@ -17,7 +18,6 @@ from opulate.kernels.jit.ir import FLOAT, Function, Lanes, Value, Variable
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
 from opulate.schema.dtypes import Array
-from opulate.schema.sizes import typical
 
 WIDEST = 32
 """Of a window, whose rows are unrolled."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, TypeAlias
 
+from opulate.base.errors import InputError
 from opulate.kernels.jit.llvm import using_llvm
-from opulate.schema.errors import InputError
 
 DotProduct: TypeAlias = Literal["vnni", "sdot", "pmaddwd", "portable"]
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opulate.base.dims import is_same
+from opulate.base.sizes import typical
 from opulate.kernels.common.sizing import word, words
 from opulate.kernels.common.views import View, is_open
 from opulate.kernels.jit import compiler
@@ -18,9 +20,7 @@ from opulate.kernels.jit.access import Arguments
 from opulate.kernels.jit.ir import I64, POINTER, Function, Value
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.windows.window import Dimension, Window
-from opulate.schema.dims import is_same
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.sizes import typical
 
 PART_BYTES = 128
 NEXT_WEIGHTS = "next_weights"

@@ -23,6 +23,7 @@ from functools import cache
 
 import numpy as np
 
+from opulate.base.forking import after_fork
 from opulate.kernels.common.aligned import aligned_zeros
 from opulate.kernels.common.sizing import words
 from opulate.kernels.common.views import is_open
@@ -38,7 +39,6 @@ from opulate.kernels.jit.task import (
     look_ahead,
     part_records,
 )
-from opulate.registry.forking import after_fork
 from opulate.schema.dtypes import Array
 
 # Records are words of 8 bytes, padded to whole cache lines so that threads do not share one.

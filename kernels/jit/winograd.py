@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opulate.base.dims import ceil_divide
+from opulate.base.sizes import typical
 from opulate.kernels.common.views import laid_over, strided
 from opulate.kernels.common.winograd import matrices
 from opulate.kernels.jit import gemm
@@ -21,9 +23,7 @@ from opulate.kernels.jit.ir import FLOAT, Function, Value
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.task import Task, window_of
-from opulate.schema.dims import ceil_divide
 from opulate.schema.dtypes import FLOAT32, Array, Shape
-from opulate.schema.sizes import typical
 
 _CYCLES_PER_WEIGHT = 4
 """To bring a vector of weights from memory, which the transformed ones seldom leave."""

@@ -18,10 +18,10 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import NonNegative, require, require_kind
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.limits import current_limits
 
 _MASKED_OUT = -10000.0
 _RELATIVE_COUNTS = (8, 12)

@@ -10,11 +10,11 @@ import pydantic
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
+from opulate.base.dims import maximum
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import Positive, require, require_kind, require_rank
 from opulate.registry import OpParameter, TensorSpec, reg_kernel, reg_populate, reg_shape
-from opulate.schema.dims import maximum
 from opulate.schema.dtypes import Array
-from opulate.schema.limits import current_limits
 
 _QUIETEST_BAND = 1e-12
 _DOUBLE, _COMPLEX = 8, 16  # bytes of the elements that the work is done in

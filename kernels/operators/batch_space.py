@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import numpy as np
 import pydantic
 
+from opulate.base.errors import ModelError
 from opulate.kernels.common.checks import (
     NonNegative,
     Positive,
@@ -26,7 +27,6 @@ from opulate.registry import (
 )
 from opulate.registry.populate import describe_invalid
 from opulate.schema.dtypes import Array
-from opulate.schema.errors import ModelError
 
 Block: TypeAlias = tuple[Positive, Positive]
 Edges: TypeAlias = tuple[NonNegative, NonNegative, NonNegative, NonNegative]

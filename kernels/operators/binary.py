@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from opulate.base.cases import is_known
+from opulate.base.dims import maximum, minimum, symbol
 from opulate.kernels.common.checks import FusedActivation, count_in, require, require_kind
 from opulate.kernels.common.elementwise import (
     ElementwiseParameter,
@@ -26,8 +28,6 @@ from opulate.registry import (
     reg_shape,
 )
 from opulate.registry.parameter import Int8Form
-from opulate.schema.cases import is_known
-from opulate.schema.dims import maximum, minimum, symbol
 from opulate.schema.dtypes import BOOL, INT32, Array, DType
 
 

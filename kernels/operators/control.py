@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.cases import assume
+from opulate.base.errors import KernelError, ModelError, UnsupportedError
 from opulate.kernels.common.checks import NonNegative, require, require_kind
 from opulate.registry import (
     Closure,
@@ -20,9 +22,7 @@ from opulate.registry import (
     reg_shape,
 )
 from opulate.registry.control import AddStep, Fork, Steering
-from opulate.schema.cases import assume
 from opulate.schema.dtypes import OBJECT, Array
-from opulate.schema.errors import KernelError, ModelError, UnsupportedError
 
 _CLOSURE = TensorSpec((), OBJECT)
 _MOST_SUMMARIZED = 100

@@ -9,6 +9,9 @@ from typing import Annotated
 import numpy as np
 import pydantic
 
+from opulate.base.dims import maximum
+from opulate.base.errors import ModelError
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import (
     checked_axis,
     extents,
@@ -20,10 +23,7 @@ from opulate.kernels.common.checks import (
 from opulate.kernels.common.elementwise import broadcast_shape, common_type
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.registry.specs import unknown_extent
-from opulate.schema.dims import maximum
 from opulate.schema.dtypes import FLOAT32, INT32, Array, DType, computed_as, dtype_of
-from opulate.schema.errors import ModelError
-from opulate.schema.limits import current_limits
 
 
 class _CreationParameter(OpParameter):

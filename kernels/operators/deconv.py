@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from opulate.base.dims import minimum
 from opulate.kernels.common.checks import NonNegative, require, require_pixels
 from opulate.kernels.common.fused import finish, require_bias
 from opulate.kernels.common.integer import factored
@@ -16,7 +17,6 @@ from opulate.kernels.operators.conv import FILTER_AXES, FilterParameter, correla
 from opulate.kernels.windows.dilate import dilate
 from opulate.kernels.windows.sliding import Sliding, counted, span_of
 from opulate.registry import Border, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
-from opulate.schema.dims import minimum
 from opulate.schema.dtypes import Array, Shape
 
 

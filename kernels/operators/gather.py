@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import (
     checked_axis,
     integer,
@@ -19,7 +20,6 @@ from opulate.kernels.common.elementwise import common_type
 from opulate.kernels.common.movement import MovementParameter
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.limits import current_limits
 
 
 @reg_populate("Gather")

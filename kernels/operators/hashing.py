@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import NonNegative, require, require_kind, require_rank
 from opulate.kernels.common.farmhash import fingerprint_of_ends
 from opulate.registry import OpParameter, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import FLOAT32, INT32, OBJECT, UINT8, Array
-from opulate.schema.limits import current_limits
 
 
 @reg_populate("HashtableLookup")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.dims import is_same
 from opulate.kernels.common.checks import (
     extents,
     require,
@@ -29,7 +30,6 @@ from opulate.registry import (
     reg_shape,
 )
 from opulate.registry.lowering import Graph
-from opulate.schema.dims import is_same
 from opulate.schema.dtypes import Array, Shape
 
 

@@ -9,6 +9,8 @@ from typing import Annotated, TypeAlias
 import numpy as np
 import pydantic
 
+from opulate.base.dims import minimum
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import (
     NonNegative,
     Positive,
@@ -23,9 +25,7 @@ from opulate.kernels.common.elementwise import broadcast_shape, common_type
 from opulate.kernels.common.movement import MovementParameter
 from opulate.registry import Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.registry.parameter import Int8Form
-from opulate.schema.dims import minimum
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.limits import current_limits
 
 Extent: TypeAlias = Annotated[int, pydantic.Field(ge=-1)]
 """Where -1 leaves it to the input."""

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from opulate.base.dims import minimum
 from opulate.kernels.common.checks import integers, require, require_kind
 from opulate.kernels.windows.border import fill_inner_border, holds
 from opulate.registry import (
@@ -18,7 +19,6 @@ from opulate.registry import (
     reg_populate,
     reg_shape,
 )
-from opulate.schema.dims import minimum
 from opulate.schema.dtypes import Array
 
 

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from pydantic import Field
 
+from opulate.base.dims import is_static
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import NonNegative, require, require_kind, require_rank
 from opulate.registry import (
     Decline,
@@ -20,9 +22,7 @@ from opulate.registry import (
     reg_prepare,
     reg_shape,
 )
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import Array, DType, Shape
-from opulate.schema.limits import current_limits
 
 T = TypeVar("T")
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from opulate.base.cases import is_known
 from opulate.kernels.common.checks import (
     checked_axis,
     integer,
@@ -28,7 +29,6 @@ from opulate.registry import (
     reg_populate,
     reg_shape,
 )
-from opulate.schema.cases import is_known
 from opulate.schema.dtypes import FLOAT32, Array
 
 ReduceMode: TypeAlias = Literal[

@@ -10,6 +10,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from opulate.base.cases import is_known
+from opulate.base.dims import Dim, is_same, is_static
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import (
     checked_axis,
     distinct_axes,
@@ -36,10 +39,7 @@ from opulate.registry.lowering import Graph
 from opulate.registry.parameter import Int8Form
 from opulate.registry.site import Call
 from opulate.registry.specs import unknown_extent
-from opulate.schema.cases import is_known
-from opulate.schema.dims import Dim, is_same, is_static
 from opulate.schema.dtypes import FLOAT32, INT32, OBJECT, Array, type_id_of
-from opulate.schema.limits import current_limits
 
 
 class ReshapingParameter(MovementParameter):

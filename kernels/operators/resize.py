@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from opulate.base.dims import is_static, maximum, minimum
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import (
     integer,
     integers,
@@ -19,9 +21,7 @@ from opulate.kernels.common.checks import (
 from opulate.kernels.windows.sliding import Pair
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.registry.specs import unknown_extent
-from opulate.schema.dims import is_static, maximum, minimum
 from opulate.schema.dtypes import FLOAT32, Array
-from opulate.schema.limits import current_limits
 
 
 class Taps(NamedTuple):

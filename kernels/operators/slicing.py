@@ -8,6 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from opulate.base.cases import assume, is_known
+from opulate.base.dims import Dim, maximum, minimum
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import (
     NonNegative,
     checked_axis,
@@ -32,10 +35,7 @@ from opulate.registry import (
 )
 from opulate.registry.site import Call
 from opulate.registry.specs import unknown_extent
-from opulate.schema.cases import assume, is_known
-from opulate.schema.dims import Dim, maximum, minimum
 from opulate.schema.dtypes import OBJECT, Array, Shape
-from opulate.schema.limits import current_limits
 
 Index: TypeAlias = tuple[int | slice | EllipsisType | None, ...]
 

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import (
     count_in,
     extents,
@@ -19,7 +20,6 @@ from opulate.kernels.common.checks import (
 from opulate.kernels.operators.scatter import segment_sum
 from opulate.registry import OpParameter, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import BOOL, INT32, Array, Shape
-from opulate.schema.limits import current_limits
 
 
 def _check_coordinates(indices: TensorSpec, rank: int) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import NonNegative, Positive, require, require_kind, require_rank
 from opulate.kernels.common.fused import finish
 from opulate.kernels.operators.activation import ActivationParameter, activation
@@ -15,7 +16,6 @@ from opulate.kernels.operators.matmul import MatMulParameter, matmul_shape
 from opulate.registry import OpParameter, Site, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.registry.lowering import Graph, reg_lowering
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.limits import current_limits
 
 
 class _ContextParameter(OpParameter):

@@ -7,6 +7,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from opulate.base.dims import is_static
+from opulate.base.errors import ModelError
 from opulate.kernels.common.checks import integer, require, require_kind
 from opulate.kernels.common.list_value import MAX_LENGTH, TensorList, element_type
 from opulate.kernels.operators.join import StackParameter, UnstackParameter
@@ -20,9 +22,7 @@ from opulate.registry import (
     reg_shape,
 )
 from opulate.registry.control import AddStep, Filling, Steering
-from opulate.schema.dims import is_static
 from opulate.schema.dtypes import FLOAT32, OBJECT, Array, Shape
-from opulate.schema.errors import ModelError
 
 _LIST = TensorSpec((), OBJECT)
 _MOST_PLANNED_ITEMS = 2048

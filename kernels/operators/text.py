@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import NonNegative, Positive, require, require_kind
 from opulate.kernels.common.farmhash import fingerprint
 from opulate.registry import (
@@ -18,7 +19,6 @@ from opulate.registry import (
     reg_shape,
 )
 from opulate.schema.dtypes import FLOAT32, INT32, OBJECT, Array
-from opulate.schema.limits import current_limits
 
 _LONGEST_SENTENCE = 300
 _FEATURES = 1_000_000

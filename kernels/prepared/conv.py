@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opulate.base.dims import ceil_divide
 from opulate.kernels.common.checks import FusedActivation
 from opulate.kernels.common.fused import activation_bounds
 from opulate.kernels.common.integer import Factor, Rescale, packed_factor
@@ -22,7 +23,6 @@ from opulate.kernels.windows.border import IMAGE_AXES, fill_inner_border
 from opulate.kernels.windows.sliding import Sliding
 from opulate.registry import Border, Buffers, Decline, Site, Step, reg_prepare
 from opulate.registry.site import Call
-from opulate.schema.dims import ceil_divide
 from opulate.schema.dtypes import FLOAT32, Array, Shape
 
 _ALL = slice(None)

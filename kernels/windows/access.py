@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from opulate.base.dims import maximum
+from opulate.base.errors import InputError
 from opulate.kernels.windows.window import Dimension, Window
 from opulate.registry import Border
-from opulate.schema.dims import maximum
-from opulate.schema.errors import InputError
 
 _NO_BORDER = Border()
 

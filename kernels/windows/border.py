@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from opulate.base.errors import InputError
 from opulate.kernels.common.checks import NonNegative, require, require_kind
 from opulate.registry import Border, OpParameter, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array, DType
-from opulate.schema.errors import InputError
 
 IMAGE_AXES = (1, 2)
 """The height and width of NHWC."""

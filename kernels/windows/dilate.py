@@ -9,13 +9,13 @@ import numpy as np
 import numpy.typing as npt
 import pydantic
 
+from opulate.base.dims import maximum
+from opulate.base.errors import InputError
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import Positive, require, require_kind
 from opulate.kernels.windows.border import holds
 from opulate.registry import OpParameter, TensorSpec, reg_kernel, reg_populate, reg_shape
-from opulate.schema.dims import maximum
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.errors import InputError
-from opulate.schema.limits import current_limits
 
 
 def dilate(x: npt.ArrayLike, strides: Sequence[int], *, value: Any = 0) -> Array:

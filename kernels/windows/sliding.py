@@ -10,15 +10,15 @@ from typing import Annotated, Any, Literal, TypeAlias
 import numpy as np
 from pydantic import BeforeValidator
 
+from opulate.base.dims import maximum
+from opulate.base.limits import current_limits
 from opulate.kernels.common.checks import NonNegative, Positive, require
 from opulate.kernels.common.views import strided
 from opulate.kernels.windows.access import AccessWindow
 from opulate.kernels.windows.border import IMAGE_AXES, fill_inner_border
 from opulate.kernels.windows.window import Window
 from opulate.registry import Border
-from opulate.schema.dims import maximum
 from opulate.schema.dtypes import Array, Shape
-from opulate.schema.limits import current_limits
 
 Pair: TypeAlias = tuple[int, int]
 """Height and width."""

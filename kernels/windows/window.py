@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from opulate.schema.dims import ceil_divide, maximum, minimum
+from opulate.base.dims import ceil_divide, maximum, minimum
+from opulate.base.errors import InputError
 from opulate.schema.dtypes import Shape
-from opulate.schema.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import pytest
 
 import opulate
 from opulate.graph import Node, Tensor
-from opulate.graph.encode import model_record
+from opulate.graph.io.encode import model_record
 from opulate.schema import ms_schema, write
 from support.command import EDGES, invoke
 from support.forms import Draw

@@ -9,12 +9,12 @@ import pytest
 
 import opulate
 from opulate.cli import main
-from opulate.converter import verify
+from opulate.converter.checking import verify
+from opulate.converter.importers.tflite import reg_tflite_import
+from opulate.converter.importers.tflite.file import tflite_schema
 from opulate.converter.quantize.config import load_config
 from opulate.converter.quantize.recipe import Recipe
 from opulate.converter.sources import running
-from opulate.converter.tflite_import import reg_tflite_import
-from opulate.converter.tflite_import.file import tflite_schema
 from opulate.registry import scoped_registrations
 from opulate.schema import write
 from support.sources import mindir_model

@@ -10,7 +10,7 @@ import pytest
 import opulate
 from opulate.converter.quantize import loss
 from opulate.converter.quantize.folders import Calibration
-from opulate.graph import encode
+from opulate.graph.io import encode
 from opulate.inputs.images import ImageOptions
 from opulate.schema import writer
 from support.command import invoke

@@ -5,8 +5,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opulate
-from opulate.converter.mindir_import import file as mindir
-from opulate.converter.tensorflow_import import file as tensorflow
+from opulate.converter.importers.mindir import file as mindir
+from opulate.converter.importers.tensorflow import file as tensorflow
 from support import tflite
 from support.onnx_text import model_of
 from support.sources import constant, frozen_graph, placeholder, run

@@ -6,7 +6,7 @@ import pytest
 import opulate
 from opulate.cli import main
 from opulate.compat import mindspore_lite
-from opulate.converter.caffe_import.text import parse
+from opulate.converter.importers.caffe.text import parse
 from support.sources import caffe_weights, run
 
 X = np.float32([[[[1, -2, 3]], [[4, 3, 3]]]])

@@ -3,7 +3,7 @@ import pytest
 
 import opulate
 from opulate import Node, Tensor
-from opulate.converter.lowering.subgraphs import Block, If, While, lower
+from opulate.converter.emit.subgraphs import Block, If, While, lower
 from support.device import needs_device, run_on_device
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.converter import verify
+from opulate.converter.checking import verify
+from opulate.converter.checking.trial import try_on
 from opulate.converter.sources.running import run_source
-from opulate.converter.trial import try_on
 from support.onnx_text import convert, floats, integers, model_of, run
 
 SIZE = 4000

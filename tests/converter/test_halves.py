@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.converter.importing import ImportGraph
-from opulate.converter.lowering import halves
+from opulate.converter.emit import halves
+from opulate.converter.importers.graph import ImportGraph
 from support.device import needs_device, run_on_device
 
 bfloat16 = pytest.importorskip("ml_dtypes").bfloat16

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.graph.overflow import with_overflow_checks
+from opulate.graph.edit.overflow import with_overflow_checks
 from support.onnx_text import assert_same, check, convert, model_of, run_source
 from support.tflite import const, fed, out, single
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import opulate
+from opulate.base.errors import ConversionError, InputError
 from opulate.converter.quantize import measure_loss, quantize_int8, quantize_weights, to_float16
 from opulate.converter.quantize.ports import make_inputs_integer, make_outputs_integer
 from opulate.graph import Builder
-from opulate.schema.errors import ConversionError, InputError
 from support.device import PYTHON, needs_device, run_on_device
 
 RANDOM = np.random.default_rng(0)

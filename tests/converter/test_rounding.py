@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.converter.compare import shelf
+from opulate.converter.checking.compare import shelf
 from opulate.converter.sources import open_source
 from opulate.converter.sources.running import run_source, source_tensors
 

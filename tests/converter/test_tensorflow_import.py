@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.converter.tensorflow_import.file import MESSAGES
+from opulate.converter.importers.tensorflow.file import MESSAGES
 from support.sources import constant, frozen_graph, placeholder, run
 
 FLOAT = {"T": {"type": 1}}

@@ -8,11 +8,11 @@ import pytest
 from flatbuffers import flexbuffers
 
 import opulate
-from opulate.converter.tflite_import import import_tflite, reg_tflite_import
-from opulate.converter.tflite_import.file import tflite_schema
-from opulate.converter.tflite_import.operation import TFLITE_IMPORTS
+from opulate.base.errors import ConversionError, FormatError, InputError, PluginError
+from opulate.converter.importers.tflite import import_tflite, reg_tflite_import
+from opulate.converter.importers.tflite.file import tflite_schema
+from opulate.converter.importers.tflite.operation import TFLITE_IMPORTS
 from opulate.registry import scoped_registrations
-from opulate.schema.errors import ConversionError, FormatError, InputError, PluginError
 from opulate.schema.writer import write
 from support.device import needs_device, run_on_device
 from support.tflite import (

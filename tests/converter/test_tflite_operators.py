@@ -8,7 +8,7 @@ import pytest
 
 import opulate
 from opulate import PortabilityWarning
-from opulate.converter.tflite_import import import_tflite
+from opulate.converter.importers.tflite import import_tflite
 from support.device import needs_device, run_on_device
 from support.tflite import assert_like_litert, run
 from support.tflite_cases import FLOAT, QUANTIZED

@@ -14,11 +14,11 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["opulate"], enable_loader_override=False):
-    import opulate.converter.caffe_import
-    import opulate.converter.mindir_import
+    import opulate.converter.importers.caffe
+    import opulate.converter.importers.mindir
+    import opulate.converter.importers.tensorflow
+    import opulate.converter.importers.tflite
     import opulate.converter.pipeline
-    import opulate.converter.tensorflow_import
-    import opulate.converter.tflite_import
     from opulate.registry.deferred import import_deferred
 
     import_deferred()

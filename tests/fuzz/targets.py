@@ -13,9 +13,9 @@ import numpy as np
 from fuzz.mutate import damage_message, damage_words
 
 import opulate
-from opulate.converter.mindir_import import file as mindir
-from opulate.converter.tensorflow_import import file as tensorflow
-from opulate.converter.tflite_import.file import tflite_schema
+from opulate.converter.importers.mindir import file as mindir
+from opulate.converter.importers.tensorflow import file as tensorflow
+from opulate.converter.importers.tflite.file import tflite_schema
 from opulate.schema import ms_schema
 from support import packing
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.graph.dump import dump
-from opulate.graph.pack import pack
+from opulate.graph.io.dump import dump
+from opulate.graph.io.pack import pack_into
 from support.command import EDGES
 from support.odd_model import odd_bytes
 
@@ -55,6 +55,11 @@ def test_a_faulty_edit_is_named(path, value, message, tmp_path):
         pack(json.dumps(changed(root, path, value)), tmp_path / "m.json")
 
 
+def pack(text, path):
+    pack_into(model := opulate.Model(), text, path)
+    return model
+
+
 def packed(path):
     return pack(path.read_text(), path).to_bytes()
 
@@ -80,7 +85,7 @@ def test_a_failed_dump_leaves_the_old_one_as_it_was(tmp_path, monkeypatch):
 
     first, second = two_versions()
     path, _ = dump(first, tmp_path / "m.json")
-    monkeypatch.setattr("opulate.graph.dump.write_atomically", full_disk)
+    monkeypatch.setattr("opulate.graph.io.dump.write_atomically", full_disk)
     for target in path, tmp_path / "new.json":
         with pytest.raises(opulate.FileError):
             dump(second, target)

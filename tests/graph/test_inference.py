@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.graph.calls import infer_model
+from opulate.base.dims import Dim, Undecided, evaluate
+from opulate.graph.infer.calls import infer_model
 from opulate.graph.names import unique_names
-from opulate.schema.dims import Dim, Undecided, evaluate
 from opulate.schema.dtypes import UNRANKED
 from support import recorded
 from support.forms import GENERATORS, sample

@@ -5,7 +5,7 @@ import pytest
 
 import opulate
 from opulate import QuantParam, Tensor
-from opulate.graph.storage import Stored
+from opulate.graph.weights.storage import Stored
 from support.device import needs_device, run_on_device
 
 RANDOM = np.random.default_rng(0)

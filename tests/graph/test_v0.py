@@ -213,7 +213,7 @@ def test_quantised_weights_and_inputs():
 
 
 def test_each_attribute_of_a_renamed_primitive_is_carried_over():
-    from opulate.graph import v0_populators
+    from opulate.graph.io import v0_populators
 
     dropped = set()
     for op, new in v0_populators._RENAMED.items():

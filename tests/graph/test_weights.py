@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opulate
 from opulate import FileError, LimitError, Model, ModelError, Node, QuantParam, Tensor
-from opulate.graph.encode import model_record
-from opulate.graph.weights import channel_axis
+from opulate.graph.io.encode import model_record
+from opulate.graph.quantization import channel_axis
 from opulate.schema import ms_schema, write
 
 Q = np.array([[1, 2, 3], [4, 5, 6], [7, 8, 9]], np.int8)

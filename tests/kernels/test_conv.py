@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.graph.calls import infer_model
+from opulate.graph.infer.calls import infer_model
 from opulate.kernels.prepared import filters
 from opulate.testing import check_operator, constant
 from support.spatial import BACKENDS, BOUNDS, convolve, normal, pair, refused, run, same_pads

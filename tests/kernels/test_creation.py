@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from opulate.schema.errors import LimitError
+from opulate.base.errors import LimitError
 from opulate.testing import check_operator
 from support.operands import (
     INF,

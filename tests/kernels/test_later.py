@@ -77,7 +77,7 @@ def packed_file(monkeypatch, nodes, x, weight, tiles):
     """No valid model has a constant with more data than its shape, so the check is turned off."""
     weight.stored = Tensor.constant(tiles).stored
     with monkeypatch.context() as patch:
-        patch.setattr("opulate.graph.storage.check", lambda *arguments: None)
+        patch.setattr("opulate.graph.weights.storage.check", lambda *arguments: None)
         patch.setattr("opulate.graph.tensor.check", lambda *arguments: None, raising=False)
         return Model([x], nodes[-1].outputs, nodes).to_bytes()
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from opulate.graph.builder import Builder
-from opulate.graph.calls import infer_model
+from opulate.graph.infer.calls import infer_model
 from opulate.testing import check_operator
 from support.operands import assert_refused, f32, fixed, floats, i32, i64
 

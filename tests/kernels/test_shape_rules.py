@@ -6,12 +6,12 @@ import typing
 import numpy as np
 import pytest
 
+from opulate.base.errors import LimitError, ModelError
 from opulate.registry import Primitive, Site, TensorSpec
 from opulate.registry.dispatch import evaluate, find_kernel, infer
 from opulate.registry.populate import find_populator, parameter_class, populate
 from opulate.registry.primitive import primitive_types
 from opulate.schema import ms_schema
-from opulate.schema.errors import LimitError, ModelError
 
 FAMILIES = {
     "activation", "binary", "creation", "gather", "join", "losses", "norm", "random", "ranking",

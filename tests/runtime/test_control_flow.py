@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import opulate
 from opulate import KernelError, LimitError, Limits, ModelError, QuantParam, Tensor
-from opulate.graph.storage import Stored
+from opulate.graph.weights.storage import Stored
 from opulate.testing import check_operator
 from support.loops import Function, counting_loop, model_of
 

@@ -7,8 +7,8 @@ import random
 import numpy as np
 import pytest
 
-from opulate.schema.cases import assume, explore, merged
-from opulate.schema.dims import (
+from opulate.base.cases import assume, explore, merged
+from opulate.base.dims import (
     Condition,
     Dim,
     Undecided,
@@ -21,7 +21,7 @@ from opulate.schema.dims import (
     name_of,
     symbol,
 )
-from opulate.schema.errors import ModelError
+from opulate.base.errors import ModelError
 
 N, M = symbol("n"), symbol("m")
 SIZES = [{"n": n, "m": m} for n, m in itertools.product((0, 1, 2, 3, 7, 12, 101), repeat=2)]

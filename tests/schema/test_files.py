@@ -6,9 +6,10 @@ import onnx
 import pytest
 
 import opulate
-from opulate.schema import drafts, ms_schema, write
-from opulate.schema.errors import printable
-from opulate.schema.files import file_within, write_atomically
+from opulate.base import drafts
+from opulate.base.errors import printable
+from opulate.base.files import file_within, write_atomically
+from opulate.schema import ms_schema, write
 from support.command import python
 
 EMPTY = write(ms_schema(), {"name": "net"})
@@ -90,7 +91,7 @@ def test_a_killed_write_leaves_nothing(tmp_path):
     if sys.platform != "linux" or not drafts._takes_unnamed_files(tmp_path):
         pytest.skip("needs O_TMPFILE")
     script = """import os, sys
-from opulate.schema.files import write_atomically
+from opulate.base.files import write_atomically
 os.fsync = lambda draft: os.kill(os.getpid(), 9)
 write_atomically(sys.argv[1], b"new")"""
     (path := tmp_path / "net.ms").write_bytes(b"old")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opulate import Node, Tensor
-from opulate.converter.lowering.subgraphs import Block, If, lower
+from opulate.converter.emit.subgraphs import Block, If, lower
 from support.passes import TO_NCHW
 
 HALVES = np.float32([2**23 + 1, 1e30, -np.inf, 0.49999997, -1.5, -0.5, 0.5, 1.5, -2.5, 2.5])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opulate.schema.errors import ModelError
+from opulate.base.errors import ModelError
 from opulate.testing import check_operator, constant
 from support.onnx_node import run_onnx_node
 

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 
 from opulate.graph import QuantParam, Tensor
-from opulate.graph.storage import Stored
+from opulate.graph.weights.storage import Stored
 
 
 def field(value, width):

@@ -4,7 +4,7 @@ import numpy as np
 
 import opulate
 from opulate import QuantParam, Tensor
-from opulate.graph.weights import store_integers
+from opulate.graph.quantization import store_integers
 
 ACTIVATIONS = [
     "RELU", "RELU6", "RELU1", "SIGMOID", "TANH", "ELU", "SELU", "LEAKY_RELU", "ABS", "SOFTSIGN",

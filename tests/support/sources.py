@@ -3,9 +3,9 @@
 import numpy as np
 
 import opulate
-from opulate.converter.caffe_import import file as caffe
-from opulate.converter.mindir_import import file as mindir
-from opulate.converter.tensorflow_import import file as tensorflow
+from opulate.converter.importers.caffe import file as caffe
+from opulate.converter.importers.mindir import file as mindir
+from opulate.converter.importers.tensorflow import file as tensorflow
 
 
 def run(model, *inputs):

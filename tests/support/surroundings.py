@@ -4,8 +4,8 @@ import numpy as np
 
 from opulate import Model, Node, Subgraph, Tensor
 from opulate.converter import emit
-from opulate.converter.importing import ImportGraph
-from opulate.converter.lowering import loops
+from opulate.converter.emit import loops
+from opulate.converter.importers.graph import ImportGraph
 from support.faults import after_a_branch
 from support.forms import Draw
 from support.passes import TO_NCHW
@@ -324,7 +324,7 @@ CASES = {
     ),
     "sometimes: its threads divide": lambda d: d.add("ReverseV2", d.x([5, 13]), axis=[-1]),
     "on several threads: mixes up": lambda d: d.add("ExpFusion", d.x([17]), scale=0.5),
-    "long: far from zero": lambda d: d.add(
+    "sometimes: far from zero": lambda d: d.add(
         "LayerNormFusion",
         d.feed(d.values([1, 9999]) + 400),
         [1.0] * 9999,

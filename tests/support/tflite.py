@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import opulate
+from opulate.converter.importers.tflite.file import tflite_schema
 from opulate.converter.sources.running import run_source
-from opulate.converter.tflite_import.file import tflite_schema
 from opulate.schema.writer import write
 
 _OPTIONS = {

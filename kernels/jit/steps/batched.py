@@ -8,13 +8,14 @@ from contextlib import suppress
 
 import numpy as np
 
+from opulate.base.dims import is_same
 from opulate.kernels.common.aligned import aligned_size
 from opulate.kernels.common.fused import activation_bounds
 from opulate.kernels.common.views import along, broadcast_to, is_open, laid_over
 from opulate.kernels.jit import gemm
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
 from opulate.kernels.jit.formula import Formula
-from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.mapping import copy_task
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import require_addressable
@@ -24,7 +25,6 @@ from opulate.kernels.operators.matmul import MatMulParameter
 from opulate.kernels.operators.softmax import SoftmaxParameter
 from opulate.kernels.windows.window import Window
 from opulate.registry import Decline, Site, Step
-from opulate.schema.dims import is_same
 from opulate.schema.dtypes import FLOAT32, Array
 
 _SCORE_BYTES = 1 << 17

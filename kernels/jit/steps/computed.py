@@ -16,7 +16,7 @@ from opulate.kernels.jit import gemm, stencil
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, reshaped
 from opulate.kernels.jit.fill import fill_border_tasks
 from opulate.kernels.jit.formula import Formula
-from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.mapping import copy_task
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import require_addressable

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from opulate.base.dims import ceil_divide
 from opulate.kernels.jit import winograd
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
 from opulate.kernels.jit.fill import fill_border_tasks
@@ -23,7 +24,6 @@ from opulate.kernels.operators.deconv import Conv2dTransposeParameter, as_filter
 from opulate.kernels.prepared.conv import Phase, phases_of
 from opulate.kernels.windows.sliding import Sliding
 from opulate.registry import Decline, Site, Step
-from opulate.schema.dims import ceil_divide
 
 _ALL = slice(None)
 _MAX_PHASES = 64

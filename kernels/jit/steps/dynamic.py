@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from opulate.base.dims import is_same
 from opulate.kernels.common.aligned import ALIGNMENT, aligned_size
 from opulate.kernels.common.fused import activation_bounds
 from opulate.kernels.common.views import laid_over, reshape
@@ -22,7 +23,7 @@ from opulate.kernels.jit.binding import (
 from opulate.kernels.jit.dynamic import integers_task, quantize_task
 from opulate.kernels.jit.finish import plain_finish
 from opulate.kernels.jit.formula import Formula, Operand
-from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.products import Product
 from opulate.kernels.jit.provider import compiled
 from opulate.kernels.jit.rowwise import row_task
@@ -31,7 +32,6 @@ from opulate.kernels.jit.target import current_target
 from opulate.kernels.operators.matmul import FullConnectionParameter, MatMulParameter
 from opulate.kernels.operators.quantize import DynamicQuantParameter
 from opulate.registry import Decline, Site, Step, TensorSpec
-from opulate.schema.dims import is_same
 from opulate.schema.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 
 _DEEPEST = 1 << 14

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opulate.kernels.jit.binding import FormulaBinding, Phases, finish_of, formula_step
 from opulate.kernels.jit.formula import Formula
-from opulate.kernels.jit.lowering import ELEMENTWISE, append_site, with_readers
+from opulate.kernels.jit.fusion import ELEMENTWISE, append_site, with_readers
 from opulate.kernels.jit.mapping import map_task, merged_axes
 from opulate.kernels.jit.provider import compiled
 from opulate.registry import OpParameter, Site, Step

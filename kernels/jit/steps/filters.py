@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from opulate.base.sizes import pinned
 from opulate.kernels.common.views import along, is_open
 from opulate.kernels.jit import gemm, stencil
 from opulate.kernels.jit.access import Arguments
@@ -17,7 +18,6 @@ from opulate.kernels.jit.task import Task
 from opulate.kernels.windows.sliding import Sliding
 from opulate.registry import Border, TensorSpec
 from opulate.schema.dtypes import Array
-from opulate.schema.sizes import pinned
 
 
 @dataclass(frozen=True)

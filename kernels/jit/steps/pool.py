@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from opulate.base.dims import is_same
 from opulate.kernels.common.fused import activation_bounds
 from opulate.kernels.common.integer import quantized_bounds
 from opulate.kernels.common.movement import shares_one_scale
@@ -14,7 +15,7 @@ from opulate.kernels.jit import rowwise, stencil
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, reshaped
 from opulate.kernels.jit.fill import fill_border_tasks
 from opulate.kernels.jit.formula import Expression, Formula, Operand, require_numbers
-from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.provider import compiled
 from opulate.kernels.jit.steps.filters import checked_border, from_corner
 from opulate.kernels.operators.pool import (
@@ -26,7 +27,6 @@ from opulate.kernels.operators.pool import (
 )
 from opulate.kernels.windows.sliding import Sliding
 from opulate.registry import Border, Decline, Site, Step
-from opulate.schema.dims import is_same
 from opulate.schema.dtypes import FLOAT32, Array
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
 from opulate.kernels.jit.formula import Formula, require_numbers
-from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.provider import compiled
 from opulate.kernels.jit.resample import resample_task
 from opulate.kernels.operators.resize import ResizeParameter

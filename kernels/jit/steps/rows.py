@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from opulate.kernels.common.views import is_open
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, reshaped
 from opulate.kernels.jit.formula import Expression, Formula, require_numbers
-from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.provider import compiled
 from opulate.kernels.jit.rowwise import Statistic, along_lanes, row_task
 from opulate.kernels.operators.norm import (

@@ -13,7 +13,7 @@ from opulate.kernels.common.checks import FusedActivation
 from opulate.kernels.common.fused import activation_bounds
 from opulate.kernels.jit import gemm
 from opulate.kernels.jit.formula import Expression, Formula, require_numbers
-from opulate.kernels.jit.lowering import with_readers
+from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
 from opulate.kernels.jit.target import current_target
 from opulate.registry import Decline, Quantization, Site

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import opulate
+from opulate.converter.checking.trial import try_on
 from opulate.converter.device.official import DeviceError, OfficialRuntime
-from opulate.converter.trial import try_on
 from support.command import invoke
 from support.device import PYTHON, needs_device
 from support.faults import after_a_branch

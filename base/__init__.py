@@ -1,0 +1,1 @@
+"""What every other folder needs: errors, limits, files, forks, and open extents."""

@@ -1,6 +1,0 @@
-"""Caffe's nets as .ms graphs. Importing this registers the rules."""
-
-from opulate.converter.caffe_import import layers, shapes, windows  # noqa: F401 (they register)
-from opulate.converter.caffe_import.net import import_caffe
-
-__all__ = ["import_caffe"]

@@ -1,0 +1,1 @@
+"""Whether two runs of a model agree, and where they part if not."""

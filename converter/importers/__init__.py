@@ -1,0 +1,1 @@
+"""One importer for each source format, and the walker that they share."""

@@ -1,0 +1,265 @@
+"""Going through an ONNX graph's nodes, and noting each one that cannot be converted."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+
+from opulate.base.errors import (
+    ConversionError,
+    LimitError,
+    ModelError,
+    OpulateError,
+    printable,
+)
+from opulate.converter import emit
+from opulate.converter.emit.subgraphs import Step
+from opulate.converter.hints import without_extents
+from opulate.converter.importers.budget import check_nesting
+from opulate.converter.importers.onnx import protos
+from opulate.converter.importers.onnx.dynamic import recognized
+from opulate.converter.importers.onnx.graph import current
+from opulate.converter.importers.onnx.scope import (
+    Scope,
+    in_order,
+    look_up,
+    opsets_of,
+    resolve,
+    schema_of,
+    standard_body,
+)
+from opulate.converter.importers.onnx.table import IMPORTERS, Importer, OnnxNode, domain_key
+from opulate.converter.importers.onnx.values import Body
+from opulate.converter.importers.refusals import Refusals
+from opulate.graph import Node, Tensor
+from opulate.registry.lowering import find_lowering
+from opulate.registry.table import BUILT_IN
+from opulate.schema.dtypes import FLOAT32, UNRANKED
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+"""The importers were written against the operators' definitions up to this version."""
+
+
+class Walker:
+    """Lowers nodes onto the current graph. After a failure it goes on with stand-ins."""
+
+    def __init__(self, model: onnx.ModelProto, reader: protos.Reader, allow_custom: bool) -> None:
+        self.reader, self.allow_custom = reader, allow_custom
+        self.functions = {(domain_key(f.domain), f.name, f.overload): f for f in model.functions}
+        self.refusals = Refusals()
+
+    def graph(self, graph: onnx.GraphProto, outer: Scope, *inputs: Any) -> list[Any]:
+        """The outputs of `graph`, given its inputs that have no initializer."""
+        declared = {v.name: v.type for v in (*graph.input, *graph.value_info, *graph.output)}
+        declared |= {w.name: protos.type_of_weight(w) for w in graph.initializer}
+        scope = replace(
+            outer,
+            values=outer.values.new_child(),
+            types=outer.types.new_child(declared),
+            depth=outer.depth + 1,
+        )
+        for tensor in (*graph.initializer, *graph.sparse_initializer):
+            value = self.reader.constant(tensor)
+            scope.values[value.name] = value
+        names = [entry.name for entry in graph.input]
+        if len(names) != len(inputs):
+            names = [name for name in names if name not in scope.values.maps[0]]
+        if len(names) != len(inputs):
+            raise ConversionError(f"its graph takes {len(names)} inputs, but gets {len(inputs)}")
+        scope.values.update(zip(names, inputs, strict=True))
+        self._run(graph.node, scope)
+        return [look_up(entry.name, scope) for entry in graph.output]
+
+    def _run(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
+        check_nesting(scope.depth)
+        graph = current()
+        graph.count_nodes(len(nodes))
+        outer_label = graph.label
+        for position, node in in_order(recognized(nodes)):
+            name = scope.path + (node.name or f"{node.op_type}_{position}")
+            graph.label = outer_label if scope.is_standard else name
+            self._visit(node, name, scope)
+        graph.label = outer_label
+
+    def _visit(self, node: onnx.NodeProto, name: str, scope: Scope) -> None:
+        steps = current().steps
+        first_step, refused = len(steps), len(self.refusals)
+        inputs: list[Any] = []
+        try:
+            inputs = [look_up(key, scope) if key else None for key in node.input]
+            while inputs and inputs[-1] is None:
+                inputs.pop()
+            results = self._lower(node, name, inputs, scope)
+            current().count_constants(results)
+            if any(node.output[len(results) :]):
+                raise ConversionError(f"output {len(results)} is not supported")
+        except LimitError as error:
+            error.locate(f"node {name!r}" if scope.depth == 1 else "")
+            raise
+        except OpulateError as error:
+            if scope.is_standard:
+                error.locate(f"{node.op_type}, in the function that defines it")
+                raise
+            is_affected = self.refusals.affect(inputs, refused)
+            self.refusals.add(name, node.op_type, error, is_affected=is_affected)
+            results = [v or Tensor(shape=UNRANKED) for v in self._declared(node, inputs, scope)]
+        if self.refusals.affect(inputs, refused):
+            self.refusals.stand_ins.update(
+                v for v in results if isinstance(v, Tensor) and not v.stored
+            )
+        scope.values.update(zip(node.output, results, strict=False))
+        if not scope.is_standard:
+            _give_names(node, results, scope.path, [] if self.refusals else steps[first_step:])
+
+    def _lower(self, node: onnx.NodeProto, name: str, inputs: list[Any], scope: Scope) -> list[Any]:
+        domain = domain_key(node.domain)
+        if (domain, node.op_type) == ("", "CastLike") and _is_float16(node.input[1:], scope):
+            node, inputs = _cast_to_float16(node), inputs[:1]
+        schema = schema_of(node, scope)
+        entry = IMPORTERS.get((domain, node.op_type))
+        function = self.functions.get((domain, node.op_type, node.overload))
+        is_too_new = domain == "" and schema is not None and schema.since_version > NEWEST_OPSET
+        if entry and (entry.owner != BUILT_IN or not (is_too_new or function)):
+            return self._import(entry.value, entry.owner, node, name, inputs, scope)
+        if function:
+            return self._call(function, node, inputs, replace(scope, path=f"{name}/"))
+        if schema and (body := standard_body(schema, resolve(node, scope), inputs, scope)):
+            return self._call(body, node, inputs, replace(scope, is_standard=True), schema)
+        if self.allow_custom and not scope.is_standard:
+            return self._custom(node, inputs, scope)
+        version = f"version {schema.since_version} of " if schema and is_too_new else ""
+        operator = printable(f"{domain}.{node.op_type}".lstrip("."))
+        hint = "; a plugin can add one, or allow_custom (--allow-custom) keeps it as a Custom node"
+        raise ConversionError(f"there is no importer for {version}{operator}" + hint * (not schema))
+
+    def _import(
+        self,
+        importer: Importer,
+        owner: str,
+        node: onnx.NodeProto,
+        name: str,
+        inputs: Any,
+        scope: Scope,
+    ) -> list[Any]:
+        opset = scope.opsets.get(domain_key(node.domain), 1)
+        context = OnnxNode(node.op_type, name, opset, list(node.output))
+        steps = current().steps
+        first_step = len(steps)
+        try:
+            result = importer(context, inputs, self._attributes(node, scope))
+        except (OpulateError, MemoryError, RecursionError):
+            raise
+        except Exception as error:
+            who = "it is malformed" if owner == BUILT_IN else f"plugin {owner!r} failed"
+            raise ModelError(f"{who}: {type(error).__name__}: {error}") from error
+        results = list(result) if type(result) in (list, tuple) else [result]
+        if owner != BUILT_IN:
+            if not all(isinstance(value, Tensor) for value in results):
+                raise ConversionError(f"expected tensors from plugin {owner!r}, found {result!r}")
+            nodes = [step for step in steps[first_step:] if isinstance(step, Node)]
+            custom = [n.op for n in nodes if n.primitive.is_custom and not find_lowering(n.params)]
+            if custom and not self.allow_custom:
+                raise ConversionError(
+                    f"plugin {owner!r} writes it as {custom[0]}, "
+                    "which needs allow_custom=True (--allow-custom)"
+                )
+            results = list(map(_refined, results, self._declared(node, inputs, scope)))
+        return results
+
+    def _attributes(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:
+        def read(attribute: onnx.AttributeProto) -> Any:
+            if attribute.type != onnx.AttributeProto.GRAPH:
+                return self.reader.attribute(attribute)
+            inside = replace(scope, path=f"{current().label}/{attribute.name}/")
+            ranks = [len(entry.type.tensor_type.shape.dim) for entry in attribute.g.input]
+            return Body(functools.partial(self.graph, attribute.g, inside), ranks)
+
+        return {attribute.name: read(attribute) for attribute in resolve(node, scope).attribute}
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: list[Any],
+        outer: Scope,
+        schema: onnx.defs.OpSchema | None = None,
+    ) -> list[Any]:
+        attributes = {a.name: a for a in function.attribute_proto}
+        if schema:
+            defaults = {key: a.default_value for key, a in schema.attributes.items()}
+            attributes |= {key: default for key, default in defaults.items() if default.type}
+        attributes |= {a.name: a for a in resolve(node, outer).attribute}
+        if len(inputs) > len(function.input):
+            raise ConversionError(f"expected {len(function.input)} inputs, found {len(inputs)}")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        scope = replace(
+            outer,
+            opsets={**outer.opsets, **opsets_of(function.opset_import)},
+            values=ChainMap(values),
+            types=ChainMap(),
+            attributes=attributes,
+            depth=outer.depth + 1,
+        )
+        self._run(function.node, scope)
+        wanted = zip(function.output, node.output, strict=False)
+        return [look_up(inner, scope) if outer_name else None for inner, outer_name in wanted]
+
+    def _custom(self, node: onnx.NodeProto, inputs: list[Any], scope: Scope) -> list[Tensor]:
+        if not all(isinstance(value, Tensor) for value in inputs):
+            raise ConversionError("a Custom node takes only tensors, with none left out")
+        attrs = {
+            key: emit.values(value, key).tobytes() if isinstance(value, Tensor) else value
+            for key, value in self._attributes(node, scope).items()
+        }
+        for attribute in resolve(node, scope).attribute:
+            if attribute.type == onnx.AttributeProto.INT:  # even one that names a type
+                attrs[attribute.name] = attribute.i
+        unknown = inputs[0].dtype if inputs else FLOAT32
+        results = [y or Tensor("", UNRANKED, unknown) for y in self._declared(node, inputs, scope)]
+        return current().add_custom(f"Custom:{node.op_type}", inputs, attrs, results)
+
+    def _declared(self, node: onnx.NodeProto, inputs: Any, scope: Scope) -> list[Tensor | None]:
+        schema = schema_of(node, scope)
+        inferred = protos.infer_outputs(schema, node, inputs) if schema else {}
+
+        def stand_in(name: str) -> Tensor | None:
+            try:
+                if name in inferred:
+                    return protos.tensor_of_type(inferred[name])
+                value = protos.tensor_of_type(scope.types[name])
+                return replace(value, shape=without_extents(value.shape))
+            except (KeyError, ConversionError):
+                return None
+
+        return [stand_in(name) for name in node.output]
+
+
+def _is_float16(names: Sequence[str], scope: Scope) -> bool:
+    """Only the file can tell, since such a tensor is held as float32."""
+    types = [scope.types[name].tensor_type.elem_type for name in names if name in scope.types]
+    return types == [onnx.TensorProto.FLOAT16]
+
+
+def _cast_to_float16(node: onnx.NodeProto) -> onnx.NodeProto:
+    return onnx.helper.make_node("Cast", node.input[:1], node.output, to=onnx.TensorProto.FLOAT16)
+
+
+def _refined(result: Tensor, declared: Tensor | None) -> Tensor:
+    """What the source declares, where no shape rule could tell."""
+    if result.shape == UNRANKED and declared:
+        result.dtype, result.shape = declared.dtype, declared.shape
+    return result
+
+
+def _give_names(node: onnx.NodeProto, results: list[Any], path: str, steps: list[Step]) -> None:
+    """Give the source's names to results that have none, or that `steps` made."""
+    made = {tensor for step in steps for tensor in step.outputs}
+    for key, value in zip(node.output, results, strict=False):
+        if key and isinstance(value, Tensor) and (value in made or not value.name):
+            value.name = path + key

@@ -1,1 +1,0 @@
-"""Layers that several source formats have, as the .ms primitives that compute them."""

@@ -1,0 +1,1 @@
+"""Adding nodes to a graph, and changing those that it has."""

@@ -1,0 +1,107 @@
+"""`Constants`: a model's weights, decoded once, and the results of nodes that read nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import partial
+
+import numpy as np
+
+from opulate.base.errors import ModelError
+from opulate.base.limits import current_limits
+from opulate.graph import quantization
+from opulate.graph.node import Node
+from opulate.graph.tensor import Tensor, has_scale, is_clustered
+from opulate.registry import Site, TensorSpec
+from opulate.registry.dispatch import evaluate, labelled
+from opulate.registry.narrow import NarrowSpec
+from opulate.schema.dtypes import FLOAT32, OBJECT, Array, computed_as
+
+SMALL = 4096
+"""Elements. No shape is worked out from the values of a larger constant."""
+_WORTH_KEEPING_NARROW = 1 << 15
+
+
+class Constants:
+    """`version` is the model's. Unless it `decodes_weights`, only small constants have values."""
+
+    def __init__(self, version: str | None, *, decodes_weights: bool = True) -> None:
+        self.version, self.decodes_weights = version, decodes_weights
+        self.folded: dict[Node, tuple[TensorSpec, ...]] = {}
+        """The outputs of the nodes that are constant whatever the input shapes are."""
+        self._specs: dict[Hashable, TensorSpec] = {}
+        self._ids: set[int] = set()
+        self._folded_bytes = 0
+
+    def holds(self, value: object) -> bool:
+        """Whether `value` is one of these arrays, and so is the same for all input shapes."""
+        return id(value) in self._ids
+
+    def operand(self, node: Node, position: int, as_stored: bool) -> TensorSpec:
+        """An input of `node`, dequantised if that is how the node reads it."""
+        tensor = node.inputs[position]
+        if tensor.stored is None:
+            raise ModelError(f"it reads {tensor}, which has no data, and which no node computes")
+        if tensor.stored.is_description:
+            # An empty tensor list: the file gives only the words that describe it.
+            return TensorSpec((), OBJECT, tensor.stored.raw.tobytes())
+        dequantize = not as_stored and quantization.is_weight_quantized(node, self.version)
+        axis = quantization.channel_axis(node, position, self.version)
+        if not self.decodes_weights and tensor.size > SMALL:
+            is_real = is_clustered(tensor) or (dequantize and has_scale(tensor))
+            dtype = FLOAT32 if is_real else computed_as(tensor.dtype)
+            quant = quantization.quantization_of(tensor, axis) if as_stored else None
+            return TensorSpec(tensor.shape, dtype, None, quant, tensor.format)
+        key = tensor, tensor.stored, as_stored, dequantize, axis
+        if key not in self._specs:
+            self._specs[key] = self._decoded(tensor, axis, as_stored, dequantize)
+        return self._specs[key]
+
+    def _decoded(
+        self, tensor: Tensor, axis: int | None, as_stored: bool, dequantize: bool
+    ) -> TensorSpec:
+        widen = partial(_held_values, self._ids, tensor, axis, dequantize)
+        is_large = tensor.size > _WORTH_KEEPING_NARROW and not as_stored
+        if is_large and (widening := quantization.widening(tensor, axis, dequantize=dequantize)):
+            stored = np.asarray(tensor.data)
+            self._ids.add(id(stored))
+            return NarrowSpec(stored, *widening, widen, tensor.format)
+        value, quant = widen(), quantization.quantization_of(tensor, axis) if as_stored else None
+        return TensorSpec(value.shape, value.dtype, value, quant, tensor.format)
+
+    def fold(self, node: Node, site: Site) -> tuple[TensorSpec, ...] | None:
+        """As `evaluated`, and remembered if the inputs are all constants of the model."""
+        outputs = evaluated(site)
+        if outputs is not None and all(self.holds(spec.value) for spec in site.inputs):
+            self._folded_bytes += sum(spec.nbytes for spec in outputs)
+            what = "the size in bytes of the folded constants"
+            current_limits().check("max_memory_bytes", self._folded_bytes, what)
+            self.folded[node] = outputs
+            self._ids.update(id(spec.value) for spec in outputs)
+        return outputs
+
+
+def _held_values(ids: set[int], tensor: Tensor, axis: int | None, dequantize: bool) -> Array:
+    value = quantization.float_values(tensor, axis, dequantize=dequantize)
+    value = np.require(value, requirements="A")  # a file aligns its bytes only to four
+    value.flags.writeable = False
+    ids.add(id(value))
+    return value
+
+
+def evaluated(site: Site) -> tuple[TensorSpec, ...] | None:
+    """The outputs of a site whose inputs all have values, or None if they are no arrays."""
+    values = evaluate(site)
+    if not isinstance(values, list) or not all(isinstance(v, np.ndarray) for v in values):
+        return None
+    values = [np.require(value, requirements=["C", "A"]).view() for value in values]
+    for value in values:
+        value.flags.writeable = False
+    return tuple(map(labelled, map(TensorSpec.of, values), site.outputs))
+
+
+def constant_output(tensor: Tensor) -> TensorSpec:
+    """A constant that is returned as it is, with no node to read it."""
+    if not tensor.is_constant:
+        raise ModelError(f"{tensor} is needed, but nothing on the path taken computes it")
+    return TensorSpec.of(quantization.float_values(tensor, None, dequantize=False))

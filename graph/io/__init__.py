@@ -1,0 +1,1 @@
+"""Reading and writing models: .ms files of both schemas, and the JSON dump."""

@@ -1,0 +1,1 @@
+"""The bytes of a constant, and the codecs that compress them."""
