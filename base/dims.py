@@ -242,6 +242,16 @@ def symbols_in(extent: int) -> Iterator[str]:
                 yield from symbols_in(operand)
 
 
+def linear_in(extent: int, unknown: int) -> tuple[int, int]:
+    """`base` and `stride`, for an extent that is `base + stride * unknown`."""
+    [[[variable], _]] = _terms(unknown)
+    terms = [
+        (tuple(v for v in m if v is not variable), c) for m, c in _terms(extent) if variable in m
+    ]
+    stride = _polynomial(terms)
+    return extent - stride * unknown, stride
+
+
 _FUNCTIONS: dict[str, Callable[..., int]] = {
     "//": operator.floordiv,
     "min": min,

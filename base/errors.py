@@ -109,9 +109,12 @@ def within_memory(doing: str) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        detail = f" ({error})" if str(error) else ""
-        advice = "free some, or use a machine with more"
-        raise LimitError(f"out of memory while {doing}{detail}; {advice}") from error
+        raise out_of_memory(doing, error) from error
+
+
+def out_of_memory(doing: str, error: MemoryError) -> LimitError:
+    detail = f" ({error})" if str(error) else ""
+    return LimitError(f"out of memory while {doing}{detail}; free some, or use a machine with more")
 
 
 def install_hint(extra: str) -> str:

@@ -59,11 +59,11 @@ class Limits:
     @contextmanager
     def in_force(self) -> Iterator[None]:
         """Give these limits to every model that is loaded, built or converted in the block."""
-        token = _current.set(self)
+        token = IN_FORCE.set(self)
         try:
             yield
         finally:
-            _current.reset(token)
+            IN_FORCE.reset(token)
 
 
 def how_to_set(limit: str, value: object) -> str:
@@ -73,9 +73,9 @@ def how_to_set(limit: str, value: object) -> str:
     )
 
 
-_current: ContextVar[Limits] = ContextVar("limits", default=Limits())  # noqa: B039 (frozen)
+IN_FORCE: ContextVar[Limits] = ContextVar("limits", default=Limits())  # noqa: B039 (frozen)
 
 
 def current_limits() -> Limits:
     """The limits of the load or run in progress, for code that sizes an allocation."""
-    return _current.get()
+    return IN_FORCE.get()

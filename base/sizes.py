@@ -7,7 +7,7 @@ What it makes then serves all sizes at which the branches would have gone the sa
 >>> n, example = symbol("n"), Example({"n": 20})
 >>> with example.judging():
 ...     blocks = n // 8 if n >= 8 else 1
->>> guards = Guards(example)
+>>> guards = Guards(example.answers.values())
 >>> guards.hold({"n": 100}), guards.hold({"n": 5}), Extents([blocks])({"n": 100})
 (True, False, [12])
 """
@@ -150,12 +150,12 @@ class Extents:
 
 
 class Guards:
-    """The answers that an example has given so far."""
+    """Comparisons, such as the answers that an example has given, as one test of the sizes."""
 
-    def __init__(self, example: Example) -> None:
+    def __init__(self, comparisons: Iterable[Comparison]) -> None:
         self._extents = Extents()
         self._places: dict[str, list[int]] = {">=": [], "==": [], "!=": []}
-        for extent, relation in example.answers.values():
+        for extent, relation in comparisons:
             self._places[relation].append(self._extents.place(extent))
 
     def hold(self, sizes: Sizes) -> bool:

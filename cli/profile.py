@@ -18,7 +18,7 @@ from opulate.cli.options import FILE, Job, job_options
 from opulate.graph import Node
 from opulate.graph.display import counted, format_count
 from opulate.graph.names import unique_names
-from opulate.runtime.watch import StepProfile
+from opulate.runtime.profile import StepProfile
 
 Row = dict[str, Any]
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic
 
 import pydantic
-from typing_extensions import TypeVar
+from typing_extensions import Self, TypeVar
 
 from opulate.base.errors import ModelError, located, printable
 from opulate.graph.defaults import new_primitive, stated, with_implied_changes
@@ -81,6 +82,12 @@ class Node(Generic[P]):
         with located(self):
             changes = with_implied_changes(self.primitive, changes)
             self.primitive = _updated(stated(self.primitive), changes)
+
+    def reading(self, inputs: Iterable[Tensor]) -> Self:
+        """A copy of the node that has other inputs."""
+        twin = copy.copy(self)
+        twin.inputs, twin._populated = list(inputs), self._populated
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_populated": None}

@@ -118,7 +118,6 @@ class Structure:
 
     def copy(self) -> Self:
         """A model that can be edited on its own. The weights' bytes are shared."""
-        nodes = {node: copy.copy(node) for node in (*self.nodes, *self._unused_nodes)}
         tensors: dict[Tensor, Tensor] = {}
 
         def twins(originals: list[Tensor]) -> list[Tensor]:
@@ -128,9 +127,9 @@ class Structure:
                     tensors[tensor]._wire = dict(tensor._wire)
             return [tensors[tensor] for tensor in originals]
 
-        for node, twin in nodes.items():
-            twin.inputs, twin.outputs = twins(node.inputs), twins(node.outputs)
-            twin._populated = node._populated
+        nodes = {n: n.reading(twins(n.inputs)) for n in (*self.nodes, *self._unused_nodes)}
+        for twin in nodes.values():
+            twin.outputs = twins(twin.outputs)
         model = copy.copy(self)
         model.outputs = twins(self.outputs)
         model.subgraphs = [

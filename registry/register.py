@@ -13,7 +13,7 @@ from opulate.registry.deferred import import_deferred
 from opulate.registry.parameter import OpParameter
 from opulate.registry.primitive import SCHEMA_VERSION, V0, Primitive, check_op_name
 from opulate.registry.signature import OperatorFunction, check_signature, with_replaced
-from opulate.registry.site import Call, Site, Step
+from opulate.registry.site import Site, Step
 from opulate.registry.table import BUILT_IN, Table, owner_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,10 +46,8 @@ class Provider:
     is_default: bool = False
     """Whether `backend="auto"` uses it."""
     why_unavailable: Callable[[], str | None] = lambda: None
-    link: Callable[[Sequence[Call], int], Call] | None = None
-    """Joins the calls of its consecutive steps into one, given the number of threads."""
-    takes_open_shapes: ClassVar[bool] = False
-    """Whether its steps serve every size at once. Others are prepared for each new size."""
+    is_compiler: ClassVar[bool] = False
+    """Whether its steps become launches, which serve every size. Others are prepared for each."""
 
 
 POPULATORS: Table[tuple[str, int], Populator | ParameterClass] = Table("populator")
@@ -172,7 +170,7 @@ def reg_prepare(
 
 def reg_provider(provider: Provider, *, override: bool = False) -> None:
     """Describe a provider, before its kernels. One that kernels merely name needs no such call."""
-    source = provider.link or provider.why_unavailable
+    source = provider.why_unavailable
     PROVIDERS.add(provider.name, provider, source=source, label=provider.name, override=override)
 
 

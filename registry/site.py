@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from opulate.base.dims import is_static, maximum
 from opulate.registry.specs import TensorSpec
@@ -14,16 +14,6 @@ T = TypeVar("T")
 
 Call: TypeAlias = Callable[[], object]
 """A step bound to its buffers, ready to run."""
-
-
-@runtime_checkable
-class Relocatable(Protocol):
-    """A linked call that can use other memory in place of some of its buffers."""
-
-    def __call__(self) -> object: ...
-
-    def relocator(self, buffers: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
-        """A function that names, for the next call only, a contiguous stand-in for each buffer."""
 
 
 class Decline(Exception):
@@ -43,8 +33,8 @@ class Border(NamedTuple):
 
 
 @dataclass(eq=False)
-class Plan:
-    """What the sites of one plan share."""
+class PlanContext:
+    """What the sites of one plan share while it is compiled."""
 
     threads: int = 1
     shapes_repeat: bool = True
@@ -73,7 +63,7 @@ class Site:
     """Whether the node maps quantised integers to quantised integers."""
     position: int = 0
     """Its place in the order of execution."""
-    plan: Plan = field(default_factory=Plan, repr=False)
+    context: PlanContext = field(default_factory=PlanContext, repr=False)
 
     _error_field = "node"
 
@@ -82,20 +72,20 @@ class Site:
 
     @property
     def is_open(self) -> bool:
-        """Whether it has `Dim`s. Only a provider that `takes_open_shapes` is shown such a site."""
+        """Whether it has `Dim`s. Only the compiler is shown such a site."""
         specs = *self.inputs, *self.outputs
         return not all(is_static(spec.shape) and spec.elements is None for spec in specs)
 
     def readers(self, tensor: TensorSpec) -> Sequence[Site] | None:
         """The sites that read `tensor`, or None if it must be stored and cannot be fused away."""
-        return self.plan.readers.get(tensor)
+        return self.context.readers.get(tensor)
 
     def packed(self, constant: Array, key: Hashable, pack: Callable[[], T]) -> T:
         """`pack()`, computed once for `constant` and `key`, however many plans ask."""
         cache_key = id(constant), key
-        if cache_key not in self.plan.cache:
-            self.plan.cache[cache_key] = constant, pack()  # holding the array pins its id
-        result: T = self.plan.cache[cache_key][1]
+        if cache_key not in self.context.cache:
+            self.context.cache[cache_key] = constant, pack()  # holding the array pins its id
+        result: T = self.context.cache[cache_key][1]
         return result
 
 

@@ -17,13 +17,19 @@ Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any] | Array
 
 
 def bind_inputs(expected: Mapping[str, TensorSpec], feeds: Feeds) -> list[Array]:
-    """Read-only arrays of the expected types, in input order."""
-    values = _in_order(expected, feeds)
-    return [_convert(*input, value) for input, value in zip(expected.items(), values, strict=True)]
+    """Arrays of the expected types, in input order. They may be the caller's own."""
+    is_listed = type(feeds) is list and len(feeds) == len(expected)
+    values = feeds if is_listed else _in_order(expected, feeds)
+    return [
+        x
+        if type(x) is np.ndarray and x.shape == spec.shape and x.dtype is spec.dtype is not OBJECT
+        else _convert(name, spec, x)
+        for x, (name, spec) in zip(values, expected.items())  # noqa: B905 (a keyword is slow)
+    ]
 
 
 def _in_order(expected: Mapping[str, TensorSpec], feeds: Feeds) -> Sequence[Any]:
-    if isinstance(feeds, Mapping):
+    if isinstance(feeds, dict | Mapping):  # the first is quicker to ask
         if feeds.keys() == expected.keys():
             return [feeds[name] for name in expected]
         faults = [f"input {name!r} is missing" for name in expected if name not in feeds]
@@ -63,9 +69,7 @@ def _convert(name: str, spec: TensorSpec, value: Any) -> Array:
             if loss := _loss(array, spec.dtype):
                 raise refuse(f"{array.dtype} {loss}")
             array = array.astype(spec.dtype)
-    view = array.view()
-    view.flags.writeable = False
-    return view
+    return array
 
 
 def _fits(shape: Shape, pattern: Shape) -> bool:

@@ -2,119 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from opulate.base.dims import evaluate, is_static
+from opulate.base.dims import evaluate
 from opulate.base.limits import current_limits
-from opulate.base.sizes import Sizes
-from opulate.kernels.common.aligned import aligned_zeros
-from opulate.kernels.common.sizing import Sizing, active_sizing
+from opulate.base.sizes import Example, Sizes
+from opulate.kernels.plan import CompiledStep, Plan
 from opulate.registry import Buffers, Provider, Site, Step, TensorSpec
 from opulate.registry.dispatch import find_kernel
-from opulate.registry.site import Call, Plan
+from opulate.registry.site import Call, PlanContext
 from opulate.registry.table import BUILT_IN
-from opulate.runtime.memory import bordered_shape
+from opulate.runtime.link import Linked
 from opulate.runtime.select import Choice, choose, read_only
-from opulate.schema.dtypes import UINT8, Array
+from opulate.schema.dtypes import Array
 
 
 def at_sizes(spec: TensorSpec, sizes: Sizes) -> TensorSpec:
-    return _with_numbers(spec, [evaluate(extent, sizes) for extent in _extents_of(spec)])
+    """`spec` with numbers for its open extents, or for the elements of a shape tensor."""
+    if spec.elements is not None:
+        numbers = np.array([evaluate(extent, sizes) for extent in spec.elements.flat], np.int64)
+        return spec.with_value(read_only(numbers.astype(spec.dtype).reshape(spec.shape)))
+    shape = [evaluate(extent, sizes) for extent in spec.shape]
+    return spec.with_shape(shape) if sizes and not spec.is_constant else spec
 
 
-def site_at_sizes(site: Site, sizes: Sizes) -> Site:
-    if not sizes:
-        return site
-    inputs, outputs = (
-        tuple(at_sizes(s, sizes) for s in specs) for specs in (site.inputs, site.outputs)
-    )
-    return replace(site, inputs=inputs, outputs=outputs)
-
-
-def late_choice(site: Site, providers: Sequence[Provider]) -> Choice:
-    plan = Plan(site.plan.threads, shapes_repeat=False, cache=site.plan.cache)
-    specs, count = (*site.inputs, *site.outputs), len(site.inputs)
-    reads = [at for at, spec in enumerate(site.inputs) if not spec.is_constant]
-    extents = [_extents_of(spec) for spec in specs]
+def late_choice(site: Site, providers: Sequence[Provider], plan: Callable[..., Plan]) -> Choice:
+    """A host call that chooses the step for `site` once it sees the arrays."""
+    context = PlanContext(site.context.threads, shapes_repeat=False, cache=site.context.cache)
+    reads = list(dict.fromkeys(spec for spec in site.inputs if not spec.is_constant))
+    specs = [*reads, *site.outputs]
 
     @lru_cache(current_limits().max_plans)
-    def prepared(*numbers: tuple[int, ...]) -> Choice:
-        sized = tuple(map(_with_numbers, specs, numbers))
-        return choose(
-            replace(site, inputs=sized[:count], outputs=sized[count:], plan=plan), providers
-        )
+    def prepared(*keys: tuple[int, ...]) -> tuple[Choice, list[TensorSpec]]:
+        sized = dict(zip(specs, map(_with_numbers, specs, keys), strict=True))
+        inputs, outputs = (tuple(sized.get(s, s) for s in e) for e in (site.inputs, site.outputs))
+        exact = replace(site, inputs=inputs, outputs=outputs, context=context)
+        return choose(exact, providers), [sized[spec] for spec in reads]
 
     def bind(buffers: Buffers) -> Call:
-        sizing = active_sizing()
-        readers = list(map(sizing.reader, extents))
-        arrays = [sizing.resolver(array) for array in (*buffers.inputs, *buffers.outputs)]
+        choice, inputs = prepared(*map(_key, specs, (*buffers.inputs, *buffers.outputs)))
+        given, step = dict(zip(inputs, buffers.inputs, strict=True)), choice.step
+        if not (isinstance(step, CompiledStep) or step.borders or step.scratch_bytes):
+            arrays = [
+                given[s] if s in given else np.asarray(s.value, order="C") for s in choice.inputs
+            ]
+            return step.bind(buffers._replace(inputs=arrays))
+        # The open plan has left no room for what this step needs, so it gets a plan of its own.
+        given = {spec: array for spec, array in given.items() if not spec.is_constant}
+        linked = Linked(plan([choice], list(given), choice.outputs, Example({})))
 
-        def bind_now() -> Call:
-            present = [resolve() for resolve in arrays]
-            choice = prepared(*(tuple(read()) for read in readers))
-            inputs = {choice.site.inputs[at]: x for at, x in zip(reads, present, strict=False)}
-            return _bound(choice, inputs, present[len(reads) :])
+        def call() -> None:
+            results = linked.run(list(given.values()), {}, into=buffers.outputs)
+            for output, result in zip(buffers.outputs, results, strict=True):
+                if result is not output:
+                    np.copyto(output, result)
 
-        return _Rebound(sizing, bind_now)
+        return call
 
     kernel = find_kernel(site.params)
-    return Choice(
-        site,
-        Step(bind, [site.inputs[at] for at in reads]),
-        providers[-1],
-        kernel.owner if kernel else BUILT_IN,
-        (),
-        is_plain=True,
-    )
+    return Choice(site, Step(bind, reads), providers[-1], kernel.owner if kernel else BUILT_IN, ())
 
 
-def _extents_of(spec: TensorSpec) -> Sequence[int]:
-    if spec.elements is not None:
-        return list(spec.elements.flat)
-    return () if is_static(spec.shape) else spec.shape
+def _key(spec: TensorSpec, array: Array) -> tuple[int, ...]:
+    return array.shape if spec.elements is None else tuple(array.ravel().tolist())
 
 
 def _with_numbers(spec: TensorSpec, numbers: Sequence[int]) -> TensorSpec:
-    if spec.elements is not None:
-        value = np.array(numbers, np.int64).astype(spec.dtype).reshape(spec.shape)
-        return spec.with_value(read_only(value))
-    return spec.with_shape(numbers) if numbers else spec
-
-
-class _Rebound:
-    def __init__(self, sizing: Sizing, bind: Callable[[], Call]) -> None:
-        self.sizing, self.bind = sizing, bind
-        self.sizes: Sizes | None = None
-
-    def __call__(self) -> None:
-        if self.sizes is not self.sizing.sizes:
-            self.call, self.sizes = self.bind(), self.sizing.sizes
-        self.call()
-
-
-def _bound(choice: Choice, inputs: Mapping[TensorSpec, Array], outputs: Sequence[Array]) -> Call:
-    """The plan has left no room for the step's borders and scratch, so it gets its own."""
-    step, copies = choice.step, []
-    given = [inputs[s] if s in inputs else np.asarray(s.value, order="C") for s in choice.inputs]
-    for position, border in step.borders.items():
-        x = given[position]
-        given[position] = room = aligned_zeros(bordered_shape(x.shape, border), x.dtype)
-        copies.append((room[:, border.top :, border.left :][:, : x.shape[1], : x.shape[2]], x))
-    scratch = aligned_zeros((step.scratch_bytes,), UINT8) if step.scratch_bytes else _NO_BYTES
-    call = step.bind(Buffers(given, outputs, scratch))
-    if choice.provider.link and not choice.is_plain:
-        call = choice.provider.link([call], choice.site.plan.threads)
-
-    def after_copies() -> None:
-        for target, source in copies:
-            np.copyto(target, source)
-        call()
-
-    return after_copies if copies else call
-
-
-_NO_BYTES = aligned_zeros((0,), UINT8)
+    if spec.elements is None:
+        return spec.with_shape(numbers)
+    return spec.with_value(read_only(np.array(numbers, spec.dtype).reshape(spec.shape)))

@@ -1,199 +1,206 @@
-"""The memory plan: one arena, in which tensors that are not alive together share space.
+"""Memory planning: a buffer for each tensor, such that those not alive together share space.
 
-Tensors whose sizes are open take turns in slots instead, each as large as its largest user.
+Tensors of fixed sizes lie in one arena. Those of open sizes share slots, each as large as its
+largest user.
 """
 
 from __future__ import annotations
 
 import bisect
-import itertools
+import collections
 import math
-import sys
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from opulate.base.dims import Dim
 from opulate.base.limits import current_limits
-from opulate.base.sizes import Extents, Sizes, typical
-from opulate.kernels.common.aligned import aligned_size, aligned_zeros
-from opulate.kernels.common.sizing import Sizing
-from opulate.kernels.common.views import Memory, View, along, is_open, laid_over
+from opulate.base.sizes import typical
+from opulate.kernels.common.aligned import aligned_copy, aligned_size
+from opulate.kernels.common.buffers import Buffer, Kind, Pointer
+from opulate.kernels.common.views import View, along, is_open, table
+from opulate.kernels.plan import CompiledStep, Counter
 from opulate.registry import Border, Buffers, TensorSpec
 from opulate.runtime.select import Choice
-from opulate.schema.dtypes import FLOAT32, UINT8, Array, Shape
+from opulate.runtime.trace import Branch, Copy, Loop, each_item
+from opulate.schema.dtypes import FLOAT32, UINT8, Array, DType, Shape
 
 _NO_BORDER = Border()
 _COSTLY_COPY_BYTES = 1 << 18
-_SPARE_SHARE = 16
-"""The slots of an arena keep at most this fraction of the memory limit beyond their needs."""
 
 
 @dataclass(eq=False)
 class _Block:
-    size: int
+    """A buffer, and the first and the last step during which it is alive."""
+
+    buffer: Buffer
     first: int
     last: int
-    offset: int = 0
-    slot: int | None = None
+    is_bound: bool = False
+    """Whether a host call holds on to its memory, which therefore cannot move."""
+    is_placed: bool = False
 
 
 class MemoryPlan:
-    """Where each tensor of a run of steps lives. Constants stay where they are."""
+    """Where each tensor of a trace lives. The items have a `Choice` in the place of each site."""
 
     def __init__(
-        self,
-        choices: Sequence[Choice],
-        inputs: Collection[TensorSpec],
-        outputs: Collection[TensorSpec],
-        *,
-        may_relocate: bool = False,
+        self, items: Sequence[Any], inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
     ) -> None:
         self.borders: dict[TensorSpec, Border] = {}
-        for choice in choices:
-            for position, border in choice.step.borders.items():
-                spec = choice.inputs[position]
-                self.borders[spec] = border.union(self.borders.get(spec, _NO_BORDER))
-
-        self.skipped: set[Choice] = set()
-        """Steps that only reshape, and whose output shares their input's block."""
-        self.blocks = {spec: _Block(self._size(spec), -1, -1) for spec in inputs}
-        self.scratch: dict[Choice, _Block] = {}
-        for time, choice in enumerate(choices):
-            self._place(choice, time)
-        for spec in outputs:
-            self.blocks[spec].last = len(choices)
-
-        self.relocatable = self._set_apart([*inputs, *outputs]) if may_relocate else []
-        """Large inputs and outputs, whose place a caller's own array can take."""
-        blocks = dict.fromkeys([*self.blocks.values(), *self.scratch.values()])
-        self.slots = _assign_slots([block for block in blocks if is_open(block.size)])
-        """For each, the sizes of its blocks."""
-        self.size = _assign_offsets(block for block in blocks if block.slot is None)
-        current_limits().check("max_memory_bytes", self.size, "the size in bytes of its buffers")
-
-    def size_at(self, sizes: Sizes) -> int:
-        """The bytes that a run at `sizes` needs."""
-        extents, places = self._slot_extents
-        numbers = extents(sizes)
-        return self.size + sum([max([numbers[at] for at in slot]) for slot in places])
-
-    @cached_property
-    def _slot_extents(self) -> tuple[Extents, list[list[int]]]:
-        extents = Extents()
-        return extents, [list(map(extents.place, slot)) for slot in self.slots]
-
-    def _place(self, choice: Choice, time: int) -> None:
-        for spec in choice.inputs:
-            if spec in self.blocks:
-                self.blocks[spec].last = time
-        if choice.step.only_reshapes:
-            source, result = choice.inputs[0], choice.outputs[0]
-            is_plain = not any(any(self.border(spec)) for spec in (source, result))
-            if (
-                is_plain
-                and source in self.blocks
-                and is_open(*source.shape) == is_open(*result.shape)
-            ):
-                self.blocks[result] = self.blocks[source]
-                self.skipped.add(choice)
-                return
-        for spec in choice.outputs:
-            self.blocks[spec] = _Block(self._size(spec), time, time)
-        self.scratch[choice] = _Block(choice.step.scratch_bytes, time, time)
-
-    def _set_apart(self, ends: Sequence[TensorSpec]) -> list[TensorSpec]:
-        """Give them addresses that nothing else has, so that an address tells its tensor."""
-        users = Counter(self.blocks[spec] for spec in ends)
-        chosen = [
-            spec
-            for spec in ends
-            # Kernels may read a little past the end of bytes, which only the arena allows.
-            if spec.dtype == FLOAT32 and spec.nbytes >= _COSTLY_COPY_BYTES
-            if users[self.blocks[spec]] == 1 and not any(self.border(spec))
-        ]
-        for spec in chosen:
-            self.blocks[spec].first, self.blocks[spec].last = -1, sys.maxsize
-        return chosen
+        copies = []
+        for item in each_item(items):
+            if isinstance(item, Choice):
+                for position, border in item.step.borders.items():
+                    spec = item.inputs[position]
+                    self.borders[spec] = border.union(self.border(spec))
+            elif isinstance(item, Copy):
+                copies.append(item)
+        self._copied = {copy.source for copy in copies}
+        self._assigned = {copy.target for copy in copies}
+        self.elided: set[Choice | Copy] = set()
+        """Reshapes and copies whose result shares the memory of their source."""
+        self.storage: dict[Buffer, Sequence[int]] = {}
+        self._time, self._scratch = 0, dict[Choice, _Block]()
+        self._blocks = {spec: self._block(spec, f"input{at}") for at, spec in enumerate(inputs)}
+        self._place(items)
+        self._time += 1
+        self._use(outputs)
+        self._set_apart(inputs, outputs)
+        for copy in copies:
+            if copy.site is None:
+                self._place_in_batch(copy)
+        blocks = dict.fromkeys([*self._blocks.values(), *self._scratch.values()])
+        shared = [block for block in blocks if not block.is_placed]
+        self.storage |= _assign_slots([block for block in shared if is_open(block.buffer.nbytes)])
+        arena = _assign_offsets(block for block in shared if not block.buffer.alias)
+        self.storage[arena] = [arena.nbytes]
 
     def border(self, spec: TensorSpec) -> Border:
         return self.borders.get(spec, _NO_BORDER)
 
-    def _size(self, spec: TensorSpec) -> int:
-        size = math.prod(bordered_shape(spec.shape, self.border(spec))) * spec.dtype.itemsize
-        if is_open(size):  # a guard, past which a plan for exact shapes names the tensor
-            current_limits().check("max_tensor_bytes", size, "a tensor's size in bytes")
-        return size
-
-
-class Arena:
-    """Memory laid out by a plan."""
-
-    def __init__(self, plan: MemoryPlan, sizing: Sizing) -> None:
-        self.plan, self.sizing = plan, sizing
-        self.bytes = aligned_zeros((plan.size,), UINT8)
-        self.slots = [Memory() for _ in plan.slots]
-        self._pieces: dict[TensorSpec, Array] = {}
-        if plan.slots:
-            counts = list(map(len, plan.slots))
-            sizing.watch(
-                list(itertools.chain(*plan.slots)), partial(_resize, self.slots, counts, plan.size)
-            )
-
     def buffers(self, choice: Choice) -> Buffers:
-        borders = choice.step.borders
+        borders, scratch = choice.step.borders, self._scratch[choice].buffer
         inputs = [self.view(s, borders.get(i, _NO_BORDER)) for i, s in enumerate(choice.inputs)]
         outputs = [self.view(spec) for spec in choice.outputs]
-        return Buffers(inputs, outputs, self._bytes_of(self.plan.scratch[choice]))
+        return Buffers(inputs, outputs, View(scratch, (scratch.nbytes,), UINT8))
 
-    def view(self, spec: TensorSpec, border: Border = _NO_BORDER) -> Array:
+    def view(self, spec: TensorSpec, border: Border = _NO_BORDER) -> Any:
         """The tensor, with as much of the room around it as `border` asks for."""
         if spec.value is not None:
             top, right, bottom, left = border
             widths = (0, 0), (top, bottom), (left, right), (0, 0)
             return np.pad(spec.value, widths) if any(border) else np.asarray(spec.value, order="C")
         if spec.elements is not None:
-            return self._piece_of_a_shape(spec, spec.elements)
-        room = self.plan.border(spec)
-        shape = bordered_shape(spec.shape, room)
-        whole = laid_over(self._bytes_of(self.plan.blocks[spec]), shape, spec.dtype)
+            make = partial(_shape_tensor, spec.shape, spec.dtype)
+            return table(spec.shape, spec.dtype, make, *spec.elements.flat)
+        room = self.border(spec)
+        whole = View(self._blocks[spec].buffer, bordered_shape(spec.shape, room), spec.dtype)
         if room == border:
             return whole
         top, left = room.top - border.top, room.left - border.left
         _, height, width, _ = bordered_shape(spec.shape, border)
         return along(along(whole, 1, top, height), 2, left, width)
 
-    def _piece_of_a_shape(self, spec: TensorSpec, elements: Array) -> Array:
-        if spec not in self._pieces:
-            self._pieces[spec] = array = aligned_zeros(spec.shape, spec.dtype)
-            self.sizing.watch(list(elements.flat), partial(_fill, array.reshape(-1)))
-        return self._pieces[spec]
+    def _block(self, spec: TensorSpec, name: str) -> _Block:
+        size = math.prod(bordered_shape(spec.shape, self.border(spec))) * spec.dtype.itemsize
+        if is_open(size):  # a guard, past which a plan for exact shapes names the tensor
+            current_limits().check("max_tensor_bytes", size, "a tensor's size in bytes")
+        return _Block(Buffer("temporary", size, name), self._time, self._time)
 
-    def _bytes_of(self, block: _Block) -> Array:
-        if block.slot is not None:
-            return View(self.slots[block.slot], (block.size,), UINT8)
-        return self.bytes[block.offset : block.offset + block.size]
+    def _use(self, specs: Iterable[TensorSpec | None], *, binds: bool = False) -> None:
+        for spec in specs:
+            if spec in self._blocks:
+                self._blocks[spec].last = self._time
+                self._blocks[spec].is_bound |= binds
 
+    def _place(self, items: Iterable[Any]) -> None:
+        for item in items:
+            self._time += 1
+            if isinstance(item, Choice):
+                self._place_step(item)
+            elif isinstance(item, Copy):
+                if item.target not in self._blocks:
+                    self._blocks[item.target] = self._block(item.target, f"t{self._time}")
+                self._use([item.source, item.target])
+            elif isinstance(item, Branch):
+                self._use([item.condition])
+                self._place(item.then + item.otherwise)
+            else:
+                self._place_loop(item)
 
-def _fill(array: Array, *numbers: int) -> None:
-    np.copyto(array, numbers, casting="unsafe")
+    def _place_step(self, choice: Choice) -> None:
+        self._use(choice.inputs)
+        if choice.step.only_reshapes and self._can_share(choice.inputs[0], choice.outputs[0]):
+            self._blocks[choice.outputs[0]] = self._blocks[choice.inputs[0]]
+            self.elided.add(choice)
+            return
+        for at, spec in enumerate(choice.outputs):
+            self._blocks[spec] = self._block(spec, f"t{self._time}" + f".{at}" * bool(at))
+        is_host_call = not isinstance(choice.step, CompiledStep)
+        self._use([*choice.inputs, *choice.outputs], binds=is_host_call)
+        scratch = Buffer("temporary", choice.step.scratch_bytes, f"scratch{self._time}")
+        self._scratch[choice] = _Block(scratch, self._time, self._time)
 
+    def _can_share(self, source: TensorSpec, result: TensorSpec) -> bool:
+        if source not in self._blocks or any(self.border(source)) or any(self.border(result)):
+            return False
+        if source in self._assigned:
+            if result in self._copied:  # a loop may overwrite its state before that copy
+                return False
+            self._assigned.add(result)
+        return is_open(*source.shape) == is_open(*result.shape)
 
-def _resize(slots: Sequence[Memory], counts: Sequence[int], fixed_bytes: int, *sizes: int) -> None:
-    """Slots keep some bytes to spare, since a decoder's needs grow on every call."""
-    remaining = iter(sizes)
-    needs = [max(itertools.islice(remaining, count)) for count in counts]
-    limits, total = current_limits(), fixed_bytes + sum(needs)
-    limits.check("max_memory_bytes", total, "the size in bytes of its buffers")
-    most = limits.max_memory_bytes
-    most_spare = min(most - total, most // _SPARE_SHARE) // len(slots)
-    for slot, need in zip(slots, needs, strict=True):
-        if not need <= slot.array.size <= need + most_spare:
-            slot.hold(aligned_zeros((need + min(need // 4, most_spare),), UINT8))
+    def _place_loop(self, loop: Loop) -> None:
+        start = self._time
+        for at, stack in enumerate(loop.stacks):
+            buffer = Buffer("output", stack.nbytes, f"stack{at}")
+            self._blocks[stack] = _Block(buffer, start, start, is_placed=True)
+        for copy in loop.body:
+            is_by_row = isinstance(copy, Copy) and copy.target_row is loop.counter
+            if is_by_row and copy.target not in self._blocks:
+                self._blocks[copy.target] = self._block(copy.target, f"stack{len(self._blocks)}")
+        self._place(loop.test)
+        self._time += 1
+        self._use([loop.condition])
+        self._place(loop.body)
+        for block in self._blocks.values():
+            if block.first <= start <= block.last:  # the next iteration needs it again
+                block.last = self._time
+
+    def _set_apart(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
+        """Let the caller's own arrays serve as the large inputs and outputs."""
+        users = collections.Counter(self._blocks[spec] for spec in (*inputs, *outputs))
+        ends: dict[Kind, Sequence[TensorSpec]] = {"input": inputs, "output": outputs}
+        for kind, specs in ends.items():
+            for spec in specs:
+                block = self._blocks[spec]
+                block.buffer.kind = kind
+                # Kernels may read a little past the end of bytes, which only the arena allows.
+                can_move = spec.dtype == FLOAT32 and users[block] == 1 and self._is_free(spec)
+                if can_move and typical(spec.nbytes) >= _COSTLY_COPY_BYTES:
+                    block.is_placed = True
+                    self.storage[block.buffer] = [block.buffer.nbytes]
+
+    def _place_in_batch(self, copy: Copy) -> None:
+        """Compute a sample where it lies in its batch, if no step needs it elsewhere."""
+        sample, batch = (copy.source, copy.target)[:: -1 if copy.source_row else 1]
+        if self._is_free(sample):
+            block, row = (
+                self._blocks[sample],
+                cast(Counter, copy.source_row or copy.target_row).symbol,
+            )
+            block.buffer.alias = Pointer(self._blocks[batch].buffer, row * sample.nbytes)
+            block.is_placed = True
+            self.elided.add(copy)
+
+    def _is_free(self, spec: TensorSpec) -> bool:
+        block = self._blocks[spec]
+        return not (block.is_bound or block.is_placed or any(self.border(spec)))
 
 
 def bordered_shape(shape: Shape, border: Border) -> Shape:
@@ -203,43 +210,53 @@ def bordered_shape(shape: Shape, border: Border) -> Shape:
     return batch, border.top + height + border.bottom, border.left + width + border.right, channels
 
 
-def _assign_slots(blocks: Sequence[_Block]) -> list[list[int]]:
+def _shape_tensor(shape: Shape, dtype: DType, *numbers: int) -> Array:
+    return aligned_copy(np.array(numbers, np.int64).astype(dtype).reshape(shape))
+
+
+def _assign_slots(blocks: Sequence[_Block]) -> dict[Buffer, Sequence[int]]:
     """Give each block the free slot that is nearest in size, going by the example."""
+    slots: list[Buffer] = []
     sizes: list[dict[Hashable, int]] = []
     room: list[int] = []
     busy_until: list[int] = []
     for block in sorted(blocks, key=lambda block: block.first):
-        need = typical(block.size) + 1
+        size = block.buffer.nbytes
+        need = typical(size) + 1
         misfits = {
-            slot: max(need / room[slot], room[slot] / need)
-            for slot, last in enumerate(busy_until)
+            at: max(need / room[at], room[at] / need)
+            for at, last in enumerate(busy_until)
             if last < block.first
         }
-        block.slot = slot = min(misfits, key=misfits.__getitem__, default=len(room))
-        if slot == len(room):
+        at = min(misfits, key=misfits.__getitem__, default=len(slots))
+        if at == len(slots):
+            slots.append(Buffer("temporary", 0, f"slot{at}"))
             sizes.append({})
             room.append(0)
             busy_until.append(0)
-        sizes[slot][cast(Dim, block.size).terms] = block.size
-        room[slot], busy_until[slot] = max(room[slot], need), block.last
-    return [list(slot.values()) for slot in sizes]
+        block.buffer.alias, sizes[at][cast(Dim, size).terms] = Pointer(slots[at]), size
+        room[at], busy_until[at] = max(room[at], need), block.last
+    return {slot: list(needs.values()) for slot, needs in zip(slots, sizes, strict=True)}
 
 
-def _assign_offsets(blocks: Iterable[_Block]) -> int:
-    """Give each block the lowest gap that holds it while it lives. Return the arena's size."""
+def _assign_offsets(blocks: Iterable[_Block]) -> Buffer:
+    """Give each block the lowest gap of an arena that holds it while it lives."""
+    arena, gaps = Buffer("temporary", 0, "arena"), _Gaps()
     born, dying = defaultdict(list), defaultdict(list)
     for block in blocks:
-        if block.size:
-            born[block.first].append(block)
-            dying[block.last].append(block)
-    gaps, size = _Gaps(), 0
+        block.buffer.alias = Pointer(arena)
+        if block.buffer.nbytes:
+            born[block.first].append(block.buffer)
+            dying[block.last].append(block.buffer)
     for time in sorted(born.keys() | dying.keys()):
-        for block in born[time]:
-            block.offset = gaps.take(aligned_size(block.size))
-            size = max(size, block.offset + aligned_size(block.size))
-        for block in dying[time]:
-            gaps.give_back(block.offset, block.offset + aligned_size(block.size))
-    return size
+        for buffer in born[time]:
+            size = aligned_size(buffer.nbytes)
+            buffer.alias = Pointer(arena, offset := gaps.take(size))
+            arena.nbytes = max(arena.nbytes, offset + size)
+        for buffer in dying[time]:
+            offset = cast(Pointer, buffer.alias).offset
+            gaps.give_back(offset, offset + aligned_size(buffer.nbytes))
+    return arena
 
 
 class _Gaps:

@@ -11,7 +11,6 @@ from opulate.graph import Model, Node
 from opulate.graph.infer.calls import infer_model
 from opulate.graph.infer.inference import Inference
 from opulate.kernels.float16.operators import HAVE_FLOAT16_KERNELS, InFloat16
-from opulate.registry.control import Steering
 from opulate.schema.dtypes import FLOAT32, INT64, OBJECT
 
 
@@ -60,7 +59,7 @@ def rounding(model: Model, nodes: Iterable[Node]) -> tuple[Model, dict[Node, Nod
         node: _Float16Node(node)
         for node in nodes
         # These only pass values on or draw them, and their readers do the rounding.
-        if node.params.is_foldable and not isinstance(node.params, Steering)
+        if node.params.is_foldable
     }
     result = copy.copy(model)
     result.subgraphs = [

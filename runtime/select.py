@@ -39,8 +39,6 @@ class Choice:
     owner: str
     declined: tuple[str, ...]
     """Why the providers ahead of this one passed."""
-    is_plain: bool = False
-    """Whether it only wraps a Python function, which its provider cannot link."""
 
     @property
     def sites(self) -> tuple[Site, ...]:
@@ -82,7 +80,7 @@ def choose_open(site: Site, providers: Sequence[Provider]) -> Choice | None:
     """A step that serves every size, unless the first provider to want `site` needs numbers."""
     for provider in providers:
         prepare = find_prepare(site.params, provider.name)
-        if provider.takes_open_shapes and prepare and prepare.owner == BUILT_IN:
+        if provider.is_compiler and prepare and prepare.owner == BUILT_IN:
             with suppress(Undecided, KernelError):  # numpy has its own words for that
                 return _prepared(site, provider, [])
         if prepare or find_kernel(site.params, provider.name, site.is_quantized):
@@ -112,7 +110,7 @@ def _prepared(site: Site, provider: Provider, declined: list[str]) -> Choice | N
     if isinstance(prepared, Step):
         return Choice(site, prepared, provider, prepare.owner, _others(declined, provider))
     step = _step_of(site, lambda inputs, _: prepared(*inputs))
-    return Choice(site, step, provider, prepare.owner, _others(declined, provider), is_plain=True)
+    return Choice(site, step, provider, prepare.owner, _others(declined, provider))
 
 
 def _plain(site: Site, provider: Provider, declined: list[str]) -> Choice | None:
@@ -123,7 +121,7 @@ def _plain(site: Site, provider: Provider, declined: list[str]) -> Choice | None
         declined.append(f"{provider.name}: {reason}")
         return None
     step = _step_of(site, runner_of(site, kernel, provider.name))
-    return Choice(site, step, provider, kernel.owner, _others(declined, provider), is_plain=True)
+    return Choice(site, step, provider, kernel.owner, _others(declined, provider))
 
 
 def _others(declined: list[str], provider: Provider) -> tuple[str, ...]:

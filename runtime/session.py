@@ -5,8 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -14,15 +13,15 @@ import numpy as np
 
 from opulate.base.errors import (
     InputError,
-    ModelError,
     OpulateError,
     located,
+    out_of_memory,
     printable,
-    within_memory,
 )
 from opulate.base.forking import Lock
-from opulate.base.limits import Limits
+from opulate.base.limits import IN_FORCE, Limits
 from opulate.graph import Model, Node, Tensor
+from opulate.graph.control.raising import raised
 from opulate.graph.edit.expansion import lowered
 from opulate.graph.edit.overflow import explained, with_overflow_checks
 from opulate.graph.gradients import with_forward_epsilons
@@ -33,20 +32,17 @@ from opulate.graph.validate import require_known_fields
 from opulate.graph.variables import refuse_training
 from opulate.registry import TensorSpec, load_plugin
 from opulate.registry.plugins import requested_plugins
+from opulate.runtime.compile import Compiler
 from opulate.runtime.executor import Executor
 from opulate.runtime.feeds import Feeds, bind_inputs
-from opulate.runtime.program import Threads
+from opulate.runtime.listing import listing
+from opulate.runtime.profile import StepProfile, Stopwatch, by_own_nodes
 from opulate.runtime.providers import leaves_a_choice, providers_for, require_kernels, runs_lowered
-from opulate.runtime.schedule import Scheduler
-from opulate.runtime.shortcut import Shortcut
 from opulate.runtime.state import CarriedState
 from opulate.runtime.watch import (
     Inspector,
     NodeCallback,
-    StepProfile,
-    Stopwatch,
     first_not_finite,
-    presented,
 )
 from opulate.schema.dtypes import Array
 
@@ -85,19 +81,19 @@ class Session:
         require_known_fields(self._model)
         self._originals = dict(zip(self._model.nodes, model.nodes, strict=True))
         self._arguments = {"backend": backend, "threads": threads, "precision": precision}
-        self._scheduler = Scheduler(
+        self._compiler = Compiler(
             Constants(model.version),
             providers_for(backend),
             _checked_threads(threads),
+            limits_blas=threads is not None,
             may_fall_back=leaves_a_choice(backend),
         )
         self._lock = Lock()
-        self._shortcut: Shortcut | None = None
         self._executors: OrderedDict[object, Executor] = OrderedDict()
         inputs, outputs = self._model.inputs, self._model.outputs
         self._outputs = dict(zip(unique_names(outputs, "output"), outputs, strict=True))
-        with self._running():
-            providers = self._scheduler.providers
+        with _Running(self._model):
+            providers = self._compiler.providers
             self._admit()
             require_kernels(self._model.nodes, providers)
             # Watching a run takes the model node for node, where each has a kernel of its own.
@@ -111,16 +107,17 @@ class Session:
             specs = map(declared_spec, inputs)
             self._inputs = dict(zip(unique_names(inputs, "input"), specs, strict=True))
             self._state = CarriedState(self._model, self._inputs)
+            self._plain = self._new_executor(tuple(self._outputs.values()), fuse=True)
             self._plan_if_static()
 
     @property
     def backend(self) -> str:
         """The provider that is asked first."""
-        return self._scheduler.providers[0].name
+        return self._compiler.providers[0].name
 
     @property
     def threads(self) -> int:
-        return self._scheduler.threads.count
+        return self._compiler.threads
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
@@ -159,37 +156,42 @@ class Session:
         if self._state.is_left_out(inputs):
             watched = partial(self.run, on_node=on_node, check_finite=check_finite)
             return self._state.advance(watched, inputs, outputs)
-        is_plain = outputs is None and on_node is None and not check_finite
-        if is_plain and (shortcut := self._shortcut) and (ys := shortcut.run(inputs, self._inputs)):
-            return dict(zip(self._outputs, ys, strict=False))
         inspector = None
         if on_node or check_finite:
             inspector = Inspector(self._shown, on_node, check_finite)
-        with self._running():
+        with _Running(self._model):
             wanted = self._outputs if outputs is None else self._find(outputs)
             values = bind_inputs(self._inputs, inputs)
             if check_finite:
                 for name, value in zip(self._inputs, values, strict=True):
                     if fault := first_not_finite(value):
                         raise InputError(f"input {name!r} has {fault}")
-            executor = self._executor(tuple(wanted.values()), fuse=inspector is None)
-            results = executor.run(values, inspector)
-            if is_plain:
-                self._shortcut = executor.shortcut
-            return dict(zip(wanted, _owned(results), strict=True))
+            is_plain = outputs is None and inspector is None
+            executor = self._plain if is_plain else self._executor(wanted, fuse=inspector is None)
+            return dict(zip(wanted, executor.run(values, inspector), strict=False))
 
     def profile(self, inputs: Feeds, *, runs: int = 10) -> list[StepProfile]:
         """Time each step over `runs` runs, after one to warm up."""
         if runs < 1:
             raise InputError(f"runs must be at least 1, found {runs}")
         stopwatch = Stopwatch(self._originals)
-        with self._running():
+        with _Running(self._model):
             values = bind_inputs(self._inputs, self._state.completed(inputs))
-            executor = self._executor(tuple(self._outputs.values()), fuse=True)
-            executor.run(values, Stopwatch(self._originals))
+            self._plain.run(values, Stopwatch(self._originals))
             for _ in range(runs):
-                executor.run(values, stopwatch)
-        return _by_own_nodes(stopwatch.steps.values())
+                self._plain.run(values, stopwatch)
+        return by_own_nodes(stopwatch.steps.values())
+
+    def explain(self, inputs: Feeds) -> str:
+        """The plans that a run on `inputs` goes through, as text whose form may change."""
+        with _Running(self._model):
+            values = bind_inputs(self._inputs, self._state.completed(inputs))
+            partitions = self._plain.partitions(values)
+        parts = []
+        for partition in partitions:
+            parts += [listing(partition.program.plan)] if partition.program else []
+            parts += [f"barrier: {partition.barrier}"] if partition.barrier else []
+        return "\n\n".join(parts)
 
     def _admit(self) -> None:
         refuse_training(self._model, "a Session does not run")
@@ -204,18 +206,6 @@ class Session:
         """Have the session's own nodes count as the user's nodes that they come from."""
         self._originals |= {new: self._originals[old] for new, old in origins.items()}
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        try:
-            with self._model.limits.in_force(), np.errstate(all="ignore"), within_memory("running"):
-                yield
-        except OpulateError as error:
-            found = explained(error)
-            found.locate(printable(self._model.source))
-            if found is error:
-                raise
-            raise found from None
-
     def _plan_if_static(self) -> None:
         """Plan now where shapes allow, so that faults show early and the first run is quick."""
         if any(-1 in spec.shape for spec in self._inputs.values()):
@@ -224,21 +214,24 @@ class Session:
             with located(f"input {name!r}"):
                 self._model.limits.check_tensor(spec.shape, spec.dtype.itemsize)
         blanks = [np.broadcast_to(np.zeros((), s.dtype), s.shape) for s in self._inputs.values()]
-        self._executor(tuple(self._outputs.values()), fuse=True).plan(blanks)
+        self._plain.plan(blanks)
 
-    def _executor(self, wanted: tuple[Tensor, ...], *, fuse: bool) -> Executor:
+    def _executor(self, wanted: Mapping[str, Tensor], *, fuse: bool) -> Executor:
         with self._lock:
-            executor = self._executors.pop((wanted, fuse), None) or Executor(
-                self._lowered if fuse else self._watched,
-                wanted,
-                self._scheduler,
-                self._lock,
-                fuse=fuse,
-            )
-            self._executors[wanted, fuse] = executor
+            key = tuple(wanted.values()), fuse
+            executor = self._executors.pop(key, None) or self._new_executor(*key)
+            self._executors[key] = executor
             if len(self._executors) > self._model.limits.max_plans:
                 self._executors.popitem(last=False)
             return executor
+
+    def _new_executor(self, wanted: Sequence[Tensor], fuse: bool) -> Executor:
+        """Unless it may `fuse`, it runs the file's own nodes, tail calls included."""
+        model = self._lowered if fuse else self._watched
+        if fuse and (structured := raised(model, wanted)):
+            model, origins = structured
+            self._credit(origins)
+        return Executor(model, wanted, self._compiler, self._lock, fuse=fuse)
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -262,6 +255,33 @@ class PureSession(Session):
         pass
 
 
+class _Running:
+    """Puts a model's limits in force for a block, and says in its errors which file it is about.
+
+    A class, since a generator would take as long as a small model's whole run.
+    """
+
+    __slots__ = ("model", "token")
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def __enter__(self) -> None:
+        self.token = IN_FORCE.set(self.model.limits)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        IN_FORCE.reset(self.token)
+        if isinstance(error, MemoryError):
+            found: OpulateError = out_of_memory("running", error)
+        elif isinstance(error, OpulateError):
+            found = explained(error)
+        else:
+            return
+        found.locate(printable(self.model.source))
+        if found is not error:
+            raise found from None
+
+
 def _restore(
     plugins: Sequence[str], kind: type[Session], model: Model, arguments: dict[str, Any]
 ) -> Session:
@@ -270,40 +290,10 @@ def _restore(
     return kind(model, **arguments)
 
 
-def _by_own_nodes(steps: Iterable[StepProfile]) -> list[StepProfile]:
-    """Join the steps that share a node, as those of its lowering do."""
-    by_node: dict[Node, StepProfile] = {}
-    for step in steps:
-        step.nodes = tuple(dict.fromkeys(step.nodes))
-        earlier = {id(by_node[n]): by_node[n] for n in step.nodes if n in by_node}.values()
-        whole, *parts = *earlier, step
-        for part in parts:
-            whole.nodes = tuple(dict.fromkeys(whole.nodes + part.nodes))
-            whole.provider = max(whole, part, key=lambda other: other.seconds).provider
-            whole.declined = tuple(dict.fromkeys(whole.declined + part.declined))
-            whole.flops += part.flops
-            pairs = zip(whole.spans, part.spans, strict=False)
-            whole.spans = [(start, end + stop - begin) for (start, end), (begin, stop) in pairs]
-        by_node.update(dict.fromkeys(whole.nodes, whole))
-    return list({id(step): step for step in by_node.values()}.values())
-
-
-def _checked_threads(threads: int | None) -> Threads:
+def _checked_threads(threads: int | None) -> int:
     if threads is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return Threads(min(cores or 1, _MAX_DEFAULT_THREADS), is_explicit=False)
+        return min(cores or 1, _MAX_DEFAULT_THREADS)
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    return Threads(int(threads), is_explicit=True)
-
-
-def _owned(values: Sequence[Any]) -> Iterator[Array]:
-    """Arrays that share memory with nothing. Only a program's fresh results are writeable."""
-    seen = set()
-    for value in map(presented, values):
-        if not hasattr(value, "__array__"):
-            kind = type(value).__name__
-            raise ModelError(f"an output is a {kind}, not a tensor; a kernel must return arrays")
-        is_fresh = isinstance(value, np.ndarray) and value.flags.writeable and id(value) not in seen
-        seen.add(id(value))
-        yield value if is_fresh else np.array(value, order="C")
+    return int(threads)

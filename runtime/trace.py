@@ -1,249 +1,329 @@
-"""`Trace`: following a model from some node for as long as shapes and branches can be foreseen."""
+"""`Trace`: following a subgraph from some node, for as long as shapes are statically known.
+
+The result is a list of *items* to compile: sites, copies, and branches and loops that hold more
+items. A trace ends at a *barrier*, which is a node that has to run before more can be planned: one
+whose shapes depend on data, or that handles something other than numbers.
+"""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from opulate.base.dims import JUDGE, Undecided
+from opulate.base.dims import JUDGE, Undecided, maximum, minimum
 from opulate.base.errors import OpulateError
 from opulate.base.limits import current_limits
-from opulate.base.sizes import Example, typical
+from opulate.base.sizes import Example
 from opulate.graph import Node, Subgraph, Tensor
-from opulate.graph.infer.constants import Constants
+from opulate.graph.control.nodes import ControlNode, If, While
+from opulate.graph.infer.constants import Constants, constant_output
 from opulate.graph.infer.inference import Inference, declared_spec
-from opulate.registry import Invoke, OpParameter, Site, TensorSpec, ValueNeeded
-from opulate.registry.control import Fork, Steering
-from opulate.registry.dispatch import find_kernel, infer, labelled
-from opulate.registry.table import BUILT_IN
-from opulate.schema.dtypes import OBJECT
+from opulate.kernels.plan import Counter
+from opulate.registry import Site, TensorSpec
+from opulate.registry.dispatch import labelled
+from opulate.schema.dtypes import BOOL, OBJECT
 
 _MOST_NODES = 1 << 14
-"""Of a trace that unrolls loops. Each takes a few tenths of a millisecond to plan."""
-_FLOPS_OF_A_LONG_TURN = 1 << 24
-"""Beside such a turn of a loop, steering it from Python costs nothing."""
+"""Inside the regions of one trace. Each takes a few tenths of a millisecond to plan."""
+
+Item: TypeAlias = "Site | Copy | Branch | Loop"
 
 
-class Flow:
-    """A subgraph, with the position at which each of its tensors is last needed."""
+@dataclass(eq=False)
+class Copy:
+    """Either end may be one row of its tensor."""
 
-    def __init__(self, graph: Subgraph, wanted: Collection[Tensor], *, is_entry: bool) -> None:
-        self.graph, self.is_entry = graph, is_entry
-        own = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
-        self.wanted = [tensor for tensor in wanted if tensor in own]
-        """What it has of the results that the caller of a session asks for."""
-        self.last_use = {t: at for at, node in enumerate(graph.nodes) for t in node.inputs}
-        kept = self.wanted if is_entry else [*self.wanted, *graph.outputs]
-        self.last_use.update(dict.fromkeys(kept, len(graph.nodes)))
-
-
-@dataclass
-class Place:
-    """How far a trace has come."""
-
-    flow: Flow
-    position: int
-    specs: dict[Tensor, TensorSpec]
-    left_behind: dict[Tensor, TensorSpec] = field(default_factory=dict)
-    """The wanted tensors of the subgraphs that it has left."""
-    calls: list[Node] = field(default_factory=list)
-    """Those that it has followed."""
-    site_count: int = 0
-
-    def needed(self) -> dict[Tensor, TensorSpec]:
-        last_use = self.flow.last_use
-        return {t: spec for t, spec in self.specs.items() if last_use.get(t, -1) >= self.position}
-
-    def holds_planned_objects(self) -> bool:
-        """Whether a closure or a list that exists only in the trace is still needed."""
-        specs = *self.needed().values(), *self.left_behind.values()
-        return any(map(_is_planned_object, specs))
+    source: TensorSpec
+    target: TensorSpec
+    site: Site | None
+    """Of the branch or the loop that needs it."""
+    source_row: Counter | None = None
+    target_row: int | Counter | None = None
 
 
-class Branch(NamedTuple):
-    fork: Fork
-    sites: list[tuple[Site, Node]]
-    """All that come before it. A stage may end sooner."""
-    place: Place
+@dataclass(eq=False)
+class Branch:
+    condition: TensorSpec
+    then: list[Any]
+    otherwise: list[Any]
+
+
+@dataclass(eq=False)
+class Loop:
+    """The fields are those of a plan's `While`."""
+
+    counter: Counter
+    body: list[Any]
+    count: int | None = None
+    test: list[Any] = field(default_factory=list)
+    condition: TensorSpec | None = None
+    stacks: Sequence[TensorSpec] = ()
+    site: Site | None = None
+
+
+def each_item(items: Iterable[Any]) -> Iterator[Any]:
+    """Every item at any depth."""
+    for item in items:
+        yield item
+        if isinstance(item, Branch):
+            yield from each_item(item.then + item.otherwise)
+        elif isinstance(item, Loop):
+            yield from each_item(item.test + item.body)
+
+
+def reads_of(item: Item) -> Sequence[TensorSpec | None]:
+    if isinstance(item, Site):
+        return item.inputs
+    return [item.source if isinstance(item, Copy) else item.condition]
+
+
+class _Barrier(Exception):
+    """The node cannot be part of a plan."""
 
 
 class Trace:
-    """With `flows` to go to, it follows the tail calls whose callee is known, and so unrolls loops.
+    """`specs` has what is known of the tensors that reach `nodes`, and gains the computed ones."""
 
-    It ends with the subgraph, or at `unplanned` nodes, which have to run before more can be said.
-    """
-
-    def __init__(self, start: Place, constants: Constants, flows: Sequence[Flow] | None) -> None:
-        self.place, self.constants, self.flows = start, constants, flows
-        self.starts_in_entry = start.flow.is_entry
-        self.sites: list[tuple[Site, Node]] = []
+    def __init__(
+        self, nodes: Sequence[Node], specs: dict[Tensor, TensorSpec], constants: Constants
+    ) -> None:
+        self.inference, self.specs = Inference(constants, specs), specs
+        self.items: list[Item] = []
+        self.nodes: dict[Site, Node] = {}
         self.folded: dict[Node, list[Any]] = {}
         self.read: set[TensorSpec] = set()
         """All that any node has looked at."""
-        self.branch: Branch | None = None
-        """The branch on data that has stopped it, if one has."""
-        self._visits: dict[Flow, tuple[int, int]] = {}
-        self._node_count = 0
-        self._follow()
-        self.needed = self.place.needed()
-        self.unplanned = self._unplanned()
-        self.end = self.place.position + max(len(self.unplanned), 1)
-
-    def _follow(self) -> None:
-        retreat = None
-        while self.place.position < len(self.place.flow.graph.nodes):
-            place = self.place
-            node = place.flow.graph.nodes[place.position]
-            self._node_count += 1
-            if self.flows and isinstance(node.params, Steering):
-                if not place.holds_planned_objects():
-                    retreat = copy.copy(place)
-                    retreat.specs, retreat.site_count = dict(place.specs), len(self.sites)
-                if not self._steer(node, node.params):
-                    break
-            elif any(_is_planned_object(place.specs[x]) for x in node.inputs if x in place.specs):
+        self.length = 0
+        """How many of `nodes` it covers, the barrier included."""
+        self.barrier: Node | None = None
+        self._depth = self._inner_nodes = 0
+        for node in nodes:
+            self.length += 1
+            try:
+                self._add(node, self.items)
+            except _Barrier:
+                self.barrier = node
+                for tensor in node.outputs:
+                    specs.pop(tensor, None)
                 break
-            elif self._add(node):
-                place.position += 1
-            else:
-                break
-        if retreat and self.place.holds_planned_objects():
-            self.place = retreat
-            del self.sites[retreat.site_count :]
+            if self.items and isinstance(last := self.items[-1], Loop) and last.stacks:
+                break  # only the run will tell their length
 
-    def _advance(self, node: Node, *, fold: bool) -> tuple[Site, bool]:
-        site, is_known = Inference(self.constants, self.place.specs).advance(node, fold=fold)
+    def used(self) -> set[TensorSpec | None]:
+        """What the items read as they run."""
+        return {spec for item in each_item(self.items) for spec in reads_of(item)}
+
+    def _add(self, node: Node, items: list[Item]) -> None:
+        if isinstance(node, ControlNode):
+            self.specs.update(zip(node.outputs, self._control(node, items), strict=True))
+            return
+        site, is_known = self.inference.advance(node)
         self.read.update(site.inputs)
-        return site, is_known
-
-    def _add(self, node: Node) -> bool:
-        site, is_known = self._advance(node, fold=True)
-        if is_known and site.outputs and all(map(is_foreseen, site.outputs)):
+        if is_known and site.outputs and all(map(is_statically_known, site.outputs)):
             self.folded[node] = [spec.value for spec in site.outputs]
-        elif is_known and not _handles_objects(site):
-            self._plan(site, node)
-            self.place.specs.update(zip(node.outputs, site.outputs, strict=True))
+        elif is_known and all(spec.dtype != OBJECT for spec in (*site.inputs, *site.outputs)):
+            site.outputs = tuple(spec.with_value(None) for spec in site.outputs)
+            self.specs.update(zip(node.outputs, site.outputs, strict=True))
+            self.nodes[site] = node
+            items.append(site)
         else:
-            self._forget(node)
-            return False
-        return True
+            raise _Barrier
 
-    def _plan(self, site: Site, node: Node) -> None:
-        site.outputs = tuple(spec.with_value(None) for spec in site.outputs)
-        self.sites.append((site, node))
-
-    def _steer(self, node: Node, params: Steering) -> bool:
-        """A fault is left for the run to meet, and so is a kernel that a plugin has replaced."""
-        kernel, site_count = find_kernel(node.params), len(self.sites)
-
-        def add(
-            params: OpParameter, inputs: Sequence[TensorSpec], count: int
-        ) -> Sequence[TensorSpec]:
-            site = Site(node.name, node.op, params, tuple(inputs), (TensorSpec(()),) * count)
-            if any(spec.quant for spec in inputs) or (outputs := infer(site)) is None:
-                raise ValueNeeded
-            site.outputs = outputs
-            self._plan(site, node)
-            return site.outputs
-
+    def _control(self, node: ControlNode, items: list[Item]) -> list[TensorSpec]:
+        """A fault is left for the run to meet, which may never enter the region that has it."""
+        site, own = Site(node.name, node.op, node.params, (), ()), list[Item]()
+        self.nodes[site] = node
         try:
-            if not kernel or kernel.owner != BUILT_IN:
-                return False
-            site = Inference(self.constants, self.place.specs).site(node)
-            self.read.update(site.inputs)
-            infer(_unseen(site))
-            result = params.steer(site, add)
-            if isinstance(result, Invoke):
-                return self._jump(node, result)
-            if isinstance(result, Fork):
-                if self.place.position + 1 == len(self.place.flow.graph.nodes):
-                    self.branch = Branch(result, list(self.sites), self.place)
-                return False
-            outputs = list(map(_relabelled, result, node.outputs))
-            self.place.specs.update(zip(node.outputs, outputs, strict=True))
-        except (ValueNeeded, Undecided, OpulateError, ValueError):
-            del self.sites[site_count:]
-            return False
-        self.place.position += 1
-        return True
+            if isinstance(node, If):
+                outputs = self._branch(node, site, own)
+            else:
+                assert isinstance(node, While)
+                outputs = self._loop(node, site, own)
+        except (OpulateError, Undecided):
+            raise _Barrier from None
+        items += own
+        return outputs
 
-    def _jump(self, call: Node, invoke: Invoke) -> bool:
-        place, closure, flows = self.place, invoke.closure, self.flows or ()
-        is_last = invoke.is_tail_call and place.position + 1 == len(place.flow.graph.nodes)
-        if not is_last or not 0 < closure.subgraph < len(flows):
-            return False
-        flow = flows[closure.subgraph]
-        if len(place.calls) >= current_limits().max_calls or not self._is_worth_entering(flow):
-            return False
-        pairs = zip(closure.arguments, flow.graph.inputs, strict=True)
-        specs = {tensor: _relabelled(spec, tensor) for spec, tensor in pairs}
-        wanted = {t: place.specs[t] for t in place.flow.wanted if t in place.specs}
-        self.place = Place(flow, 0, specs, place.left_behind | wanted, [*place.calls, call])
-        return True
+    def _region(self, region: Subgraph, items: list[Item]) -> list[TensorSpec]:
+        self._inner_nodes += 1 + len(region.nodes)
+        if self._inner_nodes > _MOST_NODES:
+            raise _Barrier
+        self._depth += 1
+        try:
+            for node in region.nodes:
+                self._add(node, items)
+        finally:
+            self._depth -= 1
+        return list(map(self._spec, region.outputs))
 
-    def _is_worth_entering(self, flow: Flow) -> bool:
-        """Not another turn of a loop whose turns are long, or whose length depends on a size."""
-        example = JUDGE.get()
-        guard_count = len(example.answers) if isinstance(example, Example) else 0
-        earlier, self._visits[flow] = self._visits.get(flow), (len(self.sites), guard_count)
-        if earlier is None:
-            return True
-        flops = sum(typical(site.params.flops(site)) for site, _ in self.sites[earlier[0] :])
-        is_short = flops < _FLOPS_OF_A_LONG_TURN and self._node_count < _MOST_NODES
-        return is_short and guard_count == earlier[1]
+    def _spec(self, tensor: Tensor) -> TensorSpec:
+        spec = self.specs.get(tensor) or constant_output(tensor)
+        self.read.add(spec)
+        if spec.dtype == OBJECT:
+            raise _Barrier
+        return spec
 
-    def _unplanned(self) -> list[tuple[Node, Site]]:
-        """The next node, and those after it that need no new plan: a branch is one stage."""
-        found: list[tuple[Node, Site]] = []
-        for node in self.place.flow.graph.nodes[self.place.position :]:
-            site, is_known = self._advance(node, fold=False)
-            if found and not _handles_objects(site):
-                self._forget(node)
+    def _branch(self, node: If, site: Site, items: list[Item]) -> list[TensorSpec]:
+        condition = self._spec(node.operands[0])
+        if (truth := _truth(condition)) is not None:
+            results = self._region(node.regions[0 if truth else 1], items)
+            return [_passed(*pair, site, items) for pair in zip(results, node.outputs, strict=True)]
+        branch = Branch(condition, [], [])
+        arms = branch.then, branch.otherwise
+        results, others = map(self._region, node.regions, arms)
+        outputs = list(map(_variable, results, node.outputs))
+        for arm, values in zip(arms, (results, others), strict=True):
+            arm += _assignments(values, outputs, site)
+        items.append(branch)
+        return outputs
+
+    def _loop(self, node: While, site: Site, items: list[Item]) -> list[TensorSpec]:
+        operands, count = list(map(self._spec, node.operands)), len(node.state)
+        firsts, lengths = operands[:count], list(map(_number, operands[count:]))
+        try:
+            return self._rolled(node, firsts, lengths, site, items)
+        except (_Barrier, OpulateError, Undecided):
+            return self._unrolled(node, firsts, lengths, site, items)
+
+    def _rolled(
+        self,
+        node: While,
+        firsts: Sequence[TensorSpec],
+        lengths: Sequence[int],
+        site: Site,
+        items: list[Item],
+    ) -> list[TensorSpec]:
+        """The loop as one body, for state that keeps its shapes."""
+        state = list(map(_variable, firsts, node.state))
+        self.specs.update(zip(node.state, state, strict=True))
+        loop = Loop(Counter("ijklmn"[self._depth % 6]), [], self._trip_count(node), site=site)
+        (condition,) = self._region(node.condition, loop.test)
+        if _truth(condition) is not None:
+            raise _Barrier
+        results = self._region(node.body, loop.body)
+        updates, rows = results[: len(state)], results[len(state) :]
+        if loop.count is None:
+            loop.condition = condition
+        else:
+            loop.test = []
+        is_fixed = loop.count is not None and all(length <= loop.count for length in lengths)
+        counts = [loop.count if is_fixed else maximum(n, loop.counter.symbol) for n in lengths]
+        stacks = list(map(_stack, counts, rows, node.outputs[len(state) :]))
+        if stacks and not is_fixed:
+            if self._depth:
+                raise _Barrier
+            loop.stacks = stacks
+        loop.body += [
+            Copy(*pair, site, None, loop.counter) for pair in zip(rows, stacks, strict=True)
+        ]
+        loop.body += _assignments(updates, state, site)
+        items += [*_assignments(firsts, state, site), loop]
+        return state + stacks
+
+    def _trip_count(self, node: While) -> int | None:
+        try:
+            spans = [self._span(*bound) for bound in node.bounds() or ()]
+        except _Barrier:
+            return None
+        return maximum(minimum(*spans), 0) if spans else None
+
+    def _span(self, start: Tensor, stop: Tensor) -> int:
+        return _number(self._spec(stop)) - _number(self._spec(start))
+
+    def _unrolled(
+        self,
+        node: While,
+        state: Sequence[TensorSpec],
+        lengths: Sequence[int],
+        site: Site,
+        items: list[Item],
+    ) -> list[TensorSpec]:
+        """The loop as straight code, for a condition that is known at every iteration."""
+        rows: list[Sequence[TensorSpec]] = []
+        while True:
+            state = [_passed(*pair, site, items) for pair in zip(state, node.state, strict=True)]
+            self.specs.update(zip(node.state, state, strict=True))
+            guards = _guard_count()
+            truth = _truth(*self._region(node.condition, items))
+            follows_a_size = _guard_count() > guards  # so that each size would need its own plan
+            if truth is None or follows_a_size or 2 * len(rows) + 2 > current_limits().max_calls:
+                raise _Barrier
+            if not truth:
                 break
-            found.append((node, site))
-            if not is_known or any(s.shape or s.dtype != OBJECT for s in site.outputs):
-                break
-        if found:
-            self._forget(found[-1][0])
-        return found
-
-    def _forget(self, node: Node) -> None:
-        for tensor in node.outputs:
-            self.place.specs.pop(tensor, None)
-
-
-def _is_planned_object(spec: TensorSpec) -> bool:
-    return spec.value is not None and not isinstance(spec.value, np.ndarray)
+            results = self._region(node.body, items)
+            state = results[: len(state)]
+            rows.append(results[len(state) :])
+        if any(not rows or length > len(rows) for length in lengths):
+            raise _Barrier
+        columns, stacks = zip(*rows, strict=True), []
+        for column, tensor in zip(columns, node.outputs[len(state) :], strict=False):
+            stacks.append(_stack(len(rows), column[0], tensor))
+            _require_alike(column, [column[0]] * len(rows))
+            items += [Copy(row, stacks[-1], site, None, at) for at, row in enumerate(column)]
+        return [*state, *stacks]
 
 
-def is_foreseen(spec: TensorSpec) -> bool:
+def is_statically_known(spec: TensorSpec) -> bool:
+    """Whether the elements are known: as a constant's, or as a shape tensor's open extents."""
     return spec.value is not None or spec.elements is not None
 
 
-def _handles_objects(site: Site) -> bool:
-    return any(spec.dtype == OBJECT for spec in (*site.inputs, *site.outputs))
+def _guard_count() -> int:
+    return len(example.answers) if isinstance(example := JUDGE.get(), Example) else 0
 
 
-def _unseen(site: Site) -> Site:
-    """For a shape rule to check, which would take the specs in a list for arrays."""
-    inputs = tuple(spec.like() if spec.dtype == OBJECT else spec for spec in site.inputs)
-    return Site(site.name, site.op, site.params, inputs, site.outputs, site.is_quantized)
+def _truth(condition: TensorSpec) -> bool | None:
+    """None if only a run can tell."""
+    if condition.dtype != BOOL or (condition.size == 1) is not True:
+        raise _Barrier
+    return None if condition.value is None else bool(condition.value.item())
 
 
-def _relabelled(spec: TensorSpec, tensor: Tensor) -> TensorSpec:
-    """`spec` as the value of `tensor`. One that is computed has to stay the same object."""
-    if spec.dtype == OBJECT:
-        return spec
-    result = labelled(
-        TensorSpec(spec.shape, spec.dtype, elements=spec.elements), declared_spec(tensor)
-    )
+def _number(spec: TensorSpec) -> int:
+    if not is_statically_known(spec) or spec.dtype.kind != "i" or spec.size != 1:
+        raise _Barrier
+    number: int = spec.require_elements().item()
+    return number
+
+
+def _variable(like: TensorSpec, tensor: Tensor) -> TensorSpec:
+    """The spec of `tensor`, which is given values such as that of `like` as the plan runs."""
+    return labelled(like.with_value(None), declared_spec(tensor))
+
+
+def _stack(length: int, row: TensorSpec, tensor: Tensor) -> TensorSpec:
+    stack = _variable(row.with_shape((length, *row.shape)), tensor)
+    current_limits().check_tensor(stack.shape, stack.dtype.itemsize)
+    return stack
+
+
+def _passed(spec: TensorSpec, tensor: Tensor, site: Site, items: list[Item]) -> TensorSpec:
+    """`spec` as the value of `tensor`, on a path that is statically known."""
+    result = labelled(spec, declared_spec(tensor))
     if spec.value is not None:
-        # A view, since what is folded from the model's own constants is kept for every call.
+        # A view, since what is folded from the model's own constants is kept for every plan.
         return result.with_value(spec.value.view())
-    if spec.elements is None and (result.quant, result.format) != (spec.quant, spec.format):
-        raise ValueNeeded
-    return spec if spec.elements is None else result
+    if spec.elements is not None:
+        return result
+    if (result.quant, result.format) == (spec.quant, spec.format):
+        return spec
+    items.append(Copy(spec, result, site))
+    return result
+
+
+def _require_alike(values: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> None:
+    for a, b in zip(values, others, strict=True):
+        if a.dtype != b.dtype or a.ndim != b.ndim or a.shape != b.shape:
+            raise _Barrier
+
+
+def _assignments(
+    values: Sequence[TensorSpec], targets: Sequence[TensorSpec], site: Site
+) -> list[Item]:
+    """Copies that act as if all were made at once, even where state swaps places."""
+    _require_alike(values, targets)
+    pairs = [pair for pair in zip(values, targets, strict=True) if pair[0] is not pair[1]]
+    saved = {value: value.like() for value, _ in pairs if value in targets}
+    copies = [*saved.items(), *((saved.get(value, value), target) for value, target in pairs)]
+    return [Copy(source, target, site) for source, target in copies]

@@ -1,24 +1,23 @@
-"""`Inspector` and `Stopwatch`: each node's results, or each step's time, during a run."""
+"""`Watcher`, which sees a run step by step, and `Inspector`, which shows each node's results."""
 
 from __future__ import annotations
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opulate.base.errors import InputError, KernelError
 from opulate.graph import Node
-from opulate.registry import Invoke, Site
+from opulate.kernels.plan import Operation
+from opulate.registry import Invoke
 from opulate.registry.dispatch import Evaluator
 from opulate.registry.site import Call
 from opulate.registry.specs import DYNAMIC_INT8
-from opulate.runtime.select import Choice
-from opulate.runtime.stage import Stage
-from opulate.schema.dtypes import Array
+from opulate.runtime.arena import Arena
+from opulate.runtime.partition import Partition
 
 NodeCallback: TypeAlias = Callable[[Node, list[Any]], Sequence[Any] | None]
 """Given a node and copies of its outputs. Arrays that it returns take their place."""
@@ -32,15 +31,15 @@ def presented(value: Any) -> Any:
 class Watcher(ABC):
     """Stands between the executor and the kernels."""
 
-    def begin(self, stage: Stage) -> None:  # noqa: B027 (optional)
-        """Called before a stage runs."""
+    def begin(self, partition: Partition) -> None:  # noqa: B027 (optional)
+        """Called before a partition runs."""
 
     @abstractmethod
-    def step(self, stage: Stage, choice: Choice, call: Call, outputs: Sequence[Array]) -> None:
-        """Make `call`, which fills `outputs`."""
+    def step(self, partition: Partition, operation: Operation, call: Call, arena: Arena) -> None:
+        """Make `call`, which runs `operation`."""
 
     @abstractmethod
-    def unplanned(self, node: Node, evaluator: Evaluator, inputs: list[Any]) -> list[Any] | Invoke:
+    def barrier(self, node: Node, evaluator: Evaluator, inputs: list[Any]) -> list[Any] | Invoke:
         """Return what `evaluator` makes of `inputs`."""
 
 
@@ -53,20 +52,21 @@ class Inspector(Watcher):
     on_node: NodeCallback | None
     check_finite: bool
 
-    def begin(self, stage: Stage) -> None:
+    def begin(self, partition: Partition) -> None:
         if self.on_node:
-            for node, values in stage.outline.folded.items():
+            for node, values in partition.folded.items():
                 if node in self.originals:
                     self.on_node(self.originals[node], [value.copy() for value in values])
 
-    def step(self, stage: Stage, choice: Choice, call: Call, outputs: Sequence[Array]) -> None:
+    def step(self, partition: Partition, operation: Operation, call: Call, arena: Arena) -> None:
         call()
-        replacements = self._show(stage.node_of(choice.site), outputs)
+        outputs = list(map(arena.array, operation.outputs))
+        replacements = self._show(partition.nodes[operation.sites[0]], outputs)
         for output, replacement in zip(outputs, replacements, strict=True):
             if replacement is not output:
                 np.copyto(output, replacement)
 
-    def unplanned(self, node: Node, evaluator: Evaluator, inputs: list[Any]) -> list[Any] | Invoke:
+    def barrier(self, node: Node, evaluator: Evaluator, inputs: list[Any]) -> list[Any] | Invoke:
         result = evaluator(inputs)
         return result if isinstance(result, Invoke) else self._show(node, result)
 
@@ -100,54 +100,3 @@ def first_not_finite(value: Any) -> str | None:
     first = value[tuple(places[0])]
     name = "NaN" if np.isnan(first) else "infinity"
     return f"{name} at {places[0].tolist()} ({len(places)} of {value.size} values are not finite)"
-
-
-@dataclass
-class StepProfile:
-    """One node, or several that are fused, over the runs of a profile."""
-
-    nodes: tuple[Node, ...]
-    provider: str
-    declined: tuple[str, ...]
-    """Why the providers ahead of `provider` passed."""
-    flops: int
-    """Of one call."""
-    spans: list[tuple[float, float]] = field(default_factory=list, repr=False)
-    """When each call started and ended, by `time.perf_counter`. A loop makes several a run."""
-
-    @property
-    def seconds(self) -> float:
-        """The median time of a call."""
-        return float(np.median([end - start for start, end in self.spans]))
-
-
-@dataclass
-class Stopwatch(Watcher):
-    originals: Mapping[Node, Node]
-    steps: dict[Node, StepProfile] = field(default_factory=dict)
-
-    def step(self, stage: Stage, choice: Choice, call: Call, outputs: Sequence[Array]) -> None:
-        start = time.perf_counter()
-        call()
-        span = start, time.perf_counter()
-        nodes = [stage.node_of(site) for site in choice.sites]
-        if nodes[0] not in self.steps:
-            self._add(nodes, choice.provider.name, choice.declined, sum(map(_flops, choice.sites)))
-        self.steps[nodes[0]].spans.append(span)
-
-    def unplanned(self, node: Node, evaluator: Evaluator, inputs: list[Any]) -> list[Any] | Invoke:
-        start = time.perf_counter()
-        result = evaluator(inputs)
-        span = start, time.perf_counter()
-        if node not in self.steps:
-            self._add([node], evaluator.provider, ("its shapes are known only as it runs",), 0)
-        self.steps[node].spans.append(span)
-        return result
-
-    def _add(self, nodes: list[Node], provider: str, declined: tuple[str, ...], flops: int) -> None:
-        originals = tuple(self.originals[node] for node in nodes)
-        self.steps[nodes[0]] = StepProfile(originals, provider, declined, flops)
-
-
-def _flops(site: Site) -> int:
-    return int(site.params.flops(site))

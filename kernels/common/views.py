@@ -1,12 +1,13 @@
-"""`View`: a strided array whose extents are open. It is to an array what a `Dim` is to an int.
+"""`View`: a strided array in a plan's buffer, on which compiled steps are written.
 
-It has no elements to compute with. It only says where they will be, once the sizes are known.
+A view has no elements to compute with. It only says where they will be, once the plan is linked
+and the sizes are known. The functions here take a constant's real array too.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -14,18 +15,8 @@ import numpy.typing as npt
 from numpy.lib.stride_tricks import as_strided
 
 from opulate.base.dims import Dim, Undecided, ceil_divide, is_same
+from opulate.kernels.common.buffers import Buffer, Pointer, Table
 from opulate.schema.dtypes import Array, DType, Shape
-
-
-class Memory:
-    """What a view looks at. Another array may take its place when the sizes change."""
-
-    def __init__(self, array: Array | None = None) -> None:
-        self.hold(np.empty(0, np.uint8) if array is None else array)
-
-    def hold(self, array: Array) -> None:
-        self.array, self.address = array, array.ctypes.data
-
 
 # Steps are written for arrays, and type-checked as that.
 if TYPE_CHECKING:
@@ -39,13 +30,13 @@ class View(_Array):  # type: ignore[misc]
 
     def __init__(
         self,
-        memory: Memory,
+        buffer: Buffer,
         shape: Iterable[int],
         dtype: npt.DTypeLike,
         strides: Iterable[int] | None = None,
         offset: int = 0,
     ) -> None:
-        self.memory, self.offset = memory, offset
+        self.buffer, self.offset = buffer, offset
         self.shape: Shape = tuple(shape)
         self.dtype: DType = np.dtype(dtype)
         self.ndim, self.itemsize = len(self.shape), self.dtype.itemsize
@@ -55,8 +46,15 @@ class View(_Array):  # type: ignore[misc]
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise Undecided(f"an array of shape {list(self.shape)} has no elements yet")
+
+    def __iter__(self) -> Iterator[View]:
+        return map(self.__getitem__, range(self.shape[0]))
 
     def __getitem__(self, index: Any) -> View:
         entries = list(index) if isinstance(index, tuple) else [index]
@@ -72,7 +70,7 @@ class View(_Array):  # type: ignore[misc]
             else:
                 start = entry + extent if entry < 0 else entry
             offset += start * stride
-        return View(self.memory, [n for n, _ in kept], self.dtype, [s for _, s in kept], offset)
+        return View(self.buffer, [n for n, _ in kept], self.dtype, [s for _, s in kept], offset)
 
     def transpose(self, *axes: Any) -> View:
         order = axes[0] if isinstance(axes[0], Sequence) else axes
@@ -87,14 +85,16 @@ class View(_Array):  # type: ignore[misc]
         """Raises `ValueError` if that would take a copy."""
         shape = list(extents[0] if extents and isinstance(extents[0], Sequence) else extents)
         for axis, extent in enumerate(shape):
-            if is_same([extent], [-1]):
+            if _is(extent, -1):
                 shape[axis] = self.size // math.prod(shape[:axis] + shape[axis + 1 :])
+        if _is(self.size, 0):
+            return View(self.buffer, shape, self.dtype, offset=self.offset)
         runs = merged(self.shape, self.strides) or [(1, self.itemsize)]
         (left, stride), strides = runs.pop(), []
         for extent in reversed(shape):
-            if runs and is_same([left], [1]):
+            if runs and _is(left, 1):
                 left, stride = runs.pop()
-            if runs and not is_same([left % extent], [0]):
+            if runs and not _is(left % extent, 0):
                 raise ValueError("it cannot be reshaped without a copy")
             strides.append(stride)
             left, stride = left // extent if runs else 1, stride * extent
@@ -104,10 +104,10 @@ class View(_Array):  # type: ignore[misc]
         shape, strides, size = self.shape, self.strides, np.dtype(dtype).itemsize
         if size != self.itemsize:
             shape, strides = (*shape[:-1], shape[-1] * self.itemsize // size), (*strides[:-1], size)
-        return View(self.memory, shape, dtype, strides, self.offset)
+        return View(self.buffer, shape, dtype, strides, self.offset)
 
     def _with(self, shape: Iterable[int], strides: Iterable[int]) -> View:
-        return View(self.memory, shape, self.dtype, strides, self.offset)
+        return View(self.buffer, shape, self.dtype, strides, self.offset)
 
 
 def _selected(entry: slice, extent: int) -> tuple[int, int, int]:
@@ -125,6 +125,10 @@ def _selected(entry: slice, extent: int) -> tuple[int, int, int]:
     stop = clamped(entry.stop, high if step > 0 else low)
     span = stop - start if step > 0 else start - stop
     return start, ceil_divide(span, abs(step)) if span >= 0 else 0, step
+
+
+def _is(extent: int, number: int) -> bool:
+    return type(extent) is not Dim and extent == number
 
 
 def is_open(*numbers: int) -> bool:
@@ -151,9 +155,9 @@ def merged(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
 def strided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
     """As numpy's `as_strided`, where any of the three may be open."""
     if isinstance(array, View):
-        return View(array.memory, shape, array.dtype, strides, array.offset)
+        return View(array.buffer, shape, array.dtype, strides, array.offset)
     if is_open(*shape, *strides):
-        return View(Memory(array), shape, array.dtype, strides)
+        return View(Buffer.holding(array), shape, array.dtype, strides)
     return as_strided(array, shape, strides)
 
 
@@ -172,7 +176,7 @@ def reshape(array: Array, shape: Shape) -> Array:
 def _view(array: Array) -> Array:
     if isinstance(array, View):
         return array
-    return View(Memory(array), array.shape, array.dtype, array.strides)
+    return View(Buffer.holding(array), array.shape, array.dtype, array.strides)
 
 
 def broadcast_to(array: Array, shape: Shape) -> Array:
@@ -189,11 +193,8 @@ def broadcast_to(array: Array, shape: Shape) -> Array:
 
 def laid_over(scratch: Array, shape: Shape, dtype: npt.DTypeLike, start: int = 0) -> Array:
     """A dense array in the bytes of `scratch`."""
-    if isinstance(scratch, View):
-        return View(scratch.memory, shape, dtype, offset=scratch.offset + start)
-    if is_open(*shape, start):
-        return View(Memory(scratch), shape, dtype, offset=start)
-    return np.ndarray(shape, dtype, scratch, start)
+    buffer, offset = pointer_to(scratch)
+    return View(buffer, shape, dtype, offset=offset + start)
 
 
 def along(array: Array, axis: int, start: int, count: int) -> Array:
@@ -203,4 +204,24 @@ def along(array: Array, axis: int, start: int, count: int) -> Array:
     view: Any = _view(array)
     shape = *array.shape[:axis], count, *array.shape[axis + 1 :]
     offset = view.offset + start * array.strides[axis]
-    return View(view.memory, shape, array.dtype, array.strides, offset)
+    return View(view.buffer, shape, array.dtype, array.strides, offset)
+
+
+def pointer_to(array: Array) -> Pointer:
+    """The place of the first element."""
+    if isinstance(array, View):
+        return Pointer(array.buffer, array.offset)
+    return Pointer(Buffer.holding(array))
+
+
+def workspace(shape: Shape, dtype: npt.DTypeLike) -> Array:
+    """A dense temporary that belongs to one step alone, and starts as zeros."""
+    return View(Buffer("temporary", math.prod(shape) * np.dtype(dtype).itemsize), shape, dtype)
+
+
+def table(shape: Shape, dtype: npt.DTypeLike, make: Callable[..., Array], *extents: int) -> Array:
+    """`make(*extents)`, a dense constant of `shape`: now, or anew for each set of sizes."""
+    if not is_open(*extents):
+        return make(*extents)
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return View(Buffer("constant", nbytes, contents=Table(make, extents)), shape, dtype)

@@ -15,8 +15,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from opulate.kernels.common.sizing import late
-from opulate.kernels.common.views import is_open, merged
+from opulate.kernels.common.views import is_open, merged, table
 from opulate.kernels.jit.ir import BYTES, FLOAT, I8, I32, Function, Lanes, Operand, Value
 from opulate.schema.dtypes import INT32, Array, Shape
 
@@ -40,7 +39,7 @@ def offsets(shape: Shape, strides: Shape) -> Array:
     if not is_open(*shape, *strides):
         return _kept_table(*itertools.chain(*zip(shape, strides, strict=True)))
     numbers = list(itertools.chain(*merged(shape, strides)))
-    return late((math.prod(shape),), INT32, _table if is_open(*numbers) else _kept_table, *numbers)
+    return table((math.prod(shape),), INT32, _table if is_open(*numbers) else _kept_table, *numbers)
 
 
 def _table(*numbers: int) -> Array:

@@ -10,8 +10,9 @@ from opulate.kernels.jit import vecmath
 from opulate.kernels.jit.access import Arguments, offsets, vectors
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.ir import FLOAT, Function, Variable
+from opulate.kernels.jit.launches import window_of
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
+from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import Array
 
 
@@ -51,7 +52,7 @@ class UnpoolKernel:
                     target.store(share, valid)
 
 
-def unpool_task(x: Array, dy: Array, dx: Array, *, overlaps: bool) -> Task:
+def unpool_launch(x: Array, dy: Array, dx: Array, *, overlaps: bool) -> Launch:
     """`x` and `dx` are views (batch, height, width, kh, kw, channels). `dx` starts as zeros."""
     batch, height, width, channels = dy.shape
     lanes, taps = current_target().lanes, math.prod(x.shape[3:5])
@@ -61,7 +62,7 @@ def unpool_task(x: Array, dy: Array, dx: Array, *, overlaps: bool) -> Task:
         arguments[f"{name}.taps"] = offsets(view.shape[3:5], view.strides[3:5])
     cycles = batch * height * width * math.ceil(channels / lanes) * taps * 3
     kernel = UnpoolKernel(taps, overlaps, channels % lanes)
-    return Task(kernel, arguments, window_of((batch,), (1,)), cycles=cycles)
+    return Launch(kernel, arguments, window_of((batch,), (1,)), cycles=cycles)
 
 
 @dataclass(frozen=True)
@@ -90,14 +91,14 @@ class TapSumKernel:
                     self.finish.at(f, image * lines + line, tap).write(total.value, channel, valid)
 
 
-def tap_sum_task(x: Array, dy: Array, finish: Finish, arguments: Arguments) -> Task:
-    """`x` is as for `unpool_task`. The result is (batch, kh, kw, channels)."""
+def tap_sum_launch(x: Array, dy: Array, finish: Finish, arguments: Arguments) -> Launch:
+    """`x` is as for `unpool_launch`. The result is (batch, kh, kw, channels)."""
     batch, height, width, lines, taps, channels = x.shape
     lanes = current_target().lanes
     arguments = arguments | _images(x=x, dy=dy) | {"x.line": x.strides[3], "x.tap": x.strides[4]}
     arguments |= {"height": height, "width": width, "lines": lines, "channels": channels}
     kernel = TapSumKernel(taps, channels % lanes, finish)
-    return Task(kernel, arguments, window_of((batch,), (1,)), cycles=x.size // lanes + 1)
+    return Launch(kernel, arguments, window_of((batch,), (1,)), cycles=x.size // lanes + 1)
 
 
 def _images(**views: Array) -> Arguments:

@@ -1,25 +1,24 @@
-"""From a formula and the plan's buffers to the tasks of a job."""
+"""From a formula and the plan's buffers to a step's instructions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from opulate.kernels.common.sizing import zeros
-from opulate.kernels.common.views import broadcast_to, reshape
+from opulate.kernels.common.views import broadcast_to, reshape, workspace
 from opulate.kernels.jit.access import Access, Arguments
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.formula import Formula, Operand
-from opulate.kernels.jit.mapping import copy_task
-from opulate.kernels.jit.task import Task
-from opulate.kernels.jit.team import Job
+from opulate.kernels.jit.mapping import copy_launch
+from opulate.kernels.plan import Chain, CompiledStep, If, Instruction, Launch, Parallel, While
 from opulate.registry import Border, Buffers, Step, TensorSpec
 from opulate.schema.dtypes import Array, Shape
 
 Arrange: TypeAlias = Callable[[Array], Array]
 """Views an array the way a kernel walks it. Raises `ValueError` if that would take a copy."""
 
-Phases: TypeAlias = Iterable[Sequence[Task]]
+Phases: TypeAlias = Iterable[Sequence[Launch | Chain] | If | While]
+"""What a step runs, in order. The members of each sequence may run at the same time."""
 
 
 def reshaped(shape: Shape) -> Arrange:
@@ -31,14 +30,13 @@ class Binding:
 
     def __init__(self, buffers: Buffers) -> None:
         self.inputs, self.outputs, self.scratch = buffers
-        self.check: Callable[[], None] | None = None
-        self._copies_in: list[Task] = []
-        self._copies_out: list[Task] = []
+        self._copies_in: list[Launch] = []
+        self._copies_out: list[Launch] = []
 
     def contiguous(self, array: Array) -> Array:
         """A copy, made afresh at the start of each run."""
-        dense = zeros(array.shape, array.dtype)
-        self._copies_in.append(copy_task(array, dense))
+        dense = workspace(array.shape, array.dtype)
+        self._copies_in.append(copy_launch(array, dense))
         return dense
 
     def read(self, array: Array, arrange: Arrange) -> Array:
@@ -51,13 +49,21 @@ class Binding:
         try:
             return arrange(array)
         except ValueError:
-            dense = zeros(array.shape, array.dtype)
-            self._copies_out.append(copy_task(dense, array))
+            dense = workspace(array.shape, array.dtype)
+            self._copies_out.append(copy_launch(dense, array))
             return arrange(dense)
 
-    def job(self, phases: Phases) -> Job:
+    def instructions(self, phases: Phases) -> list[Instruction]:
         middle = list(phases)  # making these may add to the other two
-        return Job([*([copy] for copy in self._copies_in), *middle, self._copies_out], self.check)
+        return in_order([*([copy] for copy in self._copies_in), *middle, self._copies_out])
+
+
+def in_order(phases: Phases) -> list[Instruction]:
+    return [
+        phase if isinstance(phase, If | While) else Parallel(phase) if phase[1:] else phase[0]
+        for phase in phases
+        if phase
+    ]
 
 
 class FormulaBinding(Binding):
@@ -79,7 +85,7 @@ class FormulaBinding(Binding):
 
     @property
     def scratch_by_thread(self) -> Array:
-        return self.scratch.reshape(self.formula.sites[0].plan.threads, -1)
+        return self.scratch.reshape(self.formula.sites[0].context.threads, -1)
 
     def finish(self, arrange: Arrange) -> tuple[Finish, Arguments]:
         """The last formula, for a kernel that walks its result as `arrange` views it."""
@@ -124,13 +130,13 @@ def formula_step(
     """
     formulas = [*after, formula]
 
-    def bind(buffers: Buffers) -> Job:
+    def bind(buffers: Buffers) -> Any:
         binding = FormulaBinding(buffers, formulas)
-        return binding.job(phases(binding))
+        return binding.instructions(phases(binding))
 
     _, *fused = (site for each in formulas for site in each.sites)
     borders = {0: border} if border and any(border) else {}
-    return Step(bind, [*reads, *_tensors_of(formulas)], fused, borders, scratch_bytes)
+    return CompiledStep(bind, [*reads, *_tensors_of(formulas)], fused, borders, scratch_bytes)
 
 
 def plain_step(
@@ -139,8 +145,10 @@ def plain_step(
     scratch_bytes: int = 0,
     border: Border | None = None,
 ) -> Step:
-    def bind(buffers: Buffers) -> Job:
+    def bind(buffers: Buffers) -> Any:
         binding = Binding(buffers)
-        return binding.job(phases(binding))
+        return binding.instructions(phases(binding))
 
-    return Step(bind, reads, (), {0: border} if border and any(border) else {}, scratch_bytes)
+    return CompiledStep(
+        bind, reads, (), {0: border} if border and any(border) else {}, scratch_bytes
+    )

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from opulate.base.dims import ceil_divide
 from opulate.kernels.jit.access import Access, Arguments, Tail, tail_of, vectors
 from opulate.kernels.jit.ir import Function, Value
+from opulate.kernels.jit.launches import window_of
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
 from opulate.kernels.jit.vecmath import tanh
+from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import Array
 
 
@@ -59,7 +60,7 @@ class CellKernel:
                     y.store(y.at(f, 0, sample), column, value, valid)
 
 
-def cell_task(cell: str, inputs: Sequence[Array], outputs: Sequence[Array]) -> Task:
+def cell_launch(cell: str, inputs: Sequence[Array], outputs: Sequence[Array]) -> Launch:
     """All are (batch, hidden)."""
     (batch, hidden), lanes = outputs[0].shape, current_target().lanes
     arguments: Arguments = {}
@@ -67,4 +68,4 @@ def cell_task(cell: str, inputs: Sequence[Array], outputs: Sequence[Array]) -> T
     writes = tuple(Access.of(f"y{n}", y, arguments) for n, y in enumerate(outputs))
     kernel = CellKernel(cell, reads, writes, tail_of(hidden, lanes))
     cycles = 12 * len(inputs) * batch * ceil_divide(hidden, lanes)
-    return Task(kernel, arguments, window_of((batch, hidden), (1, lanes)), cycles)
+    return Launch(kernel, arguments, window_of((batch, hidden), (1, lanes)), cycles)

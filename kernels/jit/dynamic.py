@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from opulate.kernels.jit import vecmath
 from opulate.kernels.jit.access import Arguments, Tail, tail_of, vectors
 from opulate.kernels.jit.ir import DOUBLE, FLOAT, I8, I32, I64, Function, Value
+from opulate.kernels.jit.launches import window_of
 from opulate.kernels.jit.operations import OPERATIONS
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
 from opulate.kernels.operators.quantize import FARTHEST_ZERO_POINT, FLAT_RANGE
+from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import Array
 
 
@@ -49,12 +50,12 @@ class QuantizeKernel:
         return scale.convert(FLOAT), rounded.convert(I32)
 
 
-def quantize_task(x: Array, low: Array, high: Array, y: Array, *, is_symmetric: bool) -> Task:
+def quantize_launch(x: Array, low: Array, high: Array, y: Array, *, is_symmetric: bool) -> Launch:
     """`x` and `y` are dense (lines, length), and each line has its `low` and `high`."""
     lanes, length = current_target().lanes, x.shape[1]
     kernel = QuantizeKernel(is_symmetric, tail_of(length, lanes))
     arguments: Arguments = {"x": x, "low": low, "high": high, "y": y, "length": length}
-    return Task(kernel, arguments, window_of(x.shape, (1, lanes)), 12 * x.size // lanes)
+    return Launch(kernel, arguments, window_of(x.shape, (1, lanes)), 12 * x.size // lanes)
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,8 @@ class IntegersKernel:
             (f.pointer("q") + at).store(elements.convert(I8), valid)
 
 
-def integers_task(x: Array, q: Array) -> Task:
+def integers_launch(x: Array, q: Array) -> Launch:
     """Both are dense."""
     lanes = current_target().lanes
     kernel = IntegersKernel(tail_of(x.size, lanes))
-    return Task(kernel, {"x": x, "q": q}, window_of((x.size,), (lanes,)), 4 * x.size // lanes)
+    return Launch(kernel, {"x": x, "q": q}, window_of((x.size,), (lanes,)), 4 * x.size // lanes)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opulate.kernels.common.sizing import late
+from opulate.kernels.common.views import table
 from opulate.kernels.jit.access import offsets
 from opulate.kernels.jit.ir import BYTES, I8, I32, Function
-from opulate.kernels.jit.task import Task, window_of
+from opulate.kernels.jit.launches import window_of
+from opulate.kernels.plan import Launch
 from opulate.registry import Border
 from opulate.schema.dtypes import INT32, Array
 
@@ -30,7 +31,7 @@ class FillKernel:
                 (start + at).store(value)
 
 
-def fill_border_tasks(x: Array, border: Border, value: float) -> list[Task]:
+def fill_border_launches(x: Array, border: Border, value: float) -> list[Launch]:
     """Set the outer pixels of the images `x` (batch, height, width, adjacent channels)."""
     if not any(border):
         return []
@@ -38,15 +39,15 @@ def fill_border_tasks(x: Array, border: Border, value: float) -> list[Task]:
     pixel = channels * x.itemsize
     # Each line has a span at its left and one at its right. Either may be empty or the whole line.
     starts = offsets((batch, height, 2), (*x.strides[:2], (width - border.right) * pixel))
-    lengths = late(starts.shape, INT32, _lengths, batch, height, width, pixel, *border)
+    lengths = table(starts.shape, INT32, _lengths, batch, height, width, pixel, *border)
     edges = (border.top + border.bottom) * width + (border.left + border.right) * height
-    task = Task(
+    launch = Launch(
         FillKernel(I32 if x.itemsize == 4 else I8),
         {"x": x, "starts": starts, "lengths": lengths, "value": np.array([value], x.dtype)},
         window_of((starts.size,), (1,)),
         cycles=batch * edges * pixel // 8,
     )
-    return [task]
+    return [launch]
 
 
 def _lengths(batch: int, height: int, width: int, pixel: int, *sides: int) -> Array:

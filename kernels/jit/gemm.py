@@ -16,15 +16,15 @@ import numpy as np
 from opulate.base.dims import ceil_divide, maximum
 from opulate.base.sizes import typical
 from opulate.kernels.common.aligned import ALIGNMENT, aligned_zeros
-from opulate.kernels.common.sizing import zeros
-from opulate.kernels.common.views import is_open
+from opulate.kernels.common.views import is_open, workspace
 from opulate.kernels.jit.access import Arguments, Tail, offsets, tail_of
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.ir import BYTES, FLOAT, HALF, I8, Function, Lanes, Operand, Value, Variable
+from opulate.kernels.jit.launches import NEXT_WEIGHTS, window_of
 from opulate.kernels.jit.products import Product
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import NEXT_WEIGHTS, Task, window_of
 from opulate.kernels.jit.tiles import MAX_ROWS, MAX_VECTORS, panel_vectors, tile_rows
+from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import Array
 
 _WORD = 4
@@ -156,7 +156,7 @@ class GemmKernel:
             again.value = done.value < end
 
     def _next_block(self, f: Function, batch: Value, column: Value) -> Value:
-        """Where the weights go on: at a later column, in the next batch, or in a later task."""
+        """Where the weights go on: at a later column, in the next batch, or in a later launch."""
         width = self.vectors * f.lanes
         own = f.pointer("b") + f.pointer("b.batches")[batch]
         own += (column + width - 1) // width * f.integer("b.panel")
@@ -315,7 +315,7 @@ def in_place(matrices: Array, columns: int, product: Product) -> Right:
     """A right operand read where it is: (batches..., depth, whole panels of adjacent columns)."""
     vectors = panel_vectors(columns, product, current_target())
     starts = offsets(matrices.shape[:-2], matrices.strides[:-2])
-    initial = zeros((1, matrices.shape[-1]), np.float32)
+    initial = workspace((1, matrices.shape[-1]), np.float32)
     panel_bytes = vectors * current_target().lanes * _WORD
     return Right(
         product, columns, vectors, matrices, starts, panel_bytes, matrices.strides[-2], initial
@@ -381,9 +381,9 @@ def _prefetches(weights: int, height: int, rows: Sequence[int], product: Product
     return min(ceil_divide(size, ceil_divide(height, rows[0]) * ALIGNMENT), _MOST_PREFETCHES)
 
 
-def gemm_task(
+def gemm_launch(
     left: Left, right: Right, finish: Finish, arguments: Arguments, scratch: Array | None = None
-) -> Task:
+) -> Launch:
     """`finish` and its `arguments` see the result as (batches and rows..., 1, columns).
 
     Integer products and narrow weights need `scratch`, with a row for each thread.
@@ -419,7 +419,7 @@ def gemm_task(
         "scratch.row": _scratch_row(depth, product),
         "scratch.used": words * _WORD,
     }
-    return Task(
+    return Launch(
         GemmKernel(
             product,
             rows,

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from opulate.base.dims import ceil_divide
-from opulate.base.errors import located
 from opulate.kernels.common.checks import require_indices
-from opulate.kernels.common.views import broadcast_to, strided
+from opulate.kernels.common.views import broadcast_to, strided, workspace
 from opulate.kernels.jit.access import Access, Arguments, Tail, tail_of, vectors
-from opulate.kernels.jit.ir import I32, I64, Function, Value
+from opulate.kernels.jit.binding import Phases
+from opulate.kernels.jit.ir import I8, I32, I64, Function, Type, Value
+from opulate.kernels.jit.launches import window_of
 from opulate.kernels.jit.mapping import as_words, merged_axes
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
-from opulate.registry import Site
+from opulate.kernels.plan import HostCall, If, Launch
+from opulate.registry import Buffers
+from opulate.registry.site import Call
 from opulate.schema.dtypes import Array
 
 
@@ -60,20 +62,21 @@ class IndexKernel:
         with f.when(is_outside):
             # As one word, since several threads may write it.
             f.pointer("fault").store(given << 32 | extent)
+            (f.pointer("fault") + 8).store(f.constant(1, Type(I8)))
         return f.index(0).where(is_outside, index) * f.integer(f"{access.name}.stride")
 
 
-def index_task(
-    site: Site, source: Array, target: Array, axes: Sequence[Axis], *, scatters: bool = False
-) -> tuple[Task, Callable[[], None]]:
-    """The task, and the check that has to follow it.
+def index_phases(
+    source: Array, target: Array, axes: Sequence[Axis], *, scatters: bool = False
+) -> Phases:
+    """The launch, and a host call that raises the error if it has noted an index.
 
     `source` and `target` are (runs..., columns). The indexed one stays at the start of `axes`.
     """
     *runs, columns = target.shape
     starts = [as_words(source)[..., 0], as_words(target)[..., 0]]
     walked = merged_axes([*starts, *(broadcast_to(axis.indices, tuple(runs)) for axis in axes)])
-    fault, lanes = np.zeros(1, np.int64), current_target().lanes
+    fault, lanes = workspace((2,), np.int64), current_target().lanes
     arguments: Arguments = {"fault": fault}
     ends = [
         Access.of(
@@ -90,10 +93,10 @@ def index_task(
     # Where an index repeats, the last update has to win: so one thread makes them all.
     cycles = 0 if scatters else rows * pixels * (4 + 2 * ceil_divide(columns, lanes))
 
-    def check() -> None:
-        if noted := int(fault[0]):
-            fault[0] = 0
-            with located(site):
-                require_indices(np.array(noted >> 32), noted & 0xFFFFFFFF)
+    yield [Launch(kernel, arguments, window_of((rows, pixels, columns), (1, 1, lanes)), cycles)]
+    yield If(fault.view(np.bool_)[8], [HostCall(_reporting, Buffers([fault], [], fault))])
 
-    return Task(kernel, arguments, window_of((rows, pixels, columns), (1, 1, lanes)), cycles), check
+
+def _reporting(buffers: Buffers) -> Call:
+    (fault,) = buffers.inputs
+    return lambda: require_indices(np.array(fault[0] >> 32), int(fault[0]) & 0xFFFFFFFF)

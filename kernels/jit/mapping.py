@@ -13,8 +13,9 @@ from opulate.kernels.common.views import is_open, strided
 from opulate.kernels.jit.access import Access, Arguments, Tail, row_offsets, tail_of, vectors
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.ir import FLOAT, Function, Value
+from opulate.kernels.jit.launches import window_of
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
+from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import Array, Shape
 
 _MAX_BLOCK = 8
@@ -32,11 +33,11 @@ class MapKernel:
                 cursor.write(f.vector(0), column, valid)
 
 
-def map_task(shape: Shape, finish: Finish, arguments: Arguments) -> Task:
+def map_launch(shape: Shape, finish: Finish, arguments: Arguments) -> Launch:
     """`shape` is (rows..., pixels, columns)."""
     lanes = current_target().lanes
     rows, pixels, columns = math.prod(shape[:-2]), *shape[-2:]
-    return Task(
+    return Launch(
         MapKernel(tail_of(columns, lanes), finish),
         arguments,
         window_of((rows, pixels, columns), (1, 1, lanes)),
@@ -130,25 +131,25 @@ def as_words(array: Array) -> Array:
     return array.view(np.float32 if array.itemsize == 4 else np.uint8)
 
 
-def copy_task(source: Array, target: Array) -> Task:
+def copy_launch(source: Array, target: Array) -> Launch:
     """Copy between views of the same shape and type, whose elements are of 1, 4 or 8 bytes."""
     if source.itemsize == 8:
         source, target = (x[..., None].view(np.float32) for x in (source, target))
     source, target = merged_axes([as_words(source), as_words(target)])
     if source.strides[-1] == target.strides[-1] == 1 and tail_of(source.shape[-1], 4) == 0:
-        return copy_task(source.view(np.float32), target.view(np.float32))
+        return copy_launch(source.view(np.float32), target.view(np.float32))
     is_turned = source.strides[-1] > 4 and 4 in source.strides and target.strides[-1] == 4
     if source.itemsize == 4 and is_turned:
         axis = source.strides.index(4)
-        return _transpose_task(np.moveaxis(source, axis, -2), np.moveaxis(target, axis, -2))
+        return _transpose_launch(np.moveaxis(source, axis, -2), np.moveaxis(target, axis, -2))
     arguments: Arguments = {}
     finish = Finish(
         (Access.of("source", source, arguments),), 1, Access.of("out", target, arguments)
     )
-    return map_task(source.shape, finish, arguments)
+    return map_launch(source.shape, finish, arguments)
 
 
-def shuffle_task(source: Array, origins: Array, target: Array) -> Task:
+def shuffle_launch(source: Array, origins: Array, target: Array) -> Launch:
     """`target[:] = source[origins]` for flat arrays, in the longest runs that are all alike."""
     breaks = np.flatnonzero(np.diff(origins) != 1) + 1
     run = int(np.gcd.reduce(breaks, initial=len(origins)))
@@ -156,12 +157,12 @@ def shuffle_task(source: Array, origins: Array, target: Array) -> Task:
     arguments: Arguments = {"source": source, "source.rows": table}
     scattered = Access("source", as_words(source).dtype.name, True, False, "adjacent")
     runs = as_words(target).reshape(-1, 1, run)
-    return map_task(
+    return map_launch(
         runs.shape, Finish((scattered,), 1, Access.of("out", runs, arguments)), arguments
     )
 
 
-def _transpose_task(source: Array, target: Array) -> Task:
+def _transpose_launch(source: Array, target: Array) -> Launch:
     rows, pixels, columns = math.prod(source.shape[:-2]), *source.shape[-2:]
     block = min(current_target().lanes, _MAX_BLOCK)
     wide, narrow = (
@@ -181,4 +182,4 @@ def _transpose_task(source: Array, target: Array) -> Task:
         "target.pixel": target.strides[-2],
     }
     window = window_of((rows, pixels, columns), (1, kernel.pixels, kernel.columns))
-    return Task(kernel, arguments, window, cycles=source.size)
+    return Launch(kernel, arguments, window, cycles=source.size)

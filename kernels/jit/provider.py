@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeAlias, cast
 
@@ -10,24 +10,19 @@ from opulate.base.limits import current_limits
 from opulate.base.sizes import typical
 from opulate.kernels.jit.access import MAX_OFFSET
 from opulate.kernels.jit.llvm import JIT, why_unavailable
-from opulate.kernels.jit.team import Job, NativeProgram
+from opulate.kernels.plan import CompiledStep
 from opulate.registry import Decline, OpParameter, Provider, Site, Step, reg_prepare, reg_provider
-from opulate.registry.site import Call
 
 Prepare: TypeAlias = Callable[[Any, Site], Step]
 
 _FLOPS_WORTH_COMPILING = 1 << 20
 
 
-def _link(jobs: Sequence[Call], threads: int) -> Call:
-    return NativeProgram(cast(Sequence[Job], jobs), threads)
-
-
 class _Compiler(Provider):
-    takes_open_shapes = True
+    is_compiler = True
 
 
-reg_provider(_Compiler(JIT, is_default=True, why_unavailable=why_unavailable, link=_link))
+reg_provider(_Compiler(JIT, is_default=True, why_unavailable=why_unavailable))
 
 
 def compiled(*classes: type[OpParameter]) -> Callable[[Prepare], Prepare]:
@@ -39,7 +34,7 @@ def compiled(*classes: type[OpParameter]) -> Callable[[Prepare], Prepare]:
         def guarded(params: OpParameter, site: Site) -> Step:
             is_simple = params.only_moves or params.broadcast_inputs(len(site.inputs))
             if is_simple and all((spec.size == 0) is True for spec in site.outputs):
-                return Step(lambda buffers: Job([]), inputs=[])
+                return CompiledStep(cast(Any, lambda buffers: []), inputs=[])
             # A join may start with an empty tensor, as a decoder's cache does.
             is_join = params.only_moves and len(params.data_inputs(len(site.inputs))) > 1
             tensors = [*site.inputs[: not is_join], *site.outputs]
@@ -47,7 +42,7 @@ def compiled(*classes: type[OpParameter]) -> Callable[[Prepare], Prepare]:
                 raise Decline("a tensor is empty")
             for spec in (*site.inputs, *site.outputs):
                 require_addressable(spec.nbytes)
-            if not site.plan.shapes_repeat and params.flops(site) < _FLOPS_WORTH_COMPILING:
+            if not site.context.shapes_repeat and params.flops(site) < _FLOPS_WORTH_COMPILING:
                 raise Decline("it is small, and its shapes keep changing")
             return prepare(params, site)
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from opulate.base.dims import ceil_divide
-from opulate.kernels.common.sizing import late
+from opulate.kernels.common.views import table
 from opulate.kernels.jit.access import Arguments, Tail, load_floats, tail_of, vectors
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.ir import FLOAT, Function, Value
+from opulate.kernels.jit.launches import window_of
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
 from opulate.kernels.operators.resize import Taps
+from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import FLOAT32, INT32, Array
 
 
@@ -55,13 +56,13 @@ def _mix(values: Sequence[Value], weights: Sequence[Value]) -> Value:
     return total
 
 
-def resample_task(
+def resample_launch(
     x: Array,
     size: tuple[int, int],
     taps_for: Callable[[int, int], Taps],
     finish: Finish,
     arguments: Arguments,
-) -> Task:
+) -> Launch:
     """`x` is (batch, height, width, adjacent channels). `taps_for` takes old and new extents."""
     (batch, height, width, channels), (image, line, pixel, _) = x.shape, x.strides
     lanes, taps = current_target().lanes, len(taps_for(1, 1).indices)
@@ -76,12 +77,12 @@ def resample_task(
     shape = batch * size[0], size[1], channels
     arguments = arguments | {
         "x": x,
-        "rows": late((shape[0], taps), INT32, places, height, size[0], line, batch, image),
-        "rows.weights": late((shape[0], taps), FLOAT32, weights, height, size[0], batch),
-        "pixels": late((shape[1], taps), INT32, places, width, size[1], pixel, 1, 0),
-        "pixels.weights": late((shape[1], taps), FLOAT32, weights, width, size[1], 1),
+        "rows": table((shape[0], taps), INT32, places, height, size[0], line, batch, image),
+        "rows.weights": table((shape[0], taps), FLOAT32, weights, height, size[0], batch),
+        "pixels": table((shape[1], taps), INT32, places, width, size[1], pixel, 1, 0),
+        "pixels.weights": table((shape[1], taps), FLOAT32, weights, width, size[1], 1),
     }
-    return Task(
+    return Launch(
         ResampleKernel(taps, x.dtype.name, tail_of(channels, lanes), finish),
         arguments,
         window_of(shape, (1, 1, lanes)),

@@ -16,8 +16,9 @@ from opulate.kernels.jit import vecmath
 from opulate.kernels.jit.access import Access, Arguments, Tail, tail_of, vectors
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.ir import FLOAT, I32, Function, Lanes, Value, Variable
+from opulate.kernels.jit.launches import window_of
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
+from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import Array
 
 Statistic: TypeAlias = Literal[
@@ -185,9 +186,9 @@ def along_lanes(view: Array) -> Array:
     return view.swapaxes(-1, -2) if view.shape[-1] == 1 else view
 
 
-def row_task(
+def row_launch(
     statistic: Statistic, x: Array, finish: Finish, arguments: Arguments, constant: float = 0.0
-) -> Task:
+) -> Launch:
     """`finish` sees the result as `along_lanes` views it."""
     lanes, rows, (length, columns) = current_target().lanes, math.prod(x.shape[:-2]), x.shape[-2:]
     arguments = arguments | {"length": length, "step": x.strides[-2]}
@@ -208,4 +209,4 @@ def row_task(
     )
     effort = {"softmax": 20, "standardize": 6}.get(statistic, 2)
     cycles = effort * x.size // lanes + 30 * rows
-    return Task(kernel, arguments, window_of((rows, columns), (1, lanes)), cycles)
+    return Launch(kernel, arguments, window_of((rows, columns), (1, lanes)), cycles)

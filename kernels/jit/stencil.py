@@ -15,8 +15,9 @@ from opulate.kernels.jit import vecmath
 from opulate.kernels.jit.access import Arguments, load_floats, offsets, vectors
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.ir import FLOAT, Function, Lanes, Value, Variable
+from opulate.kernels.jit.launches import window_of
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
+from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import Array
 
 WIDEST = 32
@@ -125,9 +126,9 @@ def pack_taps(weights: Array, bias: Array) -> Array:
     return packed
 
 
-def stencil_task(
+def stencil_launch(
     combine: Combine, windows: Array, weights: Array | None, finish: Finish, arguments: Arguments
-) -> Task:
+) -> Launch:
     """`windows` is a view (batch, height, width, kh, kw, channels) of the bordered input."""
     batch, height, width, window_height, window_width, channels = windows.shape
     lanes, strides = current_target().lanes, windows.strides
@@ -156,7 +157,7 @@ def stencil_task(
         is_open(width),
     )
     count = batch * height * width * math.ceil(channels / lanes)
-    return Task(
+    return Launch(
         kernel,
         arguments,
         window_of((batch * height, width, channels), (1, strip, lanes)),

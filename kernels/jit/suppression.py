@@ -10,11 +10,10 @@ import numpy as np
 from opulate.kernels.jit import provider, vecmath  # noqa: F401 (registers it)
 from opulate.kernels.jit.access import Arguments
 from opulate.kernels.jit.ir import BIT, FLOAT, I32, I64, Function, Type, Value, Variable
+from opulate.kernels.jit.launches import call_now
 from opulate.kernels.jit.llvm import JIT, CompileError
 from opulate.kernels.jit.target import Target, current_target
-from opulate.kernels.jit.task import Task
 from opulate.kernels.operators import detection
-from opulate.kernels.windows.window import Window
 from opulate.registry import reg_kernel
 from opulate.schema.dtypes import FLOAT32, INT32, Array
 
@@ -79,7 +78,7 @@ def choose_greedily(
         "earlier": np.empty(len(classes), INT32),
         "chosen": chosen,
     }
-    Task(GreedyKernel(), arguments, Window(), cycles=0).run()
+    call_now(GreedyKernel(), arguments)
     return chosen[: np.count_nonzero(chosen >= 0)]
 
 

@@ -1,12 +1,11 @@
-"""The thread pool that runs many compiled steps in one native call.
+"""The native interpreter that runs a linked plan, and the threads that help it.
 
-A program is a list of phases, each a list of parts that may run at the same time. Threads claim
-parts, their own share first, and meet when a phase's parts are all done. Nobody waits for a
-*thread*, only for work under way: a worker that is asleep, descheduled or lost in a fork just
-leaves its share to the others.
+The calling thread alone follows the instructions, jumps included. When it comes to a phase that is
+worth sharing, it *opens* that under a new epoch. Every thread then claims parts by writing the
+epoch into them, its own share first, and the caller goes on once they are all done.
 
-Python handles signals only between native calls, so the main thread takes a long program in
-stretches of phases. The workers carry on meanwhile.
+Nobody waits for a *thread*, only for work under way. So a worker that is asleep, descheduled or
+lost in a fork just leaves its share to the others, and no kernel is running when the call returns.
 """
 
 from __future__ import annotations
@@ -16,92 +15,159 @@ import itertools
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 
 import numpy as np
 
 from opulate.base.forking import after_fork
 from opulate.kernels.common.aligned import aligned_zeros
-from opulate.kernels.common.sizing import words
-from opulate.kernels.common.views import is_open
 from opulate.kernels.jit import compiler
-from opulate.kernels.jit.ir import BIT, I64, POINTER, Function, Type, Value, Variable
-from opulate.kernels.jit.target import Target, current_target
-from opulate.kernels.jit.task import (
-    CYCLES_TO_SHARE,
-    PART_BYTES,
-    Entry,
-    Task,
-    emit_call,
-    look_ahead,
-    part_records,
-)
-from opulate.schema.dtypes import Array
+from opulate.kernels.jit.ir import BIT, I8, I64, POINTER, Function, Type, Value, Variable
+from opulate.kernels.jit.launches import Entry
+from opulate.kernels.jit.target import current_target
 
-# Records are words of 8 bytes, padded to whole cache lines so that threads do not share one.
-_PHASE_PARTS, _PHASE_COUNT, _PHASE_SHARED, _PHASE_CYCLES = range(4)
-_PHASE_DONE, _PHASE_WORDS = 8, 16
 
-_ARGUMENTS = ("finished", "phases", "phase_count", "threads", "latest", "yield")
+class Opcode(IntEnum):
+    """An instruction is a cache line of words: one of these, its cost in cycles, and operands."""
+
+    RUN = 0
+    """parts, count, is_shared: call each part. A sixth word is for the epoch."""
+    SET = 1
+    """target, source, scale, offset: `*target = *source * scale + offset`."""
+    JUMP_IF_ZERO = 2
+    """destination, byte"""
+    JUMP_UNLESS_LESS = 3
+    """destination, a, b: compares `*a` with `*b`."""
+    RETURN = 4
+    """To Python, which does its part and resumes after this instruction."""
+
+
+INSTRUCTION_WORDS = 8
+PART_WORDS = 16
+"""The last epoch to claim it, the kernel's code, its arguments, and the bounds of its window."""
+
+# The words of the block through which threads meet. Each writer has a cache line of its own.
+_FINISHED, _EPOCH, _PHASE, _DONE, _NEXT = 0, 1, 2, 8, 16
+_ARGUMENTS = "code", "block", "threads", "latest", "yield"
+
 _TICKETS_PER_RUN = 1024
 """A ticket is a run's serial number times this, plus a thread's number."""
-
 _SPINS_PER_YIELD = 128
 _YIELDS_BEFORE_SLEEP = 48
 """A few tenths of a millisecond: enough to catch the next run, or the rest of this one."""
 
-_CYCLES_PER_STRETCH = 1 << 27
-"""For each thread. About a tenth of a second, since getting the GIL back can take 5 ms."""
+Span = ctypes.c_int64 * 3
+"""The first instruction, the one to stop at, and the cycles after which to return early."""
 
-_Bounds = ctypes.c_int64 * 2
+
+def _word(record: Value, index: int) -> Value:
+    return record + 8 * index
 
 
 @dataclass(frozen=True)
-class TeamKernel:
+class ProgramKernel:
+    """Runs a `Span` of instructions. A chain does that within one part, and shares nothing."""
+
+    is_chain: bool
+
+    def emit(self, f: Function) -> None:
+        if self.is_chain:
+            self._interpret(f)
+            return
+        serial, block = f.thread // _TICKETS_PER_RUN, f.pointer("block")
+        _publish(f.pointer("latest"), serial)
+        _word(block, _NEXT).store(self._interpret(f))
+        _publish(_word(block, _FINISHED), serial)
+
+    def _interpret(self, f: Function) -> Value:
+        """The instruction at which it has stopped."""
+        (start, end), (budget, _) = f.bounds(0), f.bounds(1)
+        following, left = Variable(start), Variable(budget)
+        with f.when(start < end), f.repeat() as again:
+            at = following.value
+            record = f.pointer("code") + at * (8 * INSTRUCTION_WORDS)
+            opcode, cycles, *numbers = (_word(record, i).load(I64) for i in range(6))
+            following.value = at.where(opcode.equals(Opcode.RETURN), at + 1)
+            a, b, c = (_word(record, i).load(POINTER) for i in range(2, 5))
+            with f.when(opcode.equals(Opcode.RUN)):
+                self._run(f, record, a, numbers[1], numbers[2] > 0)
+            with f.when(opcode.equals(Opcode.SET)):
+                a.store(b.load(I64) * numbers[2] + numbers[3])
+            with f.when(opcode.equals(Opcode.JUMP_IF_ZERO)), f.when(b.load(I8).equals(0)):
+                following.value = numbers[0]
+            with f.when(opcode.equals(Opcode.JUMP_UNLESS_LESS)), f.when(b.load(I64) >= c.load(I64)):
+                following.value = numbers[0]
+            left.value -= cycles
+            again.value = (following.value < end) & opcode.differs(Opcode.RETURN)
+            if not self.is_chain:
+                again.value &= left.value > 0
+        return following.value
+
+    def _run(self, f: Function, phase: Value, parts: Value, count: Value, is_shared: Value) -> None:
+        # Little work stays with the caller, in whose cache its inputs probably are.
+        with f.when(is_shared ^ 1), f.loop(0, count) as index:
+            _call(parts + index * (8 * PART_WORDS), f.thread if self.is_chain else f.index(0))
+        if self.is_chain:
+            return
+        with f.when(is_shared):
+            block = f.pointer("block")
+            epoch = _word(block, _EPOCH).load(I64) + 1
+            _publish(_word(block, _DONE), f.index(0))
+            _publish(_word(phase, 5), epoch)
+            _publish(_word(block, _PHASE), phase)
+            _publish(_word(block, _EPOCH), epoch)
+            _work(f, phase, epoch, f.index(0))
+            with _waiting(f) as (keep_waiting, _):
+                keep_waiting.value = _observe(_word(block, _DONE)) < count
+
+
+@dataclass(frozen=True)
+class WorkerKernel:
+    """Helps with each phase that is opened, until the run that it was invited to has finished."""
+
     def emit(self, f: Function) -> None:
         serial, thread = f.thread // _TICKETS_PER_RUN, f.thread % _TICKETS_PER_RUN
-        phases, phase_count = f.pointer("phases"), f.integer("phase_count")
-        finished, latest = Value(f, Type(POINTER), "%arguments"), f.pointer("latest")
-        is_caller = thread.equals(0)
-        start, end = f.bounds(0)
-        with f.when(is_caller & start.equals(0)):
-            _publish(latest, serial)
-
-        with f.loop(start, end) as index, f.when(_observe(finished) < serial):
-            phase = phases + index * (8 * _PHASE_WORDS)
-            count, done = (phase + 8 * _PHASE_COUNT).load(I64), phase + 8 * _PHASE_DONE
-            # Little work stays with the caller, in whose cache its inputs probably are.
-            with f.when(is_caller | ((phase + 8 * _PHASE_SHARED).load(I64) > 0)):
-                _work(f, phase, count, thread, serial)
-            with _waiting(f) as (keep_waiting, _):
-                keep_waiting.value = (_observe(done) < count) & (_observe(finished) < serial)
-
-        with f.when(is_caller & end.equals(phase_count)):
-            _publish(finished, serial)
-            with f.loop(0, phase_count) as index:
-                _publish(phases + index * (8 * _PHASE_WORDS) + 8 * _PHASE_DONE, f.index(0))
-        with f.when(thread > 0), _waiting(f) as (keep_waiting, spins):
+        block, seen = f.pointer("block"), Variable(f.index(0))
+        with _waiting(f) as (goes_on, _):
+            goes_on.value = _observe(_word(block, _FINISHED)) < serial
+            latest = _observe(_word(block, _EPOCH))
+            with f.when(latest.differs(seen.value)):
+                seen.value = latest
+                phase = _observe(_word(block, _PHASE), POINTER)
+                epoch = _observe(_word(phase, 5))
+                # Asked after the epoch is read: in a later run, another worker has this number.
+                with f.when(_observe(_word(block, _FINISHED)) < serial):
+                    _work(f, phase, epoch, thread)
+        with _waiting(f) as (keep_waiting, spins):
             patience = _SPINS_PER_YIELD * _YIELDS_BEFORE_SLEEP
-            keep_waiting.value = (_observe(latest) <= serial) & (spins < patience)
+            keep_waiting.value = (_observe(f.pointer("latest")) <= serial) & (spins < patience)
 
 
-def _work(f: Function, phase: Value, count: Value, thread: Value, serial: Value) -> None:
+def _work(f: Function, phase: Value, epoch: Value, thread: Value) -> None:
     """Claim and run parts: our own share from its start, then the others' from their ends."""
-    parts, threads = (phase + 8 * _PHASE_PARTS).load(POINTER), f.integer("threads")
+    parts, count = _word(phase, 2).load(POINTER), _word(phase, 3).load(I64)
+    threads = f.integer("threads")
     first, end = ((count * n + threads - 1) // threads for n in (thread, thread + 1))
     completed = Variable(f.index(0))
     with f.loop(0, count) as step:
         index = (first + step).where(first + step < end, (end - 1 - step + count) % count)
-        part = parts + index * PART_BYTES
-        seen = _observe(part)  # the last run to claim it
-        with f.when(seen < serial), f.when(_exchange(part, seen, serial)):
-            emit_call(part, thread)
+        part = parts + index * (8 * PART_WORDS)
+        seen = _observe(part)
+        with f.when(seen < epoch), f.when(_exchange(part, seen, epoch)):
+            _call(part, thread)
             completed.value += 1
     with f.when(completed.value > 0):
-        f.emit(Type(I64), f"atomicrmw add {phase + 8 * _PHASE_DONE}, {completed.value} acq_rel")
+        done = _word(f.pointer("block"), _DONE)
+        f.emit(Type(I64), f"atomicrmw add {done}, {completed.value} acq_rel")
+
+
+def _call(part: Value, thread: Value) -> None:
+    code, arguments = _word(part, 1).load(POINTER), _word(part, 2).load(POINTER)
+    part.f.statement(f"call void {code.name}({arguments}, {_word(part, 3)}, {thread})")
 
 
 @contextmanager
@@ -118,8 +184,8 @@ def _waiting(f: Function) -> Iterator[tuple[Variable, Value]]:
                 f.statement(f"call void {f.pointer('yield').name}()")
 
 
-def _observe(at: Value) -> Value:
-    return at.f.emit(Type(I64), f"load atomic i64, {at} acquire, align 8")
+def _observe(at: Value, scalar: str = I64) -> Value:
+    return at.f.emit(Type(scalar), f"load atomic {scalar}, {at} acquire, align 8")
 
 
 def _publish(at: Value, value: Value) -> None:
@@ -131,95 +197,32 @@ def _exchange(at: Value, expected: Value, value: Value) -> Value:
     return at.f.emit(Type(BIT), f"extractvalue {pair}, 1")
 
 
-@dataclass(frozen=True)
-class Job:
-    """What a step runs: phases one after another, the tasks of each in any order."""
+class Team:
+    """Runs the instructions at the address `code`, one call at a time.
 
-    phases: Sequence[Sequence[Task]]
-    check: Callable[[], None] | None = None
-    """Called after a run, to raise the error that native code could only note."""
+    `memory` is whatever a worker needs kept alive, since it may arrive after the run is over.
+    """
 
-    def __call__(self) -> None:
-        NativeProgram([self], threads=1)()
-
-
-class NativeProgram:
-    """Jobs joined into one call. Like the buffers behind them, it serves one run at a time."""
-
-    def __init__(self, jobs: Sequence[Job], threads: int) -> None:
-        self.jobs = jobs  # they own the code and the memory that the records point to
-        look_ahead(task for job in jobs for tasks in job.phases for task in tasks)
-        phases, cycles = [], []
-        for tasks in (tasks for job in jobs for tasks in job.phases):
-            if parts := [part for task in tasks for part in task.parts(threads)]:
-                phases.append(parts)
-                cycles.append(sum(task.cycles for task in tasks))
-        self.checks = [job.check for job in jobs if job.check]
-        self.helpers = min(threads, max(map(len, phases), default=1)) - 1
-        self.parts = part_records([part for parts in phases for part in parts])
-        records: list[int | Array] = []
-        start = self.parts.ctypes.data
-        for parts, cost in zip(phases, cycles, strict=True):
-            shared = cost // CYCLES_TO_SHARE if len(parts) > 1 else 0
-            records += start, len(parts), shared, cost // min(threads, len(parts))
-            records += [0] * (_PHASE_WORDS - 4)
-            start += len(parts) * PART_BYTES
-        self.phases = words(records, is_aligned=True).reshape(len(phases), _PHASE_WORDS)
-        self.whole = _Bounds(0, len(phases))
-        self.stretches = None if is_open(*cycles) else self._stretches()
-        self.header = aligned_zeros((8,), np.int64)
-        self.header[1:6] = (
-            self.phases.ctypes.data,
-            len(phases),
-            self.helpers + 1,
-            _latest.ctypes.data,
-            _yield_address(),
+    def __init__(self, code: int, threads: int, memory: object) -> None:
+        kernels = [ProgramKernel(is_chain=False), *[WorkerKernel()] * (threads > 1)]
+        loaded = [compiler.load(kernel, _ARGUMENTS, current_target()) for kernel in kernels]
+        self._lead, self.help = Entry(loaded[0].address), Entry(loaded[-1].address)
+        block = aligned_zeros((24,), np.int64)
+        self._block, self._kept = block.data, (loaded, memory)
+        self.arguments = (ctypes.c_int64 * len(_ARGUMENTS))(
+            code, block.ctypes.data, threads, _latest.ctypes.data, _yield_address()
         )
-        self.borrowed: Sequence[Array] = ()
-        self.address = self.header.ctypes.data
-        self.entry = _team_entry(current_target())[0]
 
-    def relocator(self, buffers: Sequence[Array]) -> Callable[[Sequence[Array]], None]:
-        tasks = [task for job in self.jobs for tasks in job.phases for task in tasks]
-        uses = [[use for task in tasks for use in task.pointers_into(b)] for b in buffers]
-
-        def relocate(arrays: Sequence[Array]) -> None:
-            self.borrowed = arrays
-            for array, pointers in zip(arrays, uses, strict=True):
-                start = array.ctypes.data
-                for arguments, index, offset in pointers:
-                    arguments[index] = start + offset
-
-        return relocate
-
-    def __call__(self) -> None:
-        serial, stretches = next(_serials), self.stretches or self._stretches()
-        if len(stretches) > 1 and threading.current_thread() is not threading.main_thread():
-            stretches = [self.whole]
+    def run(self, span: ctypes.Array[ctypes.c_int64], helpers: int) -> int:
+        """Run until the span ends, its cycles are spent or a RETURN comes. Return the place."""
+        serial, block = next(_serials), self._block
         try:
-            if self.helpers:
-                _pool.invite(self, serial * _TICKETS_PER_RUN)
-            for bounds in stretches:
-                self.entry(self.address, bounds, serial * _TICKETS_PER_RUN)
+            if helpers:
+                _pool.invite(self, helpers, serial * _TICKETS_PER_RUN)
+            self._lead(self.arguments, span, serial * _TICKETS_PER_RUN)
         finally:
-            self.header[0] = serial  # releases the workers even if Ctrl-C came before the call
-        self.borrowed = ()  # not after Ctrl-C, when a worker may still be writing there
-        for check in self.checks:
-            check()
-
-    def _stretches(self) -> Sequence[object]:
-        """The bounds of each stretch, at the present sizes."""
-        spent = self.phases[:, _PHASE_CYCLES].cumsum()
-        if not len(spent) or spent[-1] <= _CYCLES_PER_STRETCH:
-            return [self.whole]
-        cuts = (np.flatnonzero(np.diff(spent // _CYCLES_PER_STRETCH)) + 1).tolist()
-        return [_Bounds(*ends) for ends in itertools.pairwise([0, *cuts, len(spent)])]
-
-
-@cache
-def _team_entry(target: Target) -> tuple[Callable[[int, object, int], None], compiler.Code]:
-    code = compiler.load(TeamKernel(), _ARGUMENTS, target)
-    return Entry(code.address), code
+            block[_FINISHED] = serial  # releases the workers even if Ctrl-C came before the call
+        return block[_NEXT]
 
 
 @cache
@@ -238,23 +241,23 @@ class _Pool:
         self.reset()
 
     def reset(self) -> None:
-        self.tickets: queue.SimpleQueue[tuple[NativeProgram, int]] = queue.SimpleQueue()
+        self.tickets: queue.SimpleQueue[tuple[Team, int]] = queue.SimpleQueue()
         self.size = 0
 
-    def invite(self, program: NativeProgram, first_ticket: int) -> None:
-        while self.size < program.helpers:
+    def invite(self, team: Team, helpers: int, first_ticket: int) -> None:
+        while self.size < helpers:
             self.size += 1
             with suppress(RuntimeError):  # no more threads to be had: the others take its share
                 threading.Thread(target=self._serve, name="opulate", daemon=True).start()
         if self.tickets.qsize() <= 2 * self.size:  # otherwise the workers are busy elsewhere
-            for thread in range(1, program.helpers + 1):
-                self.tickets.put((program, first_ticket + thread))
+            for thread in range(1, helpers + 1):
+                self.tickets.put((team, first_ticket + thread))
 
     def _serve(self) -> None:
         while True:
-            program, ticket = self.tickets.get()
-            program.entry(program.address, program.whole, ticket)
-            del program  # so that a sleeping worker keeps no session's memory
+            team, ticket = self.tickets.get()
+            team.help(team.arguments, None, ticket)
+            del team  # so that a sleeping worker keeps no session's memory
 
 
 _serials = itertools.count(1)

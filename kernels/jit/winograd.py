@@ -20,9 +20,10 @@ from opulate.kernels.jit import gemm
 from opulate.kernels.jit.access import Arguments, load_floats, offsets, vectors
 from opulate.kernels.jit.finish import Finish, plain_finish
 from opulate.kernels.jit.ir import FLOAT, Function, Value
+from opulate.kernels.jit.launches import window_of
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task, window_of
+from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import FLOAT32, Array, Shape
 
 _CYCLES_PER_WEIGHT = 4
@@ -184,29 +185,29 @@ class Layout:
         finish: Finish,
         arguments: Arguments,
         scratch: Array,
-    ) -> Iterator[list[Task]]:
+    ) -> Iterator[list[Launch]]:
         """From the bordered `x` to images of `size`."""
         middle = (self.tile + 2) ** 2 * self._plane(self.channels)
         before = self._points(scratch, 0, self.channels)
         after = self._points(scratch, middle, self.filters)
-        yield [_input_task(x, before, size, self.tile)]
+        yield [_input_launch(x, before, size, self.tile)]
         store = plain_finish(after[..., None, :])
-        yield [gemm.gemm_task(gemm.Left.of(before), weights, *store)]
-        yield [_output_task(after, size, self.tile, finish, arguments)]
+        yield [gemm.gemm_launch(gemm.Left.of(before), weights, *store)]
+        yield [_output_launch(after, size, self.tile, finish, arguments)]
 
 
-def _input_task(x: Array, points: Array, size: tuple[int, int], tile: int) -> Task:
+def _input_launch(x: Array, points: Array, size: tuple[int, int], tile: int) -> Launch:
     """From the bordered image `x` to `points` (points, patches, channels)."""
     (batch, _, _, channels), (image, line, pixel, _) = x.shape, x.strides
     down, across = (ceil_divide(extent, tile) for extent in size)
     patches = offsets((batch, down, across), (image, line * tile, pixel * tile))
     arguments: Arguments = {"x": x, "x.patches": patches, "x.line": line, "x.pixel": pixel}
-    return _task(InputKernel(tile, channels % current_target().lanes), arguments, points)
+    return _launch(InputKernel(tile, channels % current_target().lanes), arguments, points)
 
 
-def _output_task(
+def _output_launch(
     points: Array, size: tuple[int, int], tile: int, finish: Finish, arguments: Arguments
-) -> Task:
+) -> Launch:
     """From `points` (points, patches, channels) to images of `size`."""
     height, width = size
     arguments = arguments | {
@@ -216,13 +217,13 @@ def _output_task(
         "across": ceil_divide(width, tile),
     }
     tail = points.shape[2] % current_target().lanes
-    return _task(OutputKernel(tile, tail, finish), arguments, points)
+    return _launch(OutputKernel(tile, tail, finish), arguments, points)
 
 
-def _task(kernel: InputKernel | OutputKernel, arguments: Arguments, points: Array) -> Task:
+def _launch(kernel: InputKernel | OutputKernel, arguments: Arguments, points: Array) -> Launch:
     plane, patch, _ = points.strides
     lanes = current_target().lanes
-    return Task(
+    return Launch(
         kernel,
         arguments | {"points": points, "points.plane": plane, "points.patch": patch},
         window_of(points.shape[1:], (1, lanes)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,14 +20,13 @@ from opulate.registry import (
     reg_populate,
     reg_shape,
 )
-from opulate.registry.control import AddStep, Fork, Steering
 from opulate.schema.dtypes import OBJECT, Array
 
 _CLOSURE = TensorSpec((), OBJECT)
 _MOST_SUMMARIZED = 100
 
 
-class _ControlParameter(OpParameter, Steering):
+class _ControlParameter(OpParameter):
     is_foldable = False
 
 
@@ -39,11 +37,6 @@ class PartialParameter(_ControlParameter):
     def called_subgraphs(self) -> tuple[int, ...]:
         return (self.sub_graph_index,)
 
-    def steer(self, site: Site, add: AddStep) -> Sequence[TensorSpec]:
-        if any(isinstance(spec.value, Closure | Fork) for spec in site.inputs):
-            raise ValueNeeded
-        return [TensorSpec.of(Closure(self.sub_graph_index, site.inputs))]
-
 
 @reg_populate("Switch")
 class SwitchParameter(_ControlParameter):
@@ -51,18 +44,10 @@ class SwitchParameter(_ControlParameter):
         condition = site.inputs[0].value
         return None if condition is None else 1 if condition.item() else 2
 
-    def steer(self, site: Site, add: AddStep) -> Sequence[TensorSpec]:
-        condition, *branches = site.inputs
-        if_true, if_false = (_closure(spec.require_value()) for spec in branches)
-        if condition.value is None:
-            return [TensorSpec.of(Fork(condition, if_true, if_false))]
-        return [TensorSpec.of(switch(self, condition.value, if_true, if_false))]
-
 
 @reg_populate("SwitchLayer")
 class SwitchLayerParameter(_ControlParameter):
-    def steer(self, site: Site, add: AddStep) -> Sequence[TensorSpec]:
-        return [TensorSpec.of(switch_layer(self, *(spec.require_value() for spec in site.inputs)))]  # type: ignore[arg-type]
+    pass
 
 
 @reg_populate("Call")
@@ -70,12 +55,6 @@ class CallParameter(_ControlParameter):
     has_side_effects = True
 
     is_tail_call: bool = True
-
-    def steer(self, site: Site, add: AddStep) -> Invoke | Fork:
-        callee, *arguments = site.inputs
-        if isinstance(callee.value, Fork) and self.is_tail_call and not arguments:
-            return callee.value
-        return call(self, _closure(callee.require_value()), *arguments)
 
 
 @reg_populate("Assert")
@@ -95,7 +74,7 @@ def partial_shape(params: PartialParameter, *arguments: TensorSpec) -> TensorSpe
 @reg_kernel(PartialParameter)
 @reg_kernel(PartialParameter, quantized=True)
 def partial(params: PartialParameter, *arguments: Any) -> Closure:
-    # Else a loop could wrap each turn's closure in the next, and hold on to all their arguments.
+    # Else a loop could wrap each closure in the next, and hold on to all their arguments.
     for argument in arguments:
         if isinstance(argument, Closure) and any(
             isinstance(a, Closure) for a in argument.arguments

@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from opulate.base.dims import is_static
 from opulate.base.errors import ModelError
 from opulate.kernels.common.checks import integer, require, require_kind
 from opulate.kernels.common.list_value import MAX_LENGTH, TensorList, element_type
-from opulate.kernels.operators.join import StackParameter, UnstackParameter
 from opulate.registry import (
     OpParameter,
-    Site,
     TensorSpec,
-    ValueNeeded,
     reg_kernel,
     reg_populate,
     reg_shape,
 )
-from opulate.registry.control import AddStep, Filling, Steering
 from opulate.schema.dtypes import FLOAT32, OBJECT, Array, Shape
 
 _LIST = TensorSpec((), OBJECT)
-_MOST_PLANNED_ITEMS = 2048
 
 
-class _ListParameter(OpParameter, Steering):
+class _ListParameter(OpParameter):
     is_foldable = False
 
 
@@ -36,51 +29,20 @@ class _ListParameter(OpParameter, Steering):
 class ListFromTensorParameter(_ListParameter):
     element_dtype: int = 0
 
-    def steer(self, site: Site, add: AddStep) -> Sequence[TensorSpec]:
-        x = site.inputs[0]
-        if not is_static(x.shape) or x.shape[0] > _MOST_PLANNED_ITEMS:
-            raise ValueNeeded
-        items: Any = TensorList(x.shape[0], x.shape[1:], x.dtype)
-        for index, row in enumerate(add(UnstackParameter(), [x], x.shape[0])):
-            items = items.with_item(index, row)
-        return [TensorSpec.of(items)]
-
 
 @reg_populate("TensorListReserve")
 class ListReserveParameter(_ListParameter):
     element_dtype: int = 0
-
-    def steer(self, site: Site, add: AddStep) -> Sequence[TensorSpec]:
-        element_shape, count = site.inputs
-        if element_shape.elements is not None:  # only an item that is never set would need it
-            element_shape = TensorSpec.of(np.array(-1))
-        return [TensorSpec.of(reserve(self, element_shape.require_value(), count.require_value()))]
 
 
 @reg_populate("TensorListGetItem")
 class ListGetItemParameter(_ListParameter):
     element_dtype: int = 0
 
-    def steer(self, site: Site, add: AddStep) -> Sequence[TensorSpec]:
-        items, index = (spec.require_value() for spec in site.inputs[:2])
-        return [_planned(TensorList.of(items), _index(index))]
-
 
 @reg_populate("TensorListSetItem")
 class ListSetItemParameter(_ListParameter):
     element_dtype: int = 0
-
-    def steer(self, site: Site, add: AddStep) -> Sequence[TensorSpec]:
-        items, index, item = site.inputs
-        if item.dtype == OBJECT:
-            raise ValueNeeded
-        if items.value is None and items.dtype == OBJECT and index.dtype.kind in "iu":
-            require(index.size == 1, "the index must be one number")
-            return [TensorSpec.of(Filling(items, site, index, item, _with_items))]
-        if not is_static(item.shape):
-            raise ValueNeeded
-        planned = TensorList.of(items.require_value())
-        return [TensorSpec.of(planned.with_item(_index(index.require_value()), cast(Array, item)))]
 
 
 @reg_populate("TensorListStack")
@@ -88,12 +50,6 @@ class ListStackParameter(_ListParameter):
     num_elements: int = -1
     """The length that the list must have, if positive."""
     element_dtype: int = 0
-
-    def steer(self, site: Site, add: AddStep) -> Sequence[TensorSpec]:
-        items = TensorList.of(site.inputs[0].require_value())
-        if not 0 < items.length <= _MOST_PLANNED_ITEMS or 0 < self.num_elements != items.length:
-            raise ValueNeeded
-        return add(StackParameter(), [_planned(items, i) for i in range(items.length)], 1)
 
 
 @reg_populate("TensorArray")
@@ -271,17 +227,6 @@ def array_write(
         )
     array.items = array.items.with_item(_index(index), item)
     return np.zeros((), FLOAT32)
-
-
-def _with_items(items: Any, additions: Sequence[tuple[int, Array]]) -> TensorList:
-    return TensorList.of(items).with_items(additions)
-
-
-def _planned(items: TensorList, index: int) -> TensorSpec:
-    item: object = items.get(index)
-    if not isinstance(item, TensorSpec):
-        raise ValueNeeded
-    return item
 
 
 def _array(handle: object) -> TensorArray:

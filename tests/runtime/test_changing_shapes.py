@@ -9,7 +9,7 @@ import pytest
 
 import opulate
 from opulate.kernels.jit import compiler
-from opulate.runtime.stages import Stages
+from opulate.runtime.cache import PlanCache
 from support.onnx_text import assert_same, convert, floats, integers, model_of, run_source
 
 DECODER = """
@@ -48,8 +48,8 @@ def check(session, source, *feeds):
 @pytest.fixture
 def work(monkeypatch):
     """How many plans have been made, and how many kernels loaded."""
-    plan, plans = Stages._plan, []
-    monkeypatch.setattr(Stages, "_plan", lambda *a, **k: plans.append(None) or plan(*a, **k))
+    plan, plans = PlanCache._plan, []
+    monkeypatch.setattr(PlanCache, "_plan", lambda *a, **k: plans.append(None) or plan(*a, **k))
     return lambda: (len(plans), compiler._load.cache_info().misses)
 
 
@@ -249,6 +249,5 @@ def test_the_results_of_a_batch_that_runs_by_samples_count_as_memory():
     builder, x = opulate.Builder(), np.ones((8, 1 << 17), np.float32)
     model = builder.finish(y=builder.add("Neg", builder.input("x", x.shape)))
     limits = opulate.Limits(max_memory_bytes=x.nbytes // 2)
-    session = opulate.Session(model, "numpy", limits=limits)
     with pytest.raises(opulate.LimitError, match="max_memory_bytes"):
-        session.run([x])
+        opulate.Session(model, "numpy", limits=limits).run([x])

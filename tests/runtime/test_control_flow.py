@@ -158,7 +158,7 @@ def test_a_loop_fills_a_list(turns):
 
 def test_a_list_counts_against_the_memory_limit():
     with pytest.raises(LimitError, match="max_memory_bytes"):
-        run(collecting_loop(), 1000, max_memory_bytes=100_000)
+        run(collecting_loop(), 20_000, max_memory_bytes=100_000)
 
 
 def test_setting_an_item_leaves_the_old_list_alone():

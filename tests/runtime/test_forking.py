@@ -42,9 +42,9 @@ def product(backend):
 
 CASES = {
     "planning": """
-from opulate.runtime import schedule
+from opulate.runtime import compile
 import gc
-pause_in(schedule, "choose")
+pause_in(compile, "choose")
 work = product("numpy")
 fork_during(work, lambda: work() or gc.isenabled() or os._exit(1))
 """,
@@ -82,11 +82,11 @@ fork_during(product("numpy"))
 """,
     "running with BLAS limited": """
 import threadpoolctl
-from opulate.runtime import program
+from opulate.runtime import link
 before = threadpoolctl.threadpool_info()
 def is_restored():
     assert threadpoolctl.threadpool_info() == before
-pause_in(program, "_call")
+pause_in(link.Linked, "_call")
 fork_during(product("numpy"), is_restored)
 """,
     "computing a cached property": """

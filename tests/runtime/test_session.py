@@ -109,7 +109,7 @@ def test_any_shape_runs_and_old_plans_are_dropped(backend):
         arenas = [t for t in tracemalloc.take_snapshot().traces if t.size > 2 * x.nbytes]
     finally:
         tracemalloc.stop()
-    assert 1 <= len(arenas) <= 2
+    assert len(arenas) in ((1, 2) if backend == "numpy" else (0,))  # which uses the caller's arrays
     assert session.run([image(0, 4, 6, 3)])["y"].shape == (0, 4, 6, 5)
 
 

@@ -15,15 +15,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opulate.kernels.common.aligned import aligned_size
+from opulate.kernels.common.views import laid_over
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
-from opulate.kernels.jit.fill import fill_border_tasks
+from opulate.kernels.jit.fill import fill_border_launches
 from opulate.kernels.jit.formula import Formula
-from opulate.kernels.jit.mapping import copy_task
+from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.jit.provider import require_addressable
 from opulate.kernels.jit.steps.filters import Filters, checked_border
 from opulate.kernels.jit.steps.weighted import Weighted
-from opulate.kernels.jit.task import Chain, Task
 from opulate.kernels.operators.conv import Conv2DParameter
+from opulate.kernels.plan import Chain, Launch
 from opulate.kernels.windows.window import Window
 from opulate.registry import Border, Decline, Site, Step
 from opulate.schema.dtypes import Array, Shape
@@ -77,7 +78,7 @@ def banded_step(site: Site) -> Step | None:
         return None
     batch, height, _, _ = layers[-1].formula.shape
     fitting = (n for n in range(height, 1, -1) if _bytes_of(layers, n) <= _BAND_BYTES)
-    band, threads = next(fitting, 1), site.plan.threads
+    band, threads = next(fitting, 1), site.context.threads
     if batch * height > band * _MAX_BANDS:
         return None
     filters = [Filters.of(layer.node, layer.params.group) for layer in layers]
@@ -87,7 +88,7 @@ def banded_step(site: Site) -> Step | None:
     require_addressable(scratch_bytes)
 
     def phases(binding: FormulaBinding) -> Phases:
-        yield fill_border_tasks(binding.inputs[0], layers[0].border, layers[0].node.padding)
+        yield fill_border_launches(binding.inputs[0], layers[0].border, layers[0].node.padding)
         chains = []
         shares = Window.over([height]).split(0, min(threads, height))
         for share, scratch in zip(shares, binding.scratch_by_thread, strict=False):
@@ -143,7 +144,7 @@ class _Band:
 def _bands_in(scratch: Array, layers: Sequence[_Layer], rows: int) -> list[_Band]:
     starts = itertools.accumulate(_band_sizes(layers, rows), initial=0)
     return [
-        _Band(np.ndarray(shape, layer.node.x.dtype, scratch, start))
+        _Band(laid_over(scratch, shape, layer.node.x.dtype, start))
         for layer, shape, start in zip(layers[1:], _band_shapes(layers, rows), starts, strict=False)
     ]
 
@@ -157,10 +158,10 @@ class _Sweep:
     filters: Sequence[Filters]
     bands: Sequence[_Band]
 
-    def over(self, share: Window, band_rows: int) -> Iterator[Task]:
+    def over(self, share: Window, band_rows: int) -> Iterator[Launch]:
         for layer, band in zip(self.layers[1:], self.bands, strict=True):
             sides = layer.border._replace(top=0, bottom=0)
-            yield from fill_border_tasks(band.pixels, sides, layer.node.padding)
+            yield from fill_border_launches(band.pixels, sides, layer.node.padding)
         for image, result in enumerate(self.binding.outputs[0]):
             for band in self.bands:
                 band.rows = range(0)
@@ -168,7 +169,7 @@ class _Sweep:
                 target = result[None, part.start : part.end]
                 yield from self._compute(len(self.layers) - 1, image, part.positions, target)
 
-    def _compute(self, depth: int, image: int, rows: range, target: Array) -> Iterator[Task]:
+    def _compute(self, depth: int, image: int, rows: range, target: Array) -> Iterator[Launch]:
         layer, filters = self.layers[depth], self.filters[depth]
         needed = layer.rows_read(rows)
         if depth:
@@ -179,19 +180,19 @@ class _Sweep:
         sliding = replace(layer.sliding, output_size=(len(rows), layer.sliding.output_size[1]))
         index = slice(image, image + 1), slice(rows.start, rows.stop)
         finish = self.binding.finish_part(layer.formula, index, target, filters.arrange)
-        yield filters.task(sliding.patches(source), *finish, self.binding.scratch_by_thread)
+        yield filters.launch(sliding.patches(source), *finish, self.binding.scratch_by_thread)
 
-    def _slide(self, depth: int, image: int, needed: range) -> Iterator[Task]:
+    def _slide(self, depth: int, image: int, needed: range) -> Iterator[Launch]:
         """Have the band before layer `depth` hold the `needed` rows."""
         band, layer = self.bands[depth - 1], self.layers[depth]
         kept = len(range(needed.start, band.rows.stop)) if band.rows else 0
         if kept:
             start = needed.start - band.rows.start
-            yield copy_task(band.pixels[:, start : start + kept], band.pixels[:, :kept])
+            yield copy_launch(band.pixels[:, start : start + kept], band.pixels[:, :kept])
         band.rows, (height, width) = needed, layer.sliding.input_size
         fresh, pixels = needed[kept:], band.pixels[:, kept : len(needed)]
         above, below = (sum(row < 0 for row in fresh), sum(row >= height for row in fresh))
-        yield from fill_border_tasks(pixels, Border(top=above, bottom=below), layer.node.padding)
+        yield from fill_border_launches(pixels, Border(top=above, bottom=below), layer.node.padding)
         if real := fresh[above : len(fresh) - below]:
             inside = pixels[:, above : above + len(real), layer.border.left :][:, :, :width]
             yield from self._compute(depth - 1, image, real, inside)

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
-import numpy as np
-
 from opulate.base.dims import is_same
 from opulate.kernels.common.aligned import aligned_size
 from opulate.kernels.common.fused import activation_bounds
@@ -16,13 +14,13 @@ from opulate.kernels.jit import gemm
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
 from opulate.kernels.jit.formula import Formula
 from opulate.kernels.jit.fusion import with_readers
-from opulate.kernels.jit.mapping import copy_task
+from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import require_addressable
-from opulate.kernels.jit.rowwise import along_lanes, row_task
-from opulate.kernels.jit.task import Chain, Task
+from opulate.kernels.jit.rowwise import along_lanes, row_launch
 from opulate.kernels.operators.matmul import MatMulParameter
 from opulate.kernels.operators.softmax import SoftmaxParameter
+from opulate.kernels.plan import Chain, Launch
 from opulate.kernels.windows.window import Window
 from opulate.registry import Decline, Site, Step
 from opulate.schema.dtypes import FLOAT32, Array
@@ -62,13 +60,13 @@ class _Product:
     def left(self, a: Array) -> Array:
         return self._for_each_batch(turned(a, self.params.transpose_a))
 
-    def right(self, b: Array, scratch: Array) -> tuple[Array, list[Task]]:
-        """The operand, and the tasks that put it there."""
+    def right(self, b: Array, scratch: Array) -> tuple[Array, list[Launch]]:
+        """The operand, and the launches that put it there."""
         if not self.scratch_bytes:
             return self._for_each_batch(b), []
         # What the padding holds does not matter: its columns are never stored.
         padded = laid_over(scratch, self.padded, FLOAT32)
-        copy = copy_task(
+        copy = copy_launch(
             turned(b, self.params.transpose_b), along(padded, padded.ndim - 1, 0, self.columns)
         )
         return self._for_each_batch(padded), [copy]
@@ -89,7 +87,7 @@ def batched_step(site: Site) -> Step:
         right, copies = product.right(binding.inputs[1], binding.scratch)
         yield copies
         operands = product.operands(product.left(binding.inputs[0]), right)
-        yield [gemm.gemm_task(*operands, *binding.finish(by_row))]
+        yield [gemm.gemm_launch(*operands, *binding.finish(by_row))]
 
     reads = [product.a, product.b]
     return formula_step(product.formula, reads, phases, scratch_bytes=product.scratch_bytes)
@@ -118,7 +116,7 @@ class _Attention:
             or self.mix.formula.shape[:-1] != shape[:-1]
         ):
             raise Decline("the second product does not keep the rows")
-        self.threads, rows = softmax.plan.threads, max(1, _SCORE_BYTES // (4 * shape[-1]))
+        self.threads, rows = softmax.context.threads, max(1, _SCORE_BYTES // (4 * shape[-1]))
         self.slices = Window.over(shape[:-1], [*[1] * (len(shape) - 2), rows])
         if (
             not self.threads <= self.slices.count <= _MAX_SLICES
@@ -138,29 +136,31 @@ class _Attention:
         )
 
     def _phases(self, binding: FormulaBinding) -> Phases:
-        sizes = self.scores.scratch_bytes, self.mix.scratch_bytes
-        for_keys, for_values, for_slices = np.split(binding.scratch, np.cumsum(sizes))
+        for_keys, for_values = binding.scratch, binding.scratch[self.scores.scratch_bytes :]
+        for_slices = for_values[self.mix.scratch_bytes :]
         queries = self.scores.left(binding.inputs[0])
         keys, key_copies = self.scores.right(binding.inputs[1], for_keys)
         values, value_copies = self.mix.right(binding.inputs[2], for_values)
         yield key_copies + value_copies
 
-        def tasks(indices: list[tuple[slice, ...]], scratch: Array) -> Iterator[Task]:
+        def launches(indices: list[tuple[slice, ...]], scratch: Array) -> Iterator[Launch]:
             for index in indices:
                 rows, head, result = queries[index], index[:-1], binding.outputs[0][index]
                 shape = *rows.shape[:-1], self.scores.columns
-                scores, shares = (np.ndarray(shape, FLOAT32, half) for half in scratch)
+                scores, shares = (laid_over(half, shape, FLOAT32) for half in scratch)
                 finish = binding.finish_part(self.scores.formula, index, scores, by_row)
-                yield gemm.gemm_task(*self.scores.operands(rows, keys[head]), *finish)
+                yield gemm.gemm_launch(*self.scores.operands(rows, keys[head]), *finish)
                 finish = binding.finish_part(self.shares, index, shares, _as_lines)
-                yield row_task("softmax", scores[..., None], *finish, 1.0)
+                yield row_launch("softmax", scores[..., None], *finish, 1.0)
                 finish = binding.finish_part(self.mix.formula, index, result, by_row)
-                yield gemm.gemm_task(*self.mix.operands(shares, values[head]), *finish)
+                yield gemm.gemm_launch(*self.mix.operands(shares, values[head]), *finish)
 
         indices = list(self.slices.tiles())
         parts = Window.over([len(indices)]).split(0, self.threads)
         scratches = for_slices.reshape(self.threads, 2, -1)
-        yield [Chain(tasks(indices[p.index[0]], s)) for p, s in zip(parts, scratches, strict=True)]
+        yield [
+            Chain(launches(indices[p.index[0]], s)) for p, s in zip(parts, scratches, strict=True)
+        ]
 
 
 def _as_lines(result: Array) -> Array:

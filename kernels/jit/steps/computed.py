@@ -10,21 +10,20 @@ from functools import partial
 import numpy as np
 
 from opulate.kernels.common.fused import activation_bounds
-from opulate.kernels.common.sizing import zeros
-from opulate.kernels.common.views import is_open
+from opulate.kernels.common.views import is_open, workspace
 from opulate.kernels.jit import gemm, stencil
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, reshaped
-from opulate.kernels.jit.fill import fill_border_tasks
+from opulate.kernels.jit.fill import fill_border_launches
 from opulate.kernels.jit.formula import Formula
 from opulate.kernels.jit.fusion import with_readers
-from opulate.kernels.jit.mapping import copy_task
+from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import require_addressable
 from opulate.kernels.jit.steps.filters import Filters, checked_border, from_corner
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import Task
 from opulate.kernels.jit.tiles import panel_vectors
 from opulate.kernels.operators.conv import FilterParameter
+from opulate.kernels.plan import Launch
 from opulate.kernels.prepared.conv import Phase
 from opulate.registry import Decline, Site, Step, TensorSpec
 from opulate.schema.dtypes import FLOAT32, Array, Shape
@@ -53,39 +52,40 @@ def computed_step(
             _laid_out(split.transpose(axes)[:, part.taps[0], part.taps[1]]) for part in parts
         ]
         yield [copy for _, copies in laid_out for copy in copies]
-        yield fill_border_tasks(binding.inputs[0], border, 0)
+        yield fill_border_launches(binding.inputs[0], border, 0)
         yield [
-            task(binding, part, filters) for part, (filters, _) in zip(parts, laid_out, strict=True)
+            launch(binding, part, filters)
+            for part, (filters, _) in zip(parts, laid_out, strict=True)
         ]
 
-    def task(binding: FormulaBinding, part: Phase, filters: Filters) -> Task:
+    def launch(binding: FormulaBinding, part: Phase, filters: Filters) -> Launch:
         patches = part.sliding.patches(from_corner(binding.inputs[0], border, part.sliding))
         finish = binding.finish(lambda y: filters.arrange(y[:, part.place[0], part.place[1]]))
-        return filters.task(patches, *finish, binding.scratch_by_thread)
+        return filters.launch(patches, *finish, binding.scratch_by_thread)
 
     return formula_step(with_readers(formula), [x, weight], phases, border=border)
 
 
-def _laid_out(weight: Array) -> tuple[Filters, list[Task]]:
-    """Room for the weight in the form that its kernel reads, and the tasks that put it there."""
+def _laid_out(weight: Array) -> tuple[Filters, list[Launch]]:
+    """Room for the weight in the form that its kernel reads, and the launches that put it there."""
     group, height, width, depth, count = weight.shape
     if group > 1 and depth == count == 1 and width <= stencil.WIDEST:
         lanes = current_target().lanes
-        packed = zeros((-(-group // lanes), 1 + height * width, lanes), FLOAT32)
-        taps = np.moveaxis(packed[:, 1:].reshape(len(packed), height, width, lanes), 3, 1)
+        packed = workspace((-(-group // lanes), 1 + height * width, lanes), FLOAT32)
+        taps = np.moveaxis(packed[:, 1:].reshape(packed.shape[0], height, width, lanes), 3, 1)
         whole, rest = divmod(group, lanes)
         channels = weight[..., 0, 0]
         pairs = [(channels[: group - rest].reshape(whole, lanes, height, width), taps[:whole])]
         pairs += [(channels[group - rest :], taps[-1, :rest])]
-        return Filters(packed, group), [copy_task(*pair) for pair in pairs if pair[0].size]
-    right, copies = as_panels(weight, 1, partial(zeros, dtype=FLOAT32))
+        return Filters(packed, group), [copy_launch(*pair) for pair in pairs if pair[0].size]
+    right, copies = as_panels(weight, 1, partial(workspace, dtype=FLOAT32))
     return Filters(right, group), copies
 
 
 def as_panels(
     matrices: Array, batch_axes: int, room: Callable[[Shape], Array]
-) -> tuple[gemm.Right, list[Task]]:
-    """(batches..., depth..., columns) as a right operand in `room`, and the tasks that fill it."""
+) -> tuple[gemm.Right, list[Launch]]:
+    """(batches..., depth..., columns) as a right operand in `room`, and the copies to it."""
     batches, (*depth, columns) = matrices.shape[:batch_axes], matrices.shape[batch_axes:]
     target = current_target()
     width = panel_vectors(columns, FLOAT_PRODUCT, target) * target.lanes
@@ -102,6 +102,6 @@ def as_panels(
     right = replace(
         gemm.in_place(flat[:, 0], columns, FLOAT_PRODUCT),
         panel_bytes=flat[0, 0].nbytes,
-        initial=zeros((1, count * width), FLOAT32),
+        initial=workspace((1, count * width), FLOAT32),
     )
-    return right, [copy_task(*pair) for pair in pairs if pair[0].size]
+    return right, [copy_launch(*pair) for pair in pairs if pair[0].size]

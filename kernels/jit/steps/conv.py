@@ -12,15 +12,15 @@ import numpy as np
 from opulate.base.dims import ceil_divide
 from opulate.kernels.jit import winograd
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
-from opulate.kernels.jit.fill import fill_border_tasks
+from opulate.kernels.jit.fill import fill_border_launches
 from opulate.kernels.jit.provider import compiled, require_addressable
 from opulate.kernels.jit.steps.bands import banded_step
 from opulate.kernels.jit.steps.computed import computed_step
 from opulate.kernels.jit.steps.filters import Filters, checked_border, from_corner
 from opulate.kernels.jit.steps.weighted import Weighted
-from opulate.kernels.jit.task import Task
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.deconv import Conv2dTransposeParameter, as_filters
+from opulate.kernels.plan import Launch
 from opulate.kernels.prepared.conv import Phase, phases_of
 from opulate.kernels.windows.sliding import Sliding
 from opulate.registry import Decline, Site, Step
@@ -63,16 +63,16 @@ def _direct_step(node: Weighted, parts: Sequence[Phase], group: int) -> Step:
 
     packed = [Filters.of(node, group, part.taps) for part in parts]
 
-    def task(binding: FormulaBinding, part: Phase, filters: Filters) -> Task:
+    def launch(binding: FormulaBinding, part: Phase, filters: Filters) -> Launch:
         patches = part.sliding.patches(from_corner(binding.inputs[0], border, part.sliding))
         finish = binding.finish(lambda y: filters.arrange(y[(_ALL, *part.place)]))
-        return filters.task(patches, *finish, binding.scratch_by_thread)
+        return filters.launch(patches, *finish, binding.scratch_by_thread)
 
     def phases(binding: FormulaBinding) -> Phases:
-        yield fill_border_tasks(binding.inputs[0], border, node.padding)
-        yield list(map(partial(task, binding), parts, packed))
+        yield fill_border_launches(binding.inputs[0], border, node.padding)
+        yield list(map(partial(launch, binding), parts, packed))
 
-    scratch = node.scratch_bytes * node.site.plan.threads
+    scratch = node.scratch_bytes * node.site.context.threads
     return formula_step(node.formula(), [node.x], phases, border=border, scratch_bytes=scratch)
 
 
@@ -89,7 +89,7 @@ def _winograd_step(node: Weighted, sliding: Sliding, tile: int) -> Step:
 
     def phases(binding: FormulaBinding) -> Phases:
         x, finish = binding.inputs[0], binding.finish(lambda y: y)
-        yield fill_border_tasks(x, border, 0)
+        yield fill_border_launches(x, border, 0)
         yield from layout.phases(
             from_corner(x, border, tiling), right, (height, width), *finish, binding.scratch
         )

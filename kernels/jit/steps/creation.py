@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from opulate.kernels.common.checks import integer
-from opulate.kernels.common.sizing import late
-from opulate.kernels.common.views import broadcast_to
+from opulate.kernels.common.views import broadcast_to, table
 from opulate.kernels.jit.binding import Binding, Phases, plain_step
-from opulate.kernels.jit.mapping import copy_task
+from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.jit.provider import compiled
 from opulate.kernels.jit.steps.movement import require_known, require_same_bits
 from opulate.kernels.operators import creation
@@ -38,7 +37,7 @@ def _filling(site: Site, value: TensorSpec) -> Step:
 
     def phases(binding: Binding) -> Phases:
         (y,) = binding.outputs
-        yield [copy_task(broadcast_to(binding.inputs[0].reshape(()), y.shape), y)]
+        yield [copy_launch(broadcast_to(binding.inputs[0].reshape(()), y.shape), y)]
 
     return plain_step([value], phases)
 
@@ -52,7 +51,9 @@ def prepare_range(params: creation.RangeParameter, site: Site) -> Step:
     start, _, delta = (integer(spec, "a bound") for spec in site.inputs)
 
     def phases(binding: Binding) -> Phases:
-        yield [copy_task(late(y.shape, INT32, _counting, start, delta, y.size), binding.outputs[0])]
+        yield [
+            copy_launch(table(y.shape, INT32, _counting, start, delta, y.size), binding.outputs[0])
+        ]
 
     return plain_step([], phases)
 

@@ -20,13 +20,13 @@ from opulate.kernels.jit.binding import (
     plain_step,
     reshaped,
 )
-from opulate.kernels.jit.dynamic import integers_task, quantize_task
+from opulate.kernels.jit.dynamic import integers_launch, quantize_launch
 from opulate.kernels.jit.finish import plain_finish
 from opulate.kernels.jit.formula import Formula, Operand
 from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.products import Product
 from opulate.kernels.jit.provider import compiled
-from opulate.kernels.jit.rowwise import row_task
+from opulate.kernels.jit.rowwise import row_launch
 from opulate.kernels.jit.steps.batched import by_row
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.operators.matmul import FullConnectionParameter, MatMulParameter
@@ -53,11 +53,11 @@ def prepare_dynamic_quant(params: DynamicQuantParameter, site: Site) -> Step:
             laid_over(binding.scratch, (lines, 1, 1), FLOAT32, 4 * lines * i) for i in (0, 1)
         )
         yield [
-            row_task("min", source[..., None], *plain_finish(low)),
-            row_task("max", source[..., None], *plain_finish(high)),
+            row_launch("min", source[..., None], *plain_finish(low)),
+            row_launch("max", source[..., None], *plain_finish(high)),
         ]
         y = binding.write(binding.outputs[0], reshaped((x.size,)))
-        yield [quantize_task(source, low, high, y, is_symmetric=params.symmetric)]
+        yield [quantize_launch(source, low, high, y, is_symmetric=params.symmetric)]
 
     return plain_step([x], phases, scratch_bytes=8 * lines)
 
@@ -85,13 +85,13 @@ def dynamic_product_step(
     )
     real = real + formula.real(bias[0], (bias[0].size,)) if bias else real
     formula.define(y, real.clip(*activation_bounds(params.activation_type)))
-    each, threads = gemm.scratch_bytes(depth, right.product), site.plan.threads
+    each, threads = gemm.scratch_bytes(depth, right.product), site.context.threads
 
     def phases(binding: FormulaBinding) -> Phases:
         integers = laid_over(binding.scratch, (x.size // depth, depth), INT8, threads * each)
-        yield [integers_task(binding.read(binding.inputs[0], reshaped((x.size,))), integers)]
+        yield [integers_launch(binding.read(binding.inputs[0], reshaped((x.size,))), integers)]
         scratch = laid_over(binding.scratch, (threads, each), UINT8)
-        yield [gemm.gemm_task(gemm.Left.of(integers), right, *binding.finish(by_row), scratch)]
+        yield [gemm.gemm_launch(gemm.Left.of(integers), right, *binding.finish(by_row), scratch)]
 
     scratch_bytes = threads * each + aligned_size(x.size) + ALIGNMENT
     return formula_step(with_readers(formula), [x], phases, scratch_bytes=scratch_bytes)
@@ -101,7 +101,7 @@ def _require_one_scale_for_each_row(
     params: MatMulParameter | FullConnectionParameter, site: Site
 ) -> None:
     (x, weight, *_), y = site.inputs, site.outputs[0]
-    source = site.plan.writers.get(x)
+    source = site.context.writers.get(x)
     is_by_row = isinstance(source, DynamicQuantParameter) and x.ndim - 1 in source.shared_axes(
         x.ndim
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from opulate.kernels.jit.binding import FormulaBinding, Phases, finish_of, formula_step
 from opulate.kernels.jit.formula import Formula
 from opulate.kernels.jit.fusion import ELEMENTWISE, append_site, with_readers
-from opulate.kernels.jit.mapping import map_task, merged_axes
+from opulate.kernels.jit.mapping import map_launch, merged_axes
 from opulate.kernels.jit.provider import compiled
 from opulate.registry import OpParameter, Site, Step
 
@@ -19,4 +19,4 @@ def prepare_elementwise(params: OpParameter, site: Site) -> Step:
 
 def _phases(binding: FormulaBinding) -> Phases:
     output, *operands = merged_axes([binding.outputs[0], *binding.operands[binding.formula]])
-    yield [map_task(output.shape, *finish_of(binding.formula, output, operands))]
+    yield [map_launch(output.shape, *finish_of(binding.formula, output, operands))]

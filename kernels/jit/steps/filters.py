@@ -14,7 +14,7 @@ from opulate.kernels.jit.access import Arguments
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.provider import require_addressable
 from opulate.kernels.jit.steps.weighted import Weighted
-from opulate.kernels.jit.task import Task
+from opulate.kernels.plan import Launch
 from opulate.kernels.windows.sliding import Sliding
 from opulate.registry import Border, TensorSpec
 from opulate.schema.dtypes import Array
@@ -44,14 +44,16 @@ class Filters:
 
     def arrange(self, images: Array) -> Array:
         """A result, as the kernel walks it."""
-        is_stencil = isinstance(self.packed, np.ndarray)
-        return images if is_stencil else self._by_group(images)[..., None, :]
+        is_product = isinstance(self.packed, gemm.Right)
+        return self._by_group(images)[..., None, :] if is_product else images
 
-    def task(self, patches: Array, finish: Finish, arguments: Arguments, scratch: Array) -> Task:
-        if isinstance(self.packed, np.ndarray):
-            return stencil.stencil_task("weighted", patches, self.packed, finish, arguments)
+    def launch(
+        self, patches: Array, finish: Finish, arguments: Arguments, scratch: Array
+    ) -> Launch:
+        if not isinstance(self.packed, gemm.Right):
+            return stencil.stencil_launch("weighted", patches, self.packed, finish, arguments)
         left = gemm.Left.of(self._by_group(patches), tap_axes=2)
-        return gemm.gemm_task(left, self.packed, finish, arguments, scratch)
+        return gemm.gemm_launch(left, self.packed, finish, arguments, scratch)
 
     def _by_group(self, array: Array) -> Array:
         return np.moveaxis(array.reshape(*array.shape[:-1], self.group, -1, copy=False), -2, 0)

@@ -8,14 +8,14 @@ from functools import partial
 from opulate.kernels.common.aligned import aligned_size
 from opulate.kernels.common.views import laid_over
 from opulate.kernels.jit import gemm, stencil
-from opulate.kernels.jit.backward import tap_sum_task, unpool_task
+from opulate.kernels.jit.backward import tap_sum_launch, unpool_launch
 from opulate.kernels.jit.binding import Binding, Phases, plain_step, reshaped
-from opulate.kernels.jit.fill import fill_border_tasks
+from opulate.kernels.jit.fill import fill_border_launches
 from opulate.kernels.jit.finish import plain_finish
-from opulate.kernels.jit.mapping import copy_task, map_task, merged_axes
+from opulate.kernels.jit.mapping import copy_launch, map_launch, merged_axes
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import compiled, require_addressable
-from opulate.kernels.jit.rowwise import along_lanes, row_task
+from opulate.kernels.jit.rowwise import along_lanes, row_launch
 from opulate.kernels.jit.steps.computed import as_panels, require_fixed_floats
 from opulate.kernels.jit.steps.filters import checked_border, from_corner
 from opulate.kernels.operators.image_gradients import ConvFilterGradParameter, PoolGradParameter
@@ -54,21 +54,21 @@ def prepare_conv_filter_grad(params: ConvFilterGradParameter, site: Site) -> Ste
         yield copies
         split = patches.reshape(slabs, samples, height, width, *kernel, group, depth, copy=False)
         left = gemm.Left.of(split.transpose(0, 6, 4, 5, 7, 1, 2, 3), tap_axes=2)
-        yield [gemm.gemm_task(left, matrices, *plain_finish(sums[..., None, :]))]
+        yield [gemm.gemm_launch(left, matrices, *plain_finish(sums[..., None, :]))]
 
     def phases(binding: Binding) -> Phases:
         sums = laid_over(binding.scratch, sums_shape, FLOAT32)
         patches = sliding.patches(from_corner(binding.inputs[0], border, sliding))
-        yield fill_border_tasks(binding.inputs[0], border, 0)
+        yield fill_border_launches(binding.inputs[0], border, 0)
         if is_depthwise:
-            yield [tap_sum_task(patches, _adjacent(binding, 1), *plain_finish(sums))]
+            yield [tap_sum_launch(patches, _adjacent(binding, 1), *plain_finish(sums))]
         else:
             yield from products(binding, patches, sums)
         if slabs > 1:
             lines = sums.reshape(1, slabs, -1)
-            yield [row_task("sum", lines, *plain_finish(along_lanes(lines[:, :1])))]
+            yield [row_launch("sum", lines, *plain_finish(along_lanes(lines[:, :1])))]
         filters = sums[0].transpose(2, 0, 1) if is_depthwise else sums[0].transpose(0, 4, 1, 2, 3)
-        yield [copy_task(filters, binding.write(binding.outputs[0], reshaped(filters.shape)))]
+        yield [copy_launch(filters, binding.write(binding.outputs[0], reshaped(filters.shape)))]
 
     return plain_step([x, dy], phases, scratch_bytes, border)
 
@@ -89,11 +89,11 @@ def prepare_pool_grad(params: PoolGradParameter, site: Site) -> Step:
         is_direct = not any(border) and dx.strides[3] == dx.itemsize
         sums = dx if is_direct else laid_over(binding.scratch, shape, FLOAT32)
         (flat,) = merged_axes([sums])
-        yield [map_task(flat.shape, *plain_finish(flat))]  # zeros
-        yield fill_border_tasks(binding.inputs[0], border, -math.inf)
+        yield [map_launch(flat.shape, *plain_finish(flat))]  # zeros
+        yield fill_border_launches(binding.inputs[0], border, -math.inf)
         windows, targets = (sliding.patches(images) for images in (binding.inputs[0], sums))
-        yield [unpool_task(windows, _adjacent(binding, 1), targets, overlaps=overlaps)]
-        yield [] if is_direct else [copy_task(sliding.inside(sums), dx)]
+        yield [unpool_launch(windows, _adjacent(binding, 1), targets, overlaps=overlaps)]
+        yield [] if is_direct else [copy_launch(sliding.inside(sums), dx)]
 
     return plain_step([x, dy], phases, 4 * math.prod(shape), border)
 

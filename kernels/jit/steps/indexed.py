@@ -7,8 +7,8 @@ import math
 from opulate.kernels.common.checks import integer
 from opulate.kernels.common.views import broadcast_to, strided
 from opulate.kernels.jit.binding import Binding, Phases, plain_step, reshaped
-from opulate.kernels.jit.indexing import Axis, index_task
-from opulate.kernels.jit.mapping import copy_task
+from opulate.kernels.jit.indexing import Axis, index_phases
+from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.jit.provider import compiled
 from opulate.kernels.jit.steps.movement import require_same_bits, viewing_step
 from opulate.kernels.operators.gather import GatherDParameter, GatherNdParameter, GatherParameter
@@ -44,8 +44,7 @@ def prepare_gather(params: GatherParameter, site: Site) -> Step:
         picks = binding.read(binding.inputs[1], reshaped((indices.size,)))
         y = binding.write(binding.outputs[0], reshaped((outer, indices.size, inner)))
         axes = [Axis(picks, x.shape[axis], table.strides[1])]
-        task, binding.check = index_task(site, broadcast_to(table[:, :1], y.shape), y, axes)
-        yield [task]
+        yield from index_phases(broadcast_to(table[:, :1], y.shape), y, axes)
 
     return plain_step([x, indices], phases)
 
@@ -64,8 +63,7 @@ def prepare_gather_d(params: GatherDParameter, site: Site) -> Step:
             strided(table, y.shape, [*strides, 0]),
             [Axis(picks, x.shape[axis], table.strides[axis])],
         )
-        task, binding.check = index_task(site, source, y, axes)
-        yield [task]
+        yield from index_phases(source, y, axes)
 
     return plain_step([x, indices], phases)
 
@@ -92,8 +90,7 @@ def prepare_gather_nd(params: GatherNdParameter, site: Site) -> Step:
     def phases(binding: Binding) -> Phases:
         y = binding.write(binding.outputs[0], as_runs)
         source, axes = _addressed(binding, binding.read(binding.inputs[0], as_table), y)
-        task, binding.check = index_task(site, source, y, axes)
-        yield [task]
+        yield from index_phases(source, y, axes)
 
     return plain_step(site.inputs, phases)
 
@@ -111,10 +108,7 @@ def prepare_scatter(params: ScatterIntoParameter, site: Site) -> Step:
     def phases(binding: Binding) -> Phases:
         y = binding.write(binding.outputs[0], reshaped(shape))
         source = binding.read(binding.inputs[2], reshaped(runs))
-        yield [copy_task(binding.read(binding.inputs[0], reshaped(shape)), y)]
-        task, binding.check = index_task(
-            site, source, *_addressed(binding, y, source), scatters=True
-        )
-        yield [task]
+        yield [copy_launch(binding.read(binding.inputs[0], reshaped(shape)), y)]
+        yield from index_phases(source, *_addressed(binding, y, source), scatters=True)
 
     return plain_step(site.inputs, phases)

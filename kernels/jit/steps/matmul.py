@@ -50,7 +50,7 @@ def _dense_step(
         if node.product.is_integer and x.strides[-1] != 1:
             x = binding.contiguous(x)  # integers are gathered a vector at a time
         left = gemm.Left.of(x)
-        yield [gemm.gemm_task(left, right, *binding.finish(by_row), binding.scratch_by_thread)]
+        yield [gemm.gemm_launch(left, right, *binding.finish(by_row), binding.scratch_by_thread)]
 
-    scratch = node.scratch_bytes * site.plan.threads
+    scratch = node.scratch_bytes * site.context.threads
     return formula_step(node.formula(), [node.x], phases, scratch_bytes=scratch)

@@ -22,12 +22,12 @@ from opulate.kernels.jit.binding import (
     reshaped,
 )
 from opulate.kernels.jit.formula import Formula
-from opulate.kernels.jit.mapping import copy_task, map_task, merged_axes, shuffle_task
+from opulate.kernels.jit.mapping import copy_launch, map_launch, merged_axes, shuffle_launch
 from opulate.kernels.jit.provider import compiled
-from opulate.kernels.jit.task import Task
 from opulate.kernels.operators import batch_space, depth_space, join, slicing, transpose
 from opulate.kernels.operators.pad import PadParameter
 from opulate.kernels.operators.reshape import ReshapingParameter
+from opulate.kernels.plan import Launch
 from opulate.registry import Decline, OpParameter, Site, Step, TensorSpec
 from opulate.registry.dispatch import find_kernel
 from opulate.schema.dtypes import Array
@@ -55,7 +55,7 @@ def viewing_step(site: Site, views: Callable[[Array], Iterable[Array]]) -> Step:
     require_same_bits(site, site.inputs[:1])
     return plain_step(
         site.inputs[:1],
-        lambda binding: [list(map(copy_task, views(binding.inputs[0]), binding.outputs))],
+        lambda binding: [list(map(copy_launch, views(binding.inputs[0]), binding.outputs))],
     )
 
 
@@ -67,7 +67,7 @@ def prepare_reshape(params: ReshapingParameter, site: Site) -> Step:
 
     def phases(binding: Binding) -> Phases:
         y = binding.outputs[0]
-        yield [copy_task(binding.read(binding.inputs[0], reshaped(y.shape)), y)]
+        yield [copy_launch(binding.read(binding.inputs[0], reshaped(y.shape)), y)]
 
     return replace(plain_step(site.inputs[:1], phases), only_reshapes=True)
 
@@ -123,7 +123,7 @@ def prepare_tile(params: join.TileParameter, site: Site) -> Step:
 
     def phases(binding: Binding) -> Phases:
         source = broadcast_to(binding.read(binding.inputs[0], reshaped(once)), repeated)
-        yield [copy_task(source, binding.write(binding.outputs[0], reshaped(repeated)))]
+        yield [copy_launch(source, binding.write(binding.outputs[0], reshaped(repeated)))]
 
     return plain_step([x], phases)
 
@@ -148,7 +148,7 @@ def prepare_shuffle(params: OpParameter, site: Site) -> Step:
         numbers = np.arange(x.size, dtype=np.int32).reshape(x.shape)
         origins = kernel.value.function(site, [numbers, *(s.value for s in site.inputs[1:])])
         target = binding.write(binding.outputs[0], reshaped((origins.size,)))
-        yield [shuffle_task(source, origins.ravel(), target)]
+        yield [shuffle_launch(source, origins.ravel(), target)]
 
     return plain_step([x], phases)
 
@@ -166,7 +166,7 @@ def prepare_join(params: join.ConcatParameter | join.StackParameter, site: Site)
         parts = [x[new_axis] if is_stack else x for x in binding.inputs]
         starts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
         yield [
-            copy_task(part, along(binding.outputs[0], axis, start, part.shape[axis]))
+            copy_launch(part, along(binding.outputs[0], axis, start, part.shape[axis]))
             for part, start in zip(parts, starts, strict=False)
             if _may_hold_any(part)
         ]
@@ -181,14 +181,14 @@ def _rescaling_join(site: Site, axis: int) -> Step:
         formula.define(formula.output, formula.real(x))
 
     def phases(binding: FormulaBinding) -> Phases:
-        tasks, start = [], 0
+        launches, start = [], 0
         for formula in formulas:
             place = along(binding.outputs[0], axis, start, formula.shape[axis])
             start += formula.shape[axis]
             if _may_hold_any(place):
                 place, *operands = merged_axes([place, *binding.operands[formula]])
-                tasks.append(map_task(place.shape, *finish_of(formula, place, operands)))
-        yield tasks
+                launches.append(map_launch(place.shape, *finish_of(formula, place, operands)))
+        yield launches
 
     return replace(formula_step(formulas[-1], [], phases, after=formulas[:-1]), fused=())
 
@@ -211,16 +211,16 @@ def prepare_pad(params: PadParameter, site: Site) -> Step:
 
     widths = params.widths(x, paddings)
 
-    def tasks(source: Array, target: Array) -> Iterator[Task]:
+    def launches(source: Array, target: Array) -> Iterator[Launch]:
         for axis, (before, after) in enumerate(widths):
             end = before + x.shape[axis]
             for edge in along(target, axis, 0, before), along(target, axis, end, after):
                 if _may_hold_any(edge):
-                    yield copy_task(broadcast_to(constant, edge.shape), edge)
+                    yield copy_launch(broadcast_to(constant, edge.shape), edge)
             target = along(target, axis, before, x.shape[axis])
-        yield copy_task(source, target)
+        yield copy_launch(source, target)
 
-    return plain_step([x], lambda binding: [list(tasks(binding.inputs[0], binding.outputs[0]))])
+    return plain_step([x], lambda binding: [list(launches(binding.inputs[0], binding.outputs[0]))])
 
 
 def _may_hold_any(array: Array) -> bool:

@@ -10,10 +10,10 @@ from opulate.base.dims import is_same
 from opulate.kernels.common.fused import activation_bounds
 from opulate.kernels.common.integer import quantized_bounds
 from opulate.kernels.common.movement import shares_one_scale
-from opulate.kernels.common.sizing import late
+from opulate.kernels.common.views import table
 from opulate.kernels.jit import rowwise, stencil
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, reshaped
-from opulate.kernels.jit.fill import fill_border_tasks
+from opulate.kernels.jit.fill import fill_border_launches
 from opulate.kernels.jit.formula import Expression, Formula, Operand, require_numbers
 from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.provider import compiled
@@ -45,13 +45,13 @@ def prepare_pool(params: PoolParameter, site: Site) -> Step:
         if is_global:
             pixels = binding.read(binding.inputs[0], reshaped((x.shape[0], -1, x.shape[3])))
             finish = binding.finish(lambda y: rowwise.along_lanes(y[:, 0]))
-            yield [rowwise.row_task("max" if is_max else "sum", pixels, *finish)]
+            yield [rowwise.row_launch("max" if is_max else "sum", pixels, *finish)]
             return
         padding = below_all(sliding, x.dtype) if is_max else zero
-        yield fill_border_tasks(binding.inputs[0], border, padding)
+        yield fill_border_launches(binding.inputs[0], border, padding)
         patches = sliding.patches(from_corner(binding.inputs[0], border, sliding))
         finish = binding.finish(lambda y: y)
-        yield [stencil.stencil_task("max" if is_max else "sum", patches, None, *finish)]
+        yield [stencil.stencil_launch("max" if is_max else "sum", patches, None, *finish)]
 
     return formula_step(_formula(params, site, sliding), [x], phases, border=border)
 
@@ -89,7 +89,7 @@ def _counts(formula: Formula, sliding: Sliding) -> Expression:
         (*sliding.output_size, 1),
         (*sliding.input_size, *sliding.output_size, *sliding.pads),
     )
-    return formula.add(Operand(partial(late, shape, FLOAT32, at, *extents), shape))
+    return formula.add(Operand(partial(table, shape, FLOAT32, at, *extents), shape))
 
 
 def _keeps_scale(site: Site) -> bool:

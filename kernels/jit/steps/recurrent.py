@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
-from opulate.kernels.common.views import along, is_open, laid_over, reshape
+from opulate.base.sizes import typical
+from opulate.kernels.common.views import along, laid_over, reshape
 from opulate.kernels.jit import gemm
 from opulate.kernels.jit.access import Access, Arguments
 from opulate.kernels.jit.binding import Binding, Phases, plain_step, reshaped
-from opulate.kernels.jit.cells import cell_task
+from opulate.kernels.jit.cells import cell_launch
 from opulate.kernels.jit.finish import Apply, Finish, plain_finish
-from opulate.kernels.jit.mapping import copy_task
+from opulate.kernels.jit.launches import CYCLES_TO_SHARE
+from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import compiled, require_addressable
 from opulate.kernels.jit.target import current_target
-from opulate.kernels.jit.task import CYCLES_TO_SHARE, Chain, Loop, Task
 from opulate.kernels.operators.recurrent import (
     Gates,
     GRUParameter,
@@ -28,11 +28,9 @@ from opulate.kernels.operators.recurrent import (
     pack_lstm,
     packed_once,
 )
+from opulate.kernels.plan import Chain, Counter, Launch, While
 from opulate.registry import Decline, Site, Step, TensorSpec
 from opulate.schema.dtypes import FLOAT32, Array
-
-_MAX_SHARED_STEPS = 1024
-"""For threads to share a step, each has to be written out as tasks of its own."""
 
 
 def _packed(matrix: Array, bias: Array | None = None) -> gemm.Right:
@@ -40,12 +38,12 @@ def _packed(matrix: Array, bias: Array | None = None) -> gemm.Right:
     return gemm.pack(matrix[None], initial[None], FLOAT_PRODUCT)
 
 
-def _product(state: Array, weights: gemm.Right, drive: Array, sums: Array) -> Task:
+def _product(state: Array, weights: gemm.Right, drive: Array, sums: Array) -> Launch:
     """sums = state @ weights + drive"""
     arguments: Arguments = {}
     terms = Access.of("drive", drive[:, None], arguments), Apply("add", (0, 1))
     finish = Finish(terms, 2, Access.of("out", sums[:, None], arguments))
-    return gemm.gemm_task(gemm.Left.of(state), weights, finish, arguments)
+    return gemm.gemm_launch(gemm.Left.of(state), weights, finish, arguments)
 
 
 class _Direction(ABC):
@@ -56,7 +54,7 @@ class _Direction(ABC):
         self.hidden = len(gates.of_state)
 
     @abstractmethod
-    def step(self, drive: Array, sums: Array, cell: Array, old: Array, new: Array) -> list[Task]:
+    def step(self, drive: Array, sums: Array, cell: Array, old: Array, new: Array) -> list[Launch]:
         """From the state `old` to `new`. `sums` is as wide as `drive`, and `cell` as a state."""
 
     def split(self, gates: Array) -> list[Array]:
@@ -68,8 +66,8 @@ class _LSTM(_Direction):
         super().__init__(gates)
         self.of_state = _packed(gates.of_state)
 
-    def step(self, drive: Array, sums: Array, cell: Array, old: Array, new: Array) -> list[Task]:
-        update = cell_task("lstm", [*self.split(sums), cell], [cell, new])
+    def step(self, drive: Array, sums: Array, cell: Array, old: Array, new: Array) -> list[Launch]:
+        update = cell_launch("lstm", [*self.split(sums), cell], [cell, new])
         return [_product(old, self.of_state, drive, sums), update]
 
 
@@ -80,13 +78,13 @@ class _GRU(_Direction):
         super().__init__(gates)
         self.of_gates, self.of_reset = map(_packed, np.split(gates.of_state, [2 * self.hidden], 1))
 
-    def step(self, drive: Array, sums: Array, cell: Array, old: Array, new: Array) -> list[Task]:
+    def step(self, drive: Array, sums: Array, cell: Array, old: Array, new: Array) -> list[Launch]:
         (keep, reset, candidate), both = self.split(sums), 2 * self.hidden
         return [
             _product(old, self.of_gates, drive[:, :both], sums[:, :both]),
-            cell_task("reset", [reset, old], [cell]),
+            cell_launch("reset", [reset, old], [cell]),
             _product(cell, self.of_reset, drive[:, both:], candidate),
-            cell_task("gru", [keep, candidate, old], [new]),
+            cell_launch("gru", [keep, candidate, old], [new]),
         ]
 
 
@@ -98,10 +96,10 @@ class _GRUResetLast(_Direction):
         assert gates.reset_bias is not None
         self.of_state = _packed(gates.of_state, np.pad(gates.reset_bias, (2 * self.hidden, 0)))
 
-    def step(self, drive: Array, sums: Array, cell: Array, old: Array, new: Array) -> list[Task]:
+    def step(self, drive: Array, sums: Array, cell: Array, old: Array, new: Array) -> list[Launch]:
         return [
-            gemm.gemm_task(gemm.Left.of(old), self.of_state, *plain_finish(sums[:, None])),
-            cell_task("gru_reset_last", [*self.split(drive), *self.split(sums), old], [new]),
+            gemm.gemm_launch(gemm.Left.of(old), self.of_state, *plain_finish(sums[:, None])),
+            cell_launch("gru_reset_last", [*self.split(drive), *self.split(sums), old], [new]),
         ]
 
 
@@ -156,13 +154,14 @@ def _layer(site: Site, reads: Sequence[TensorSpec], directions: Sequence[_Direct
             _Sweep(direction, index, scratch[index], y[:, index], [s[index] for s in first])
             for index, direction in enumerate(directions)
         ]
-        yield [task for sweep in sweeps for task in sweep.start(x)]
-        if not is_open(steps, batch) and (steps < 3 or _is_worth_sharing(site, sweeps[0])):
+        yield [launch for sweep in sweeps for launch in sweep.start(x)]
+        cycles = typical(sweeps[0].step(0)[0].cycles)
+        if site.context.threads > 1 and cycles > 2 * CYCLES_TO_SHARE:
             for sweep in sweeps:
-                yield from ([task] for turn in range(steps) for task in sweep.step(turn))
+                yield from (x if isinstance(x, While) else [x] for x in sweep.steps_in_order())
         else:
-            yield [Chain([*s.step(0), Loop(partial(_next_step, s), steps - 1)]) for s in sweeps]
-        yield [task for sweep in sweeps for task in sweep.end(last)]
+            yield [Chain(sweep.steps_in_order()) for sweep in sweeps]
+        yield [launch for sweep in sweeps for launch in sweep.end(last)]
 
     return plain_step(reads, phases, scratch_bytes)
 
@@ -178,29 +177,27 @@ class _Sweep:
         self.sums, self.cell = scratch[0], scratch[1, :, : direction.hidden]
         self.drive = along(scratch, 0, 2, self.steps)
 
-    def start(self, x: Array) -> Iterator[Task]:
+    def start(self, x: Array) -> Iterator[Launch]:
         store = plain_finish(self.drive[:, :, None])
-        yield gemm.gemm_task(gemm.Left.of(x), self.direction.of_input, *store)
-        yield from (copy_task(cell, self.cell) for cell in self.first[1:])
+        yield gemm.gemm_launch(gemm.Left.of(x), self.direction.of_input, *store)
+        yield from (copy_launch(cell, self.cell) for cell in self.first[1:])
 
-    def step(self, turn: int) -> list[Task]:
-        old = self._at(self.y, turn - 1) if turn else self.first[0]
-        drive, new = self._at(self.drive, turn), self._at(self.y, turn)
+    def step(self, time: int) -> list[Launch]:
+        old = self._at(self.y, time - 1) if time else self.first[0]
+        drive, new = self._at(self.drive, time), self._at(self.y, time)
         return self.direction.step(drive, self.sums, self.cell, old, new)
 
-    def end(self, results: Sequence[Array]) -> Iterator[Task]:
+    def steps_in_order(self) -> Iterator[Launch | While]:
+        """The first step reads the first state, and each later one the result of the last."""
+        yield from self.step(0)
+        if (self.steps == 1) is not True:
+            counter = Counter("step")
+            yield While(counter, self.step(counter.symbol + 1), count=self.steps - 1)
+
+    def end(self, results: Sequence[Array]) -> Iterator[Launch]:
         for state, y in zip((self._at(self.y, self.steps - 1), self.cell), results, strict=False):
-            yield copy_task(state, y[self.index])
+            yield copy_launch(state, y[self.index])
 
-    def _at(self, sequence: Array, turn: int) -> Array:
-        state: Array = along(sequence, 0, self.steps - 1 - turn if self.index else turn, 1)[0]
+    def _at(self, sequence: Array, time: int) -> Array:
+        state: Array = along(sequence, 0, self.steps - 1 - time if self.index else time, 1)[0]
         return state
-
-
-def _next_step(sweep: _Sweep, turn: int) -> list[Task]:
-    return sweep.step(turn + 1)
-
-
-def _is_worth_sharing(site: Site, sweep: _Sweep) -> bool:
-    is_large = sweep.step(0)[0].cycles > 2 * CYCLES_TO_SHARE
-    return site.plan.threads > 1 and is_large and sweep.steps <= _MAX_SHARED_STEPS

@@ -10,7 +10,7 @@ from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, re
 from opulate.kernels.jit.formula import Expression, Formula, require_numbers
 from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.provider import compiled
-from opulate.kernels.jit.rowwise import Statistic, along_lanes, row_task
+from opulate.kernels.jit.rowwise import Statistic, along_lanes, row_launch
 from opulate.kernels.operators.norm import (
     InstanceNormParameter,
     LayerNormParameter,
@@ -112,6 +112,6 @@ def _rows_step(
 
     def phases(binding: FormulaBinding) -> Phases:
         lines = binding.read(binding.inputs[0], as_lines)
-        yield [row_task(statistic, lines, *binding.finish(like_lines), constant)]
+        yield [row_launch(statistic, lines, *binding.finish(like_lines), constant)]
 
     return formula_step(with_readers(formula), [x], phases)

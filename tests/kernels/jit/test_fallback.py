@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.kernels.jit import compiler, team
+from opulate.kernels.jit import compiler
 from support.command import EDGES, python
 
 SCRIPT = """
@@ -58,7 +58,6 @@ def test_a_compile_that_fails(batch, successes, monkeypatch):
 
     monkeypatch.setattr(llvm.JITLibraryBuilder, "link", failing)
     compiler._load.cache_clear()
-    team._team_entry.cache_clear()
     builder, x = opulate.Builder(), np.random.default_rng(0).normal(size=(3, 200, 200, 4))
     y = builder.add("Conv2DFusion", builder.input("x", (batch, 200, 200, 4)), np.ones((1, 1, 1, 4)))
     model = builder.finish(y=builder.add("Abs", y))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.runtime.stages import Stages
+from opulate.runtime.cache import PlanCache
 from support.sketch import FLOAT_KINDS, INTEGER_KINDS, assert_agree, sketch
 
 KINDS = FLOAT_KINDS + INTEGER_KINDS
@@ -78,7 +78,7 @@ def check_halved(kind, seed):
 @pytest.fixture
 def open_plans(monkeypatch):
     """Whether each attempt to plan for open shapes has worked."""
-    plan, outcomes = Stages._plan, []
+    plan, outcomes = PlanCache._plan, []
 
     def recorded(self, start, arrivals, places, **options):
         outcomes.extend([False] * bool(places))
@@ -86,7 +86,7 @@ def open_plans(monkeypatch):
         outcomes[-1:] = [True] if places else outcomes[-1:]
         return found
 
-    monkeypatch.setattr(Stages, "_plan", recorded)
+    monkeypatch.setattr(PlanCache, "_plan", recorded)
     return outcomes
 
 

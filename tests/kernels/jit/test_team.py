@@ -59,7 +59,7 @@ for delay in np.linspace(1e-5, 5e-3, 40):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_ends_a_long_run_part_of_the_way_through(threads):
     run(f"""
-from opulate.kernels.jit import team
+from opulate.runtime.link import Linked
 
 builder, shift = opulate.Builder(), np.roll(np.eye(512, dtype=np.float32), 1, 1)
 y, shift = builder.input("x", (2048, 512)), opulate.Tensor.constant(shift)
@@ -69,11 +69,12 @@ session = opulate.Session(builder.finish(y=y), "jit", {threads})
 x, shares = np.random.default_rng(0).random((2048, 512), np.float32), []
 
 def interrupt(number, frame):
-    if isinstance(program := frame.f_locals.get("self"), team.NativeProgram):
-        if claimed := np.mean(program.parts[:, 0] > 0):
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            shares.append(claimed)
-            raise KeyboardInterrupt
+    while frame and frame.f_code is not Linked._run_native.__code__:
+        frame = frame.f_back
+    if frame and frame.f_locals["at"]:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        shares.append(frame.f_locals["at"] / frame.f_locals["end"])
+        raise KeyboardInterrupt
 
 signal.signal(signal.SIGALRM, interrupt)
 signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
@@ -88,9 +89,9 @@ assert np.array_equal(session.run([x])["y"], np.roll(x, 100, 1))
 
 def test_a_program_taken_in_stretches_gives_the_same():
     run("""
-from opulate.kernels.jit import team
+from opulate.runtime import link
 
-team._CYCLES_PER_STRETCH = 1
+link._CYCLES_PER_CALL = 1
 session = opulate.Session(builder.finish(y=y), "jit", threads=4)
 assert all(is_right() for _ in range(10))
 with ThreadPoolExecutor(1) as pool:
@@ -103,7 +104,7 @@ def test_workers_go_to_sleep_between_runs():
 import sys
 def are_asleep():
     frames = [f for id, f in sys._current_frames().items() if id != threading.get_ident()]
-    return all("program" not in frame.f_locals for frame in frames)
+    return all("team" not in frame.f_locals for frame in frames)
 for _ in range(3000):
     if are_asleep():
         break
