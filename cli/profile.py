@@ -32,9 +32,20 @@ _FIGURES = (">ms", ">%", ">GFLOP/s")
 )
 @click.option("--top", type=click.IntRange(1), help="List only the slowest steps.")
 @click.option("--trace", type=FILE, help="Write a JSON trace that Perfetto opens.")
+@click.option(
+    "--plan", is_flag=True, help="Print the plan's buffers and launches, and time nothing."
+)
 @json_option
-def command(job: Job, runs: int, top: int | None, trace: Path | None, as_json: bool) -> None:
+def command(
+    job: Job, runs: int, top: int | None, trace: Path | None, plan: bool, as_json: bool
+) -> None:
     """Time each node, and say who runs it. Inputs are as for `run`."""
+    if plan:
+        if trace or as_json:
+            raise click.UsageError("--plan prints text alone, so it takes no --json and no --trace")
+        for line in job.session.explain(job.feeds()).splitlines():
+            say(line)
+        return
     if trace:
         claim_output(trace)
     print_profile(job, runs, top, trace, as_json)

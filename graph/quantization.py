@@ -12,6 +12,7 @@ from opulate.graph.tensor import Tensor, has_scale, is_clustered
 from opulate.graph.weights import bitfields
 from opulate.graph.weights.storage import QuantParam, Stored, is_compressed
 from opulate.registry import Quantization
+from opulate.registry.encoding import Encoding
 from opulate.schema.dtypes import FLOAT32, Array, computed_as
 
 WEIGHT_QUANTIZED = ("QUANT_WEIGHT", "WeightQuant")
@@ -88,19 +89,28 @@ def _corrections(tensor: Tensor) -> tuple[Array, Array]:
     return gain, np.array([q.mean_corr for q in tensor.quant], FLOAT32)
 
 
-def widening(tensor: Tensor, axis: int | None, *, dequantize: bool) -> tuple[Array, Array] | None:
-    """The gain and the shift that make `float_values` of int8 or float16 data, but for rounding."""
+def encoding_of(tensor: Tensor, axis: int | None, *, dequantize: bool) -> Encoding | None:
+    """What gives `float_values` of int8 or float16 data, but for rounding."""
     if tensor.dtype == np.float16 and not has_scale(tensor):
-        return np.ones((), FLOAT32), np.zeros((), FLOAT32)
+        return Encoding.of(np.asarray(tensor.data), 16)
     is_plain_int8 = dequantize and tensor.dtype == np.int8 and not is_clustered(tensor)
     quant = quantization_of(tensor, axis) if is_plain_int8 else None
     if quant is None or (axis is None and len(quant.scale) > 1):
         return None
-    correction, offset = (1, 0) if axis is None else _corrections(tensor)
-    gain = quant.scale * correction
-    shift = offset - quant.zero_point * gain
-    rank = len(tensor.shape)
-    return quant.aligned(gain, rank).astype(FLOAT32), quant.aligned(shift, rank).astype(FLOAT32)
+    correction, shift = (1, 0) if axis is None else _corrections(tensor)
+    scales, rank = quant.scale * correction, len(tensor.shape)
+    if np.any((scales == 0) & (shift != 0)):
+        return None
+    zero_points = quant.zero_point - shift / np.where(scales, scales, 1)
+    aligned = quant.aligned(scales, rank), quant.aligned(zero_points, rank)
+    return Encoding.of(np.asarray(tensor.data), bits_of(tensor), *aligned)
+
+
+def bits_of(tensor: Tensor) -> int:
+    """How many bits of each int8 are in use."""
+    assert tensor.stored is not None
+    is_packed = is_compressed(tensor.stored, tensor.dtype, tensor.quant)
+    return tensor.quant[0].num_bits if is_packed and 0 < tensor.quant[0].num_bits < 8 else 8
 
 
 def symmetric(

@@ -27,6 +27,24 @@ def state_pairs(model: Model) -> dict[Tensor, Tensor]:
     return {x: y for x, y in found if y}
 
 
+def cache_pairs(model: Model) -> dict[Tensor, Tensor]:
+    """For each input that grows, as a key/value cache does, the output that extends it."""
+    pairs = (
+        (node.inputs[0], node.outputs[0]) for node in model.nodes if node.inputs and node.outputs
+    )
+    ends = ((x, y) for x, y in pairs if x in model.inputs and y in model.outputs)
+    return {x: y for x, y in ends if growing_axis(model, x, y) is not None}
+
+
+def growing_axis(model: Model, old: Tensor, new: Tensor) -> int | None:
+    """The open axis of the input `old` along which `new` appends to it, if it does."""
+    for node in model.nodes:
+        if new in node.outputs and node.inputs[:1] == [old]:
+            axis = node.params.appended_axis(len(old.shape))
+            return axis if axis is not None and old.shape[axis] < 0 else None
+    return None
+
+
 def first_run(model: Model) -> Model:
     """What `model` computes from its first state, with no inputs and outputs for that."""
     if not state_pairs(model):

@@ -85,6 +85,10 @@ class OpParameter(pydantic.BaseModel):
         """The input that it passes on, if it picks one and the choice is already known."""
         return None
 
+    def appended_axis(self, rank: int) -> int | None:
+        """The axis along which the result is input 0 and then more, as a cache grows."""
+        return None
+
     def to_attrs(self, op: str) -> dict[str, Any]:
         """The attributes of `op` that populate to these parameters, for editing a node.
 

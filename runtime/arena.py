@@ -20,6 +20,24 @@ _SPARE_SHARE = 16
 """The slots of an arena keep at most this fraction of the memory limit beyond their needs."""
 
 
+class StateArray(np.ndarray):
+    """A session's own value for an input, which a plan may extend where it lies."""
+
+    memory: Array | None = None
+    """All of the buffer that it starts, spare capacity included."""
+
+    @classmethod
+    def of(cls, array: Array, memory: Array | None = None) -> StateArray:
+        state = array.view(cls)
+        state.memory, state.flags.writeable = memory, False
+        return state
+
+
+def state_behind(view: View) -> Buffer | None:
+    home = view.buffer.alias and view.buffer.alias.buffer
+    return home if home and home.kind == "state" else None
+
+
 def is_borrowed(buffer: Buffer) -> bool:
     """Whether each run brings its own memory for the buffer."""
     return buffer.kind in ("input", "output", "state") and not buffer.alias

@@ -24,7 +24,8 @@ from opulate.graph import Tensor
 from opulate.graph.infer.inference import declared_spec
 from opulate.registry import TensorSpec
 from opulate.registry.dispatch import labelled
-from opulate.runtime.compile import Compiler
+from opulate.runtime.arena import StateArray
+from opulate.runtime.compile import Compiler, Options
 from opulate.runtime.partition import Flow, Partition, SizedPartition
 from opulate.schema.dtypes import OBJECT, DType
 
@@ -49,6 +50,7 @@ class _Key(NamedTuple):
     shape: tuple[int, ...] | None = None
     """Set for a shape tensor, whose elements are matched in place of its extents."""
     weight_id: int | None = None
+    is_state: bool = False
 
 
 class _Input(NamedTuple):
@@ -150,7 +152,9 @@ class PlanCache:
         previous: SizedPartition | None,
     ) -> SizedPartition:
         """The partition for these values. The `previous` one may have known some in advance."""
-        key: Any = [(v.shape, v.dtype) if isinstance(v, np.ndarray) else None for v in values]
+        key: Any = [
+            (v.shape, v.dtype, type(v)) if isinstance(v, np.ndarray) else None for v in values
+        ]
         if known := previous.known if previous else {}:
             key += map(known.get, tensors)
         if (latest := self._latest.get(start)) and latest[0] == key:
@@ -227,8 +231,9 @@ class PlanCache:
                 )
                 for t, numbers in patterns.items()
             }
-            options = {"fuse": self.fuse, "shapes_repeat": shapes_repeat}
-            partition = Partition(*start[:2], given, self.compiler, example, **options)
+            state = [given[tensor] for tensor, x in signature.items() if x.key.is_state]
+            options = Options(example, self.fuse, shapes_repeat, state)
+            partition = Partition(start.flow, start.position, given, self.compiler, options)
         keys = {tensor: signature[tensor].key for tensor in partition.read}
         pattern = list(itertools.chain(*(patterns[tensor] for tensor in partition.read)))
         sizes = {name: example.sizes[name] for name in pattern if isinstance(name, str)}
@@ -244,11 +249,11 @@ def _input(value: Any, known: Hashable) -> _Input:
         return _Input(_Key(value.dtype, value.ndim, value.shape), known)
     if isinstance(known, int):
         return _Input(_Key(value.dtype, value.ndim, weight_id=known), (), value)
-    return _Input(_Key(value.dtype, value.ndim), value.shape)
+    return _Input(_Key(value.dtype, value.ndim, is_state=type(value) is StateArray), value.shape)
 
 
 def _spec(tensor: Tensor, given: _Input, numbers: Sequence[int]) -> TensorSpec:
-    dtype, _, shape, _ = given.key
+    dtype, _, shape, *_ = given.key
     if given.weight is not None:
         spec = TensorSpec.of(given.weight)
     elif shape is not None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -38,6 +38,15 @@ _SAMPLE_BYTES_THAT_FILL_A_CACHE = 1 << 18
 _NO_SCRATCH = np.empty(0, np.uint8)
 
 
+class Options(NamedTuple):
+    example: Example
+    fuse: bool
+    shapes_repeat: bool
+    """False where shapes may differ on every run, so that costly preparation would not pay."""
+    state: Collection[TensorSpec] = ()
+    """The inputs that belong to the session, and may grow in place."""
+
+
 @dataclass
 class Compiler:
     """What all the plans of a session share."""
@@ -60,20 +69,18 @@ class Compiler:
         items: list[Item],
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec],
-        example: Example,
-        *,
-        fuse: bool,
-        shapes_repeat: bool,
+        options: Options,
     ) -> Program:
         """A plan for `items`, linked once so that its kernels are known to compile."""
-        if fuse and (samples := _separable_batch(items)) is not None:
+        example, fuse, shapes_repeat, state = options
+        if fuse and not state and (samples := _separable_batch(items)) is not None:
             items = [_by_samples(cast(list[Site], items), inputs, outputs, samples)]
         late: set[Site] = set()
         while True:
             try:
                 with self._planning(items, outputs if fuse else None, shapes_repeat) as readers:
                     chosen = self._choose(items, readers, late)
-                    found = self.plan(chosen, inputs, outputs, example)
+                    found = self.plan(chosen, inputs, outputs, example, state)
                     return Program(found, limits_blas=self.limits_blas)
             except _NeedNumbers as error:
                 if late.issuperset(error.sites):
@@ -92,8 +99,9 @@ class Compiler:
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec],
         example: Example,
+        state: Collection[TensorSpec] = (),
     ) -> Plan:
-        memory = MemoryPlan(chosen, inputs, outputs)
+        memory = MemoryPlan(chosen, inputs, outputs, state)
         binder = _Binder(memory, self.providers)
         body = binder.bound(chosen)
         if binder.undecided:

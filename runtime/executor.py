@@ -20,6 +20,7 @@ from opulate.graph.control.nodes import ControlNode, While, captured_by
 from opulate.graph.infer.constants import constant_output
 from opulate.kernels.common.list_value import TensorList
 from opulate.registry import Closure, Invoke
+from opulate.runtime.arena import StateArray
 from opulate.runtime.cache import PlanCache, Start
 from opulate.runtime.compile import Compiler
 from opulate.runtime.link import check_calls
@@ -274,5 +275,6 @@ def _owned(values: Iterable[Any]) -> Iterator[Array]:
             kind = type(value).__name__
             raise ModelError(f"an output is a {kind}, not a tensor; a kernel must return arrays")
         is_fresh = isinstance(value, np.ndarray) and value.flags.writeable and id(value) not in seen
+        is_fresh |= type(value) is StateArray and value.memory is not None
         seen.add(id(value))
         yield value if is_fresh else np.array(value, order="C")

@@ -11,6 +11,7 @@ import numpy as np
 from opulate.base.errors import InputError, ModelError
 from opulate.graph.weights.storage import as_storable
 from opulate.registry import TensorSpec
+from opulate.runtime.arena import StateArray
 from opulate.schema.dtypes import OBJECT, Array, DType, Shape
 
 Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any] | Array
@@ -52,6 +53,8 @@ def _convert(name: str, spec: TensorSpec, value: Any) -> Array:
             f"input {name!r}: expected {spec.dtype} of shape {spec.shape}, found {found}"
         )
 
+    if type(value) is StateArray and _fits(value.shape, spec.shape) and value.dtype == spec.dtype:
+        return value
     try:
         array = as_storable(value) if spec.dtype == OBJECT else np.asarray(value)
     except (ValueError, TypeError, ModelError):

@@ -13,6 +13,7 @@ from opulate.base.dims import evaluate
 from opulate.base.errors import OpulateError, located
 from opulate.base.limits import current_limits
 from opulate.base.sizes import Example, Extents, Sizes, typical
+from opulate.kernels.common.aligned import aligned_zeros
 from opulate.kernels.common.buffers import Buffer
 from opulate.kernels.common.views import View, pointer_to, workspace
 from opulate.kernels.jit.team import Span, Team
@@ -20,7 +21,7 @@ from opulate.kernels.plan import HostCall, If, Launch, Operation, Plan, While, w
 from opulate.registry import Buffers
 from opulate.registry.dispatch import blame
 from opulate.registry.site import Call
-from opulate.runtime.arena import Arena, is_borrowed
+from opulate.runtime.arena import Arena, StateArray, is_borrowed, state_behind
 from opulate.runtime.assemble import Assembly
 from opulate.runtime.blas import blas_threads
 from opulate.runtime.interpret import StepWatcher, interpret
@@ -85,10 +86,13 @@ class Linked:
         self._loop_site = next((loop.site for loop in loops if loop.site), None)
         self._growing = next((loop for loop in loops if loop.stacks), None)
         self._stacks = {x.buffer: x for x in (self._growing.stacks if self._growing else ())}
-        self._borrowed = [x for x in (*plan.inputs, *plan.outputs) if is_borrowed(x.buffer)]
+        homes = (state_behind(x) or x.buffer for x in (*plan.inputs, *plan.outputs))
+        self._borrowed = dict.fromkeys(filter(is_borrowed, [*homes, *self._stacks]))
         operations = (x for x in instructions if isinstance(x, Operation))
         self._callers = {c: x for x in operations for c in walk(x.body) if isinstance(c, HostCall)}
         self._bound: dict[HostCall, Call] = {}
+        self._borrowers = [c for c in self._callers if not all(map(self._holds, _views_of(c)))]
+        """The host calls on memory that changes from run to run: copies, and those on state."""
         self._inputs: list[tuple[int, Array]] = []
         self._outputs: list[Any] = []
 
@@ -122,13 +126,13 @@ class Linked:
         for at, buffer in self._inputs:
             buffer[...] = values[at]
         self.cells[_CALLS] = 0
-        if self._borrowed or self._growing:
+        if self._borrowed:
             self._borrow(values, into, is_watched=watcher is not None)
         if watcher is None and self._team:
             self._run_native(0, self._length)
         else:
             interpret(self.plan.body, self, watcher)
-        if self._borrowed or self._growing:
+        if self._borrowed:
             return self._give_back()
         return [y.copy() for y in self._outputs]
 
@@ -137,14 +141,19 @@ class Linked:
         self._inputs, self._outputs, array = [], [], self.arena.array
         self.arena.resize(sizes)
         inputs = enumerate(self.plan.inputs)
-        self._inputs = [(at, array(x)) for at, x in inputs if not is_borrowed(x.buffer)]
-        self._outputs = [None if is_borrowed(y.buffer) else array(y) for y in self.plan.outputs]
+        self._inputs = [(at, array(x)) for at, x in inputs if self._holds(x)]
+        self._outputs = [array(y) if self._holds(y) else None for y in self.plan.outputs]
+
+    def _holds(self, view: View) -> bool:
+        return pointer_to(view).resolved().buffer not in self._borrowed
 
     def _borrow(self, values: Sequence[Array], into: Sequence[Array], *, is_watched: bool) -> None:
         arrays = {}
         for x, value in zip(self.plan.inputs, values, strict=True):
             if is_borrowed(x.buffer):  # a watcher may write to it
                 arrays[x.buffer] = value.copy() if is_watched else np.require(value, None, "CA")
+            elif home := state_behind(x):
+                arrays[home] = self._state_memory(x, cast(StateArray, value), home)
         for at, y in enumerate(self.plan.outputs):
             if is_borrowed(y.buffer) and y.buffer not in self._stacks:
                 shape = list(map(self.arena.number, y.shape))
@@ -153,14 +162,26 @@ class Linked:
         self.arena.borrow(arrays)
         self.cells[_LAST_ROW] = -1
 
+    def _state_memory(self, view: View, value: StateArray, home: Buffer) -> Array:
+        """The memory that `value` lies in, or if that has no room, new memory with a copy of it."""
+        number = self.arena.number
+        size, strides = number(home.nbytes), tuple(map(number, view.strides))
+        if value.memory is not None and (value.memory.size, value.strides) == (size, strides):
+            return value.memory
+        memory = aligned_zeros((size,), UINT8)
+        np.ndarray(value.shape, value.dtype, memory, 0, strides)[...] = value
+        return memory
+
     def _give_back(self) -> list[Array]:
         results = []
         for y, own in zip(self.plan.outputs, self._outputs, strict=True):
             if y.buffer in self._stacks:
                 results.append(self._stacked(y))
+            elif home := state_behind(y):
+                results.append(StateArray.of(self.arena.array(y), self.arena.memory(home)))
             else:
                 results.append(self.arena.memory(y.buffer) if own is None else own.copy())
-        self.arena.give_back([*(x.buffer for x in self._borrowed), *self._stacks])
+        self.arena.give_back(self._borrowed)
         self._unbind_borrowers()
         return results
 
@@ -199,9 +220,8 @@ class Linked:
         self.cells[_LAST_ROW] = capacity - 1
 
     def _unbind_borrowers(self) -> None:
-        """Only copies are host calls on borrowed memory, and they are quick to bind again."""
-        for call in [call for call in self._bound if not self._callers[call].outputs]:
-            del self._bound[call]
+        for call in self._borrowers:
+            self._bound.pop(call, None)
 
     def execute(self, operation: Operation) -> None:
         if self._team:
@@ -256,12 +276,16 @@ def check_calls(count: int) -> None:
     current_limits().check("max_calls", count, "an endless loop? The number of calls")
 
 
+def _views_of(call: HostCall) -> list[Any]:
+    return [*call.buffers.inputs, *call.buffers.outputs, call.buffers.scratch]
+
+
 def _seen_by_host(instructions: Sequence[Any]) -> Iterator[View]:
     """The views that Python looks at as the plan runs, or may if it interprets that."""
     for x in instructions:
         views: list[Any] = []
         if isinstance(x, HostCall):
-            views = [*x.buffers.inputs, *x.buffers.outputs, x.buffers.scratch]
+            views = _views_of(x)
         if isinstance(x, If | While):
             views = [x.condition]
         if isinstance(x, While):  # the last is only there to have the count worked out

@@ -10,7 +10,7 @@ import bisect
 import collections
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -22,7 +22,7 @@ from opulate.base.limits import current_limits
 from opulate.base.sizes import typical
 from opulate.kernels.common.aligned import aligned_copy, aligned_size
 from opulate.kernels.common.buffers import Buffer, Kind, Pointer
-from opulate.kernels.common.views import View, along, is_open, table
+from opulate.kernels.common.views import View, along, dense_strides, is_open, table
 from opulate.kernels.plan import CompiledStep, Counter
 from opulate.registry import Border, Buffers, TensorSpec
 from opulate.runtime.select import Choice
@@ -31,6 +31,8 @@ from opulate.schema.dtypes import FLOAT32, UINT8, Array, DType, Shape
 
 _NO_BORDER = Border()
 _COSTLY_COPY_BYTES = 1 << 18
+_STATE_GROWTH = 256
+"""State has room up to the next multiple of this, and is moved when it outgrows that."""
 
 
 @dataclass(eq=False)
@@ -49,7 +51,11 @@ class MemoryPlan:
     """Where each tensor of a trace lives. The items have a `Choice` in the place of each site."""
 
     def __init__(
-        self, items: Sequence[Any], inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+        self,
+        items: Sequence[Any],
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        state: Collection[TensorSpec],
     ) -> None:
         self.borders: dict[TensorSpec, Border] = {}
         copies = []
@@ -67,6 +73,10 @@ class MemoryPlan:
         self.storage: dict[Buffer, Sequence[int]] = {}
         self._time, self._scratch = 0, dict[Choice, _Block]()
         self._blocks = {spec: self._block(spec, f"input{at}") for at, spec in enumerate(inputs)}
+        self._strides: dict[TensorSpec, Shape] = {}
+        for item in items if state else ():
+            if isinstance(item, Choice) and item.outputs[0] in outputs:
+                self._place_state(item, state)
         self._place(items)
         self._time += 1
         self._use(outputs)
@@ -98,6 +108,8 @@ class MemoryPlan:
         if spec.elements is not None:
             make = partial(_shape_tensor, spec.shape, spec.dtype)
             return table(spec.shape, spec.dtype, make, *spec.elements.flat)
+        if spec in self._strides:
+            return View(self._blocks[spec].buffer, spec.shape, spec.dtype, self._strides[spec])
         room = self.border(spec)
         whole = View(self._blocks[spec].buffer, bordered_shape(spec.shape, room), spec.dtype)
         if room == border:
@@ -133,6 +145,27 @@ class MemoryPlan:
             else:
                 self._place_loop(item)
 
+    def _place_state(self, choice: Choice, state: Collection[TensorSpec]) -> None:
+        """If the step appends to state, make the old value and the new aliases of one buffer."""
+        site, new = choice.site, choice.outputs[0]
+        axis = site.params.appended_axis(new.ndim)
+        if axis is None or choice.step.fused or site.is_quantized:
+            return
+        old = site.inputs[0]
+        # A step takes gaps only between the rows and the images of a 4-D buffer.
+        has_no_gaps = all((extent == 1) is True for extent in new.shape[:axis])
+        fits = has_no_gaps or (new.ndim == 4 and axis < 3)
+        if not fits or old not in state or not self._is_free(old) or any(self.border(new)):
+            return
+        shape = list(new.shape)
+        shape[axis] = (shape[axis] // _STATE_GROWTH + 1) * _STATE_GROWTH
+        room = self._block(new.with_shape(shape), f"state{len(self.storage)}").buffer
+        room.kind, self.storage[room] = "state", [room.nbytes]
+        self._blocks[new] = self._block(new, f"{room.name}.new")
+        for spec in old, new:
+            self._blocks[spec].buffer.alias, self._blocks[spec].is_placed = Pointer(room), True
+            self._strides[spec] = dense_strides(tuple(shape), spec.dtype.itemsize)
+
     def _place_step(self, choice: Choice) -> None:
         self._use(choice.inputs)
         if choice.step.only_reshapes and self._can_share(choice.inputs[0], choice.outputs[0]):
@@ -140,7 +173,8 @@ class MemoryPlan:
             self.elided.add(choice)
             return
         for at, spec in enumerate(choice.outputs):
-            self._blocks[spec] = self._block(spec, f"t{self._time}" + f".{at}" * bool(at))
+            if spec not in self._strides:
+                self._blocks[spec] = self._block(spec, f"t{self._time}" + f".{at}" * bool(at))
         is_host_call = not isinstance(choice.step, CompiledStep)
         self._use([*choice.inputs, *choice.outputs], binds=is_host_call)
         scratch = Buffer("temporary", choice.step.scratch_bytes, f"scratch{self._time}")
@@ -148,6 +182,8 @@ class MemoryPlan:
 
     def _can_share(self, source: TensorSpec, result: TensorSpec) -> bool:
         if source not in self._blocks or any(self.border(source)) or any(self.border(result)):
+            return False
+        if source in self._strides:
             return False
         if source in self._assigned:
             if result in self._copied:  # a loop may overwrite its state before that copy

@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from opulate.base.sizes import Example, Sizes
+from opulate.base.sizes import Sizes
 from opulate.graph import Subgraph, Tensor
 from opulate.graph.control.nodes import ControlNode
 from opulate.registry import TensorSpec
 from opulate.registry.dispatch import Evaluator
-from opulate.runtime.compile import Compiler
+from opulate.runtime.compile import Compiler, Options
 from opulate.runtime.late import at_sizes
 from opulate.runtime.link import Program
 from opulate.runtime.trace import Trace, is_statically_known
@@ -35,7 +35,7 @@ class Flow:
 
 
 class Partition:
-    """It starts at node `start` of `flow`, and serves every size at which `example` holds."""
+    """It starts at node `start` of `flow`, and serves every size at which its guards hold."""
 
     def __init__(
         self,
@@ -43,10 +43,7 @@ class Partition:
         start: int,
         given: Mapping[Tensor, TensorSpec],
         compiler: Compiler,
-        example: Example,
-        *,
-        fuse: bool,
-        shapes_repeat: bool,
+        options: Options,
     ) -> None:
         trace = Trace(flow.graph.nodes[start:], dict(given), compiler.constants)
         self.nodes, self.folded, self.barrier = trace.nodes, trace.folded, trace.barrier
@@ -81,9 +78,7 @@ class Partition:
             used = trace.used()
             self.inputs = [t for t, s in given.items() if s in used and not is_statically_known(s)]
             inputs = [given[tensor] for tensor in self.inputs]
-            self.program = compiler.compile(
-                trace.items, inputs, results, example, fuse=fuse, shapes_repeat=shapes_repeat
-            )
+            self.program = compiler.compile(trace.items, inputs, results, options)
         self.is_whole = (
             self.is_last
             and not start

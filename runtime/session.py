@@ -38,7 +38,7 @@ from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.runtime.listing import listing
 from opulate.runtime.profile import StepProfile, Stopwatch, by_own_nodes
 from opulate.runtime.providers import leaves_a_choice, providers_for, require_kernels, runs_lowered
-from opulate.runtime.state import CarriedState
+from opulate.runtime.state import CarriedState, Carry
 from opulate.runtime.watch import (
     Inspector,
     NodeCallback,
@@ -58,6 +58,7 @@ class Session:
     `backend` is "auto", "numpy", "jit" or a plugin's provider. `threads` defaults to the cores
     that this process may use, up to 8, and `limits` to those that the model was loaded with.
     A `precision` of "float16" rounds as a phone does with float16 enabled, which is slow.
+    `carry` names outputs that feed inputs on the next run, or is "auto" for a key/value cache.
     Any number of threads may call `run` at once.
     """
 
@@ -69,6 +70,7 @@ class Session:
         *,
         limits: Limits | None = None,
         precision: Precision = "float32",
+        carry: Carry = None,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError(f"expected a Model, as load returns it; found {type(model).__name__}")
@@ -80,7 +82,12 @@ class Session:
         self._model = with_forward_epsilons(self._model)
         require_known_fields(self._model)
         self._originals = dict(zip(self._model.nodes, model.nodes, strict=True))
-        self._arguments = {"backend": backend, "threads": threads, "precision": precision}
+        self._arguments = {
+            "backend": backend,
+            "threads": threads,
+            "precision": precision,
+            "carry": carry,
+        }
         self._compiler = Compiler(
             Constants(model.version),
             providers_for(backend),
@@ -106,7 +113,7 @@ class Session:
             self._credit(found.origins)
             specs = map(declared_spec, inputs)
             self._inputs = dict(zip(unique_names(inputs, "input"), specs, strict=True))
-            self._state = CarriedState(self._model, self._inputs)
+            self._state = CarriedState(self._model, self._inputs, carry)
             self._plain = self._new_executor(tuple(self._outputs.values()), fuse=True)
             self._plan_if_static()
 
@@ -132,7 +139,7 @@ class Session:
     @property
     def state(self) -> dict[str, Array]:
         """A copy of what a streaming model carries into its next run, by the input's key."""
-        return {name: values.copy() for name, values in self._state.values().items()}
+        return {name: np.array(values) for name, values in self._state.values().items()}
 
     def reset_state(self) -> None:
         """Start a new stream."""

@@ -3,25 +3,68 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeAlias
 
+import numpy as np
+
+from opulate.base.errors import InputError
 from opulate.base.forking import Lock
 from opulate.graph import Model
-from opulate.graph.state import first_values, state_pairs
+from opulate.graph.names import look_up, unique_names
+from opulate.graph.state import cache_pairs, first_value, growing_axis, state_pairs
 from opulate.registry import TensorSpec
+from opulate.runtime.arena import StateArray
 from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.schema.dtypes import Array
 
+Carry: TypeAlias = Literal["auto"] | Mapping[str, str] | None
+"""Which outputs feed which inputs, beyond those that the model's own names pair."""
+
 
 class CarriedState:
-    def __init__(self, model: Model, inputs: Mapping[str, TensorSpec]) -> None:
-        self._sources = {x.name: y.name for x, y in state_pairs(model).items()}
+    def __init__(self, model: Model, inputs: Mapping[str, TensorSpec], carry: Carry = None) -> None:
+        given = dict(zip(inputs, model.inputs, strict=True))
+        results = dict(zip(unique_names(model.outputs, "output"), model.outputs, strict=True))
+        pairs = state_pairs(model)
+        if isinstance(carry, Mapping):
+            pairs |= {
+                look_up(x, given, "input"): look_up(y, results, "output") for x, y in carry.items()
+            }
+        elif carry == "auto":
+            pairs |= cache_pairs(model)
+            if not pairs:
+                raise InputError(
+                    "carry='auto' finds no output that is an input with more appended to it; "
+                    "name the pairs, as in carry={'past': 'present'}"
+                )
+        elif carry is not None:
+            raise InputError(f"carry must be 'auto', or a dict of inputs to outputs, not {carry!r}")
+        keys = {y: name for name, y in reversed(results.items())}
+        self._sources = {name: keys[pairs[x]] for name, x in given.items() if x in pairs}
         self._specs = {name: inputs[name] for name in self._sources}
+        self._axes = {
+            name: growing_axis(model, given[name], results[y]) for name, y in self._sources.items()
+        }
         self._others = {name: spec for name, spec in inputs.items() if name not in self._sources}
         self._lock = Lock()
         self._latest: dict[str, Array] | None = None
+        for name, spec in self._specs.items():
+            if {axis for axis, n in enumerate(spec.shape) if n < 0} - {0, self._axes[name]}:
+                raise InputError(
+                    f"input {name!r} cannot be carried, since the first value of its {spec} is not "
+                    "known; only the batch and the axis along which it grows may be open"
+                )
 
-    def values(self) -> dict[str, Array]:
-        return self._latest or first_values(self._specs)
+    def values(self, batch: int = 1) -> dict[str, Array]:
+        """The state starts as zeros, and empty along the axis on which it grows."""
+        if self._latest:
+            return self._latest
+        firsts = {}
+        for name, spec in self._specs.items():
+            opened = enumerate(spec.shape)
+            shape = [n if n >= 0 else 0 if at == self._axes[name] else batch for at, n in opened]
+            firsts[name] = first_value(spec.with_shape(shape))
+        return firsts
 
     def reset(self) -> None:
         with self._lock:
@@ -36,11 +79,16 @@ class CarriedState:
         count = len(feeds) if isinstance(feeds, list | tuple) else 1
         return count != len(self._others) + len(self._sources)
 
-    def completed(self, feeds: Feeds) -> Feeds:
+    def completed(self, feeds: Feeds, *, in_place: bool = False) -> Feeds:
+        """`feeds` with the state. Only a run that moves that on may extend it `in_place`."""
         if not self.is_left_out(feeds):
             return feeds
         given = bind_inputs(self._others, feeds)
-        return dict(zip(self._others, given, strict=True)) | self.values()
+        state = self.values(next((len(x) for x in given if x.ndim), 1))
+        for name, value in state.items():
+            if self._axes[name] is not None and not (in_place and type(value) is StateArray):
+                state = state | {name: StateArray.of(value)}
+        return dict(zip(self._others, given, strict=True)) | state
 
     def advance(
         self,
@@ -50,10 +98,12 @@ class CarriedState:
     ) -> dict[str, Array]:
         """One run from the present state, which moves on unless the run fails."""
         asked = [outputs] if isinstance(outputs, str) else outputs
-        sources = self._sources.values()
+        sources = dict.fromkeys(self._sources.values())
         with self._lock:
             wanted = None if asked is None else [*asked, *sources]
-            results = run(self.completed(feeds), outputs=wanted)
+            results = run(self.completed(feeds, in_place=True), outputs=wanted)
             self._latest = {name: results[source] for name, source in self._sources.items()}
         shown = [name for name in results if name not in sources] if asked is None else asked
-        return {name: results[name].copy() if name in sources else results[name] for name in shown}
+        return {
+            name: np.array(results[name]) if name in sources else results[name] for name in shown
+        }

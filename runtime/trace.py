@@ -91,7 +91,7 @@ class Trace:
         self.inference, self.specs = Inference(constants, specs), specs
         self.items: list[Item] = []
         self.nodes: dict[Site, Node] = {}
-        self.folded: dict[Node, list[Any]] = {}
+        self.folded: dict[Node, Sequence[TensorSpec]] = {}
         self.read: set[TensorSpec] = set()
         """All that any node has looked at."""
         self.length = 0
@@ -121,7 +121,7 @@ class Trace:
         site, is_known = self.inference.advance(node)
         self.read.update(site.inputs)
         if is_known and site.outputs and all(map(is_statically_known, site.outputs)):
-            self.folded[node] = [spec.value for spec in site.outputs]
+            self.folded[node] = site.outputs
         elif is_known and all(spec.dtype != OBJECT for spec in (*site.inputs, *site.outputs)):
             site.outputs = tuple(spec.with_value(None) for spec in site.outputs)
             self.specs.update(zip(node.outputs, site.outputs, strict=True))
@@ -266,7 +266,7 @@ class Trace:
 
 def is_statically_known(spec: TensorSpec) -> bool:
     """Whether the elements are known: as a constant's, or as a shape tensor's open extents."""
-    return spec.value is not None or spec.elements is not None
+    return spec.is_constant or spec.elements is not None
 
 
 def _guard_count() -> int:

@@ -54,9 +54,9 @@ class Inspector(Watcher):
 
     def begin(self, partition: Partition) -> None:
         if self.on_node:
-            for node, values in partition.folded.items():
+            for node, specs in partition.folded.items():
                 if node in self.originals:
-                    self.on_node(self.originals[node], [value.copy() for value in values])
+                    self.on_node(self.originals[node], [spec.value.copy() for spec in specs])
 
     def step(self, partition: Partition, operation: Operation, call: Call, arena: Arena) -> None:
         call()

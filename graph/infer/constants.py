@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from functools import partial
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from opulate.base.errors import ModelError
 from opulate.base.limits import current_limits
 from opulate.graph import quantization
+from opulate.graph.infer.widening import WORTH_ENCODING, encoding_after
 from opulate.graph.node import Node
 from opulate.graph.tensor import Tensor, has_scale, is_clustered
 from opulate.registry import Site, TensorSpec
 from opulate.registry.dispatch import evaluate, labelled
-from opulate.registry.narrow import NarrowSpec
-from opulate.schema.dtypes import FLOAT32, OBJECT, Array, computed_as
+from opulate.registry.encoding import EncodedSpec, Encoding
+from opulate.schema.dtypes import FLOAT32, OBJECT, computed_as
 
 SMALL = 4096
 """Elements. No shape is worked out from the values of a larger constant."""
-_WORTH_KEEPING_NARROW = 1 << 15
 
 
 class Constants:
@@ -34,7 +33,7 @@ class Constants:
         self._folded_bytes = 0
 
     def holds(self, value: object) -> bool:
-        """Whether `value` is one of these arrays, and so is the same for all input shapes."""
+        """Whether `value` is one of these arrays or encodings, and so serves all input shapes."""
         return id(value) in self._ids
 
     def operand(self, node: Node, position: int, as_stored: bool) -> TensorSpec:
@@ -60,33 +59,43 @@ class Constants:
     def _decoded(
         self, tensor: Tensor, axis: int | None, as_stored: bool, dequantize: bool
     ) -> TensorSpec:
-        widen = partial(_held_values, self._ids, tensor, axis, dequantize)
-        is_large = tensor.size > _WORTH_KEEPING_NARROW and not as_stored
-        if is_large and (widening := quantization.widening(tensor, axis, dequantize=dequantize)):
-            stored = np.asarray(tensor.data)
-            self._ids.add(id(stored))
-            return NarrowSpec(stored, *widening, widen, tensor.format)
-        value, quant = widen(), quantization.quantization_of(tensor, axis) if as_stored else None
+        is_large = tensor.size > WORTH_ENCODING and not as_stored
+        if is_large and (found := quantization.encoding_of(tensor, axis, dequantize=dequantize)):
+            return self._encoded(found, tensor.format)
+        value = quantization.float_values(tensor, axis, dequantize=dequantize)
+        value = np.require(value, requirements="A")  # a file aligns its bytes only to four
+        value.flags.writeable = False
+        self._ids.add(id(value))
+        quant = quantization.quantization_of(tensor, axis) if as_stored else None
         return TensorSpec(value.shape, value.dtype, value, quant, tensor.format)
+
+    def _encoded(self, encoding: Encoding, format: str) -> TensorSpec:
+        ids = self._ids  # not `self`, which would then be in a cycle with its weights
+        ids.add(id(encoding))
+        return EncodedSpec(encoding, format, lambda value: ids.add(id(value)))
+
+    def _holds_all(self, specs: Sequence[TensorSpec]) -> bool:
+        return all(isinstance(spec, EncodedSpec) or self.holds(spec.value) for spec in specs)
+
+    def keep_encoded(
+        self, node: Node, site: Site, outputs: Sequence[TensorSpec] | None
+    ) -> tuple[TensorSpec, ...] | None:
+        """The output of a node that widens a weight, if that can stay in its encoding."""
+        encoding = encoding_after(node, site, outputs) if self._holds_all(site.inputs) else None
+        if encoding:
+            self.folded[node] = (self._encoded(encoding, site.outputs[0].format),)
+        return self.folded.get(node)
 
     def fold(self, node: Node, site: Site) -> tuple[TensorSpec, ...] | None:
         """As `evaluated`, and remembered if the inputs are all constants of the model."""
         outputs = evaluated(site)
-        if outputs is not None and all(self.holds(spec.value) for spec in site.inputs):
+        if outputs is not None and self._holds_all(site.inputs):
             self._folded_bytes += sum(spec.nbytes for spec in outputs)
             what = "the size in bytes of the folded constants"
             current_limits().check("max_memory_bytes", self._folded_bytes, what)
             self.folded[node] = outputs
             self._ids.update(id(spec.value) for spec in outputs)
         return outputs
-
-
-def _held_values(ids: set[int], tensor: Tensor, axis: int | None, dequantize: bool) -> Array:
-    value = quantization.float_values(tensor, axis, dequantize=dequantize)
-    value = np.require(value, requirements="A")  # a file aligns its bytes only to four
-    value.flags.writeable = False
-    ids.add(id(value))
-    return value
 
 
 def evaluated(site: Site) -> tuple[TensorSpec, ...] | None:

@@ -78,7 +78,9 @@ class Inference:
             outputs = infer(site)
             if outputs is not None and isinstance(example := JUDGE.get(), Example):
                 outputs = _following_from(example, with_elements(replace(site, outputs=outputs)))
-            if fold and _can_fold(site, outputs):
+            if fold and (encoded := self.constants.keep_encoded(node, site, outputs)):
+                outputs = encoded
+            elif fold and _can_fold(site, outputs):
                 outputs = self.constants.fold(node, site)
         if outputs is not None:
             site.outputs = outputs

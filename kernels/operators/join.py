@@ -41,6 +41,9 @@ class ConcatParameter(MovementParameter):
         is_computed = all(spec.value is None for spec in site.inputs)
         return is_computed and self.axis % site.outputs[0].ndim != 0
 
+    def appended_axis(self, rank: int) -> int | None:
+        return self.axis % rank if rank else None
+
     def data_inputs(self, count: int) -> Sequence[int]:
         return range(count)
 

@@ -1,4 +1,4 @@
-"""Gathering from an int8 or float16 table, of which only the chosen rows are widened."""
+"""Gathering from an encoded table, of which only the chosen rows are widened."""
 
 from __future__ import annotations
 
@@ -11,26 +11,24 @@ from opulate.kernels.common.checks import integer, require_indices
 from opulate.kernels.common.movement import move_integers
 from opulate.kernels.operators.gather import GatherParameter
 from opulate.registry import Buffers, Site, Step, reg_prepare
-from opulate.registry.narrow import NarrowSpec
+from opulate.registry.encoding import EncodedSpec
 from opulate.registry.site import Call
 
 
 @reg_prepare(GatherParameter)
 def prepare_gather(params: GatherParameter, site: Site) -> Step | Callable[..., Any]:
     table, indices, along = site.inputs
-    if not isinstance(table, NarrowSpec) or indices.dtype.kind not in "iu":
+    if not isinstance(table, EncodedSpec) or indices.dtype.kind not in "iu":
         return move_integers(params, site)
     axis = integer(along, "axis") % table.ndim
-    stored, gain, shift = table.parts(np.asarray)
 
     def bind(buffers: Buffers) -> Call:
         (picks,), (y,) = buffers.inputs, buffers.outputs
-        index: Any = (*[slice(None)] * axis, picks, ...)
 
         def call() -> None:
             require_indices(picks, table.shape[axis])
-            np.multiply(stored[index], gain[index], out=y, dtype=y.dtype)
-            np.add(y, shift[index], out=y)
+            if y.size:
+                np.copyto(y, table.encoding.taken(picks.ravel(), axis).widened().reshape(y.shape))
 
         return call
 

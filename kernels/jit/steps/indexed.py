@@ -14,7 +14,7 @@ from opulate.kernels.jit.steps.movement import require_same_bits, viewing_step
 from opulate.kernels.operators.gather import GatherDParameter, GatherNdParameter, GatherParameter
 from opulate.kernels.operators.scatter import ScatterIntoParameter
 from opulate.registry import Decline, Site, Step, TensorSpec
-from opulate.registry.narrow import NarrowSpec
+from opulate.registry.encoding import EncodedSpec
 from opulate.schema.dtypes import INT32, Array, Shape
 
 
@@ -27,7 +27,7 @@ def _require_indices(indices: TensorSpec) -> None:
 def prepare_gather(params: GatherParameter, site: Site) -> Step:
     x, indices, along = site.inputs
     require_same_bits(site, [x])
-    if isinstance(x, NarrowSpec):
+    if isinstance(x, EncodedSpec):
         raise Decline("its table stays narrow")
     axis = integer(along, "axis") % x.ndim
     if indices.value is not None and indices.size == 1 and indices.dtype.kind in "iu":

@@ -11,7 +11,7 @@ import numpy as np
 
 from opulate.kernels.common.checks import integers
 from opulate.kernels.common.movement import shares_one_scale
-from opulate.kernels.common.views import along, broadcast_to, select
+from opulate.kernels.common.views import along, broadcast_to, pointer_to, select
 from opulate.kernels.jit.binding import (
     Binding,
     FormulaBinding,
@@ -168,7 +168,7 @@ def prepare_join(params: join.ConcatParameter | join.StackParameter, site: Site)
         yield [
             copy_launch(part, along(binding.outputs[0], axis, start, part.shape[axis]))
             for part, start in zip(parts, starts, strict=False)
-            if _may_hold_any(part)
+            if _may_hold_any(part) and not _is_in_place(part, start, binding.outputs[0])
         ]
 
     return plain_step(site.inputs, phases)
@@ -221,6 +221,12 @@ def prepare_pad(params: PadParameter, site: Site) -> Step:
         yield copy_launch(source, target)
 
     return plain_step([x], lambda binding: [list(launches(binding.inputs[0], binding.outputs[0]))])
+
+
+def _is_in_place(part: Array, start: int, joined: Array) -> bool:
+    """Whether `part` is state that the result only extends."""
+    (own, _), (whole, _) = (pointer_to(x).resolved() for x in (part, joined))
+    return own is whole and own.kind == "state" and (start == 0) is True
 
 
 def _may_hold_any(array: Array) -> bool:

@@ -17,7 +17,7 @@ from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
 from opulate.kernels.jit.target import current_target
 from opulate.registry import Decline, Quantization, Site
-from opulate.registry.narrow import NarrowSpec
+from opulate.registry.encoding import EncodedSpec
 from opulate.schema.dtypes import FLOAT32, Array
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class Weighted:
         if bool(self.x.quant) != bool(self.weight.quant) or site.is_quantized != bool(self.x.quant):
             raise Decline("it multiplies quantised integers by floats")
         self.bias: Array | None = bias[0].value if bias else None
+        self.encoding = self.weight.encoding if isinstance(self.weight, EncodedSpec) else None
         self.narrow = self._narrow_parts()
         self.product = replace(FLOAT_PRODUCT, narrow=self.narrow and self.narrow[0].dtype.name)
         self.rescale: integer.Rescale | None = None
@@ -50,15 +51,15 @@ class Weighted:
 
     def _narrow_parts(self) -> tuple[Array, Array, Array] | None:
         """The filters as they are stored, and each one's gain and shift, if it has just one."""
-        if not isinstance(self.weight, NarrowSpec):
+        encoding = self.encoding
+        if not encoding or not encoding.broadcasts:
             return None
-        stored, gain, shift = self.weight.parts(self.as_filters)
-        if any(gain.strides[1:]) or (
-            stored.dtype.kind == "f" and not current_target().widens_halves
-        ):
+        parts = encoding.codes, encoding.scales, -encoding.zero_points * encoding.scales
+        codes, gain, shift = (self.as_filters(np.broadcast_to(x, self.weight.shape)) for x in parts)
+        if any(gain.strides[1:]) or (encoding.bits == 16 and not current_target().widens_halves):
             return None
-        first: Any = (slice(None), *[0] * (stored.ndim - 1))
-        return stored, gain[first], shift[first]
+        first: Any = (slice(None), *[0] * (codes.ndim - 1))
+        return codes, gain[first], shift[first]
 
     def right(self, group: int = 1, taps: tuple[slice, ...] = ()) -> gemm.Right:
         """Those `taps` of the filters, as a matrix for each group."""
@@ -106,10 +107,8 @@ class Weighted:
 
     def filters(self) -> Array:
         """Reals, or whole numbers from which the zero point is gone."""
-        if isinstance(self.weight, NarrowSpec):  # widened for the packing alone
-            return self.as_filters(
-                self.weight.stored.astype(FLOAT32) * self.weight.gain + self.weight.shift
-            )
+        if self.encoding:  # widened for the packing alone
+            return self.as_filters(self.encoding.widened())
         return self._factor().steps if self.rescale else self.as_filters(self.weight.value)
 
     def initial(self, filters: Array, offset: int = 0) -> Array:
@@ -126,7 +125,7 @@ class Weighted:
         types = [(spec.dtype, spec.quant) for spec in (*self.site.inputs, *self.site.outputs)]
         key = layout, self.site.params, current_target(), id(self.bias), *types
         # The bias is kept with the result, so that its id stays its own.
-        stored = self.weight.stored if isinstance(self.weight, NarrowSpec) else self.weight.value
+        stored: Any = self.encoding or self.weight.value
         return self.site.packed(stored, key, lambda: (pack(), self.bias))[0]
 
     def formula(self) -> Formula:
