@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from opulate.base.errors import ConversionError
 from opulate.converter import emit
 from opulate.graph import Model, Node, Tensor
+from opulate.graph.control.nodes import is_structured
 from opulate.graph.marks import copy_pins
 from opulate.graph.tensor import has_scale
 from opulate.kernels.operators.control import CallParameter
@@ -129,7 +130,8 @@ def _drain(model: Model, node: Node, suffix: str) -> None:
     old, new = node.inputs[0], node.outputs[0]
     if old not in model.inputs:
         old.name += f"/{suffix}"
-    home = next((g for g in model.subgraphs[1:] if old in g.outputs), model.subgraphs[0])
+    later = [] if is_structured(model) else model.subgraphs[1:]
+    home = next((graph for graph in later if old in graph.outputs), model.subgraphs[0])
     home.nodes.append(node)
     model.outputs = [new if tensor is old else tensor for tensor in model.outputs]
     home.outputs = [new if tensor is old else tensor for tensor in home.outputs]

@@ -21,6 +21,7 @@ from opulate.converter.device import (
     refuse_silent_faults,
 )
 from opulate.converter.device.container import rename_nodes
+from opulate.converter.flatten import flatten
 from opulate.converter.hints import proven_hints
 from opulate.converter.importers.graph import Imported
 from opulate.converter.passes.int8 import lower_to_int8
@@ -29,6 +30,7 @@ from opulate.converter.pinning import pin_folded_extents, pinning
 from opulate.converter.sources import open_source
 from opulate.converter.sources.base import SourceFile
 from opulate.graph import Model
+from opulate.graph.control.raising import raise_in_place
 from opulate.graph.state import STATE_IN, STATE_OUT, state_pairs
 from opulate.graph.variables import sparing_variables
 from opulate.schema.dtypes import Shape
@@ -121,6 +123,7 @@ def convert_fully(
         if optimizes:
             passes.optimize(model, inference)
         lower_to_int8(model, inference)
+        flatten(model)
         return Imported(model, inference), moved
 
     def build_again(shapes: Mapping[str, Shape]) -> Model:
@@ -156,8 +159,10 @@ def optimize(model: Model) -> Model:
 
 
 def _run_passes(model: Model) -> None:
+    raise_in_place(model)
     with proven_hints(model) as inference:
         passes.optimize(model, inference)
+        flatten(model)
 
 
 def _portability_message(faults: list[Fault]) -> str:

@@ -11,14 +11,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from opulate.base.dims import JUDGE, Undecided, maximum, minimum
+from opulate.base.dims import JUDGE, Undecided, maximum
 from opulate.base.errors import OpulateError
 from opulate.base.limits import current_limits
 from opulate.base.sizes import Example
 from opulate.graph import Node, Subgraph, Tensor
 from opulate.graph.control.nodes import ControlNode, If, While
 from opulate.graph.infer.constants import Constants, constant_output
-from opulate.graph.infer.inference import Inference, declared_spec
+from opulate.graph.infer.inference import Inference, declared_spec, known_number, trip_count
 from opulate.kernels.plan import Counter
 from opulate.registry import Site, TensorSpec
 from opulate.registry.dispatch import labelled
@@ -180,7 +180,10 @@ class Trace:
 
     def _loop(self, node: While, site: Site, items: list[Item]) -> list[TensorSpec]:
         operands, count = list(map(self._spec, node.operands)), len(node.state)
-        firsts, lengths = operands[:count], list(map(_number, operands[count:]))
+        firsts = operands[:count]
+        lengths = [n for n in map(known_number, operands[count:]) if n is not None]
+        if count + len(lengths) < len(operands):
+            raise _Barrier
         try:
             return self._rolled(node, firsts, lengths, site, items)
         except (_Barrier, OpulateError, Undecided):
@@ -197,7 +200,7 @@ class Trace:
         """The loop as one body, for state that keeps its shapes."""
         state = list(map(_variable, firsts, node.state))
         self.specs.update(zip(node.state, state, strict=True))
-        loop = Loop(Counter("ijklmn"[self._depth % 6]), [], self._trip_count(node), site=site)
+        loop = Loop(Counter("ijklmn"[self._depth % 6]), [], trip_count(node, self._spec), site=site)
         (condition,) = self._region(node.condition, loop.test)
         if _truth(condition) is not None:
             raise _Barrier
@@ -220,16 +223,6 @@ class Trace:
         loop.body += _assignments(updates, state, site)
         items += [*_assignments(firsts, state, site), loop]
         return state + stacks
-
-    def _trip_count(self, node: While) -> int | None:
-        try:
-            spans = [self._span(*bound) for bound in node.bounds() or ()]
-        except _Barrier:
-            return None
-        return maximum(minimum(*spans), 0) if spans else None
-
-    def _span(self, start: Tensor, stop: Tensor) -> int:
-        return _number(self._spec(stop)) - _number(self._spec(start))
 
     def _unrolled(
         self,
@@ -278,13 +271,6 @@ def _truth(condition: TensorSpec) -> bool | None:
     if condition.dtype != BOOL or (condition.size == 1) is not True:
         raise _Barrier
     return None if condition.value is None else bool(condition.value.item())
-
-
-def _number(spec: TensorSpec) -> int:
-    if not is_statically_known(spec) or spec.dtype.kind != "i" or spec.size != 1:
-        raise _Barrier
-    number: int = spec.require_elements().item()
-    return number
 
 
 def _variable(like: TensorSpec, tensor: Tensor) -> TensorSpec:

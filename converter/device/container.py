@@ -7,9 +7,9 @@ import numpy as np
 from opulate.converter import emit
 from opulate.converter.device.rules import ANY, file_rule, loud, note, silent
 from opulate.converter.hints import annotate, from_hints
-from opulate.converter.passes.branches import inline
 from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.graph import Model, Node, Tensor
+from opulate.graph.control.raising import raise_in_place
 from opulate.graph.names import unique_names
 from opulate.graph.quantization import is_weight_quantized
 from opulate.graph.structure import WRITTEN_VERSION
@@ -151,4 +151,4 @@ def _calls_without_branching(model: Model) -> bool:
 
 @file_rule("fails on a call in a model that has no Switch", _calls_without_branching)
 def inline_calls(model: Model) -> None:
-    inline(model)
+    raise_in_place(model)

@@ -4,10 +4,26 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from opulate.converter import emit
-from opulate.converter.emit.subgraphs import tensor_list
 from opulate.graph import Node, Tensor
-from opulate.schema.dtypes import INT32, UNRANKED, DType, Shape, computed_as, type_id_of
+from opulate.graph.weights.storage import Stored
+from opulate.schema.dtypes import INT32, OBJECT, UNRANKED, DType, Shape, computed_as, type_id_of
+
+
+def tensor_list(name: str, element_type: DType) -> Tensor:
+    """A tensor for a computed list. It carries words that describe it: type, rank and count."""
+    words = np.array([type_id_of(element_type), 0, -1], "<i4")
+    return Tensor(name, (), OBJECT, stored=Stored(words.view(np.uint8), is_description=True))
+
+
+def list_node(op: str, name: str, element_type: DType, *operands: Tensor) -> Node:
+    """A tensor list operator, whose output is a list until the caller gives it another."""
+    attrs = {"element_dtype": type_id_of(element_type)}
+    attrs |= {"num_elements": -1} if op == "TensorListStack" else {}
+    attrs |= {"shape_type": type_id_of(INT32)} if op.endswith(("Reserve", "FromTensor")) else {}
+    return Node(op, operands, [tensor_list(name, element_type)], attrs, name=name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +48,13 @@ class Items:
             return items
         op = "TensorListFromTensor" if self.rows else "TensorListReserve"
         operands = (self.rows, items._hint) if self.rows else (items._hint, self.length)
-        return replace(items, handle=self._list_node(op, *operands, shape_type=type_id_of(INT32)))
+        return replace(items, handle=self._list_node(op, *operands))
 
     def get(self, index: Tensor) -> Tensor:
         if self.rows:
             return emit.gather(self.rows, emit.scalar(index), 0)
         handle = self.held(self.shape).handle
-        return self._node("TensorListGetItem", self._result(self.shape), handle, index, self._hint)
+        return self._read("TensorListGetItem", self.shape, handle, index)
 
     def with_item(self, index: Tensor, item: Tensor, *, grows: bool = False) -> Items:
         shape = emit.known_shape(item)
@@ -54,24 +70,21 @@ class Items:
         if self.rows:
             return self.rows
         length = -1 if self.length.data is None else self.length.data.item()
-        y, handle = self._result((length, *self.shape)), self.held(self.shape).handle
-        return self._node("TensorListStack", y, handle, self._hint, num_elements=-1)
+        return self._read("TensorListStack", (length, *self.shape), self.held(self.shape).handle)
 
     @property
     def _hint(self) -> Tensor:
         emit.require(self.shape != UNRANKED, "the rank of the list's items is not known yet")
         return emit.const(self.shape, INT32)
 
-    def _result(self, shape: Shape) -> Tensor:
-        return Tensor("", shape, self.dtype)
+    def _node(self, op: str, *operands: Tensor | None) -> Node:
+        return list_node(op, emit.graph().fresh_name(op), self.dtype, *filter(None, operands))
 
-    def _list_node(self, op: str, *operands: Tensor | None, **attrs: int) -> Tensor:
-        return self._node(op, tensor_list("", self.dtype), *operands, **attrs)
+    def _list_node(self, op: str, *operands: Tensor | None) -> Tensor:
+        emit.graph().steps.append(node := self._node(op, *operands))
+        return node.outputs[0]
 
-    def _node(self, op: str, y: Tensor, *operands: Tensor | None, **attrs: int) -> Tensor:
-        attrs["element_dtype"] = type_id_of(self.dtype)
-        node = Node(op, filter(None, operands), [y], attrs, name=emit.graph().fresh_name(op))
-        if y.stored:
-            emit.graph().steps.append(node)
-            return y
+    def _read(self, op: str, shape: Shape, *operands: Tensor | None) -> Tensor:
+        node = self._node(op, *operands, self._hint)
+        node.outputs = [Tensor("", shape, self.dtype)]
         return emit.graph().insert(node)[0]

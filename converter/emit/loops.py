@@ -1,4 +1,4 @@
-"""Branches, loops and scans over tensors, as the `If` and `While` steps of the active graph."""
+"""Branches, loops and scans over tensors, as the `If` and `While` nodes of the active graph."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ import numpy as np
 
 from opulate.base.errors import ConversionError, ModelError
 from opulate.converter import emit
-from opulate.converter.emit.subgraphs import Block, If, While, tensor_list
-from opulate.graph import Node, Tensor
-from opulate.graph.infer.inference import Join, declared_spec, is_alike
+from opulate.graph import Subgraph, Tensor
+from opulate.graph.control.nodes import If, While
+from opulate.graph.infer.inference import declared_spec
+from opulate.graph.infer.join import Join, is_alike
 from opulate.registry import TensorSpec
-from opulate.schema.dtypes import BOOL, INT32, UNRANKED, DType, computed_as, type_id_of
+from opulate.schema.dtypes import BOOL, UNRANKED
 
 T = TypeVar("T")
 
-Turn: TypeAlias = Callable[[Tensor, Tensor, list[Any]], tuple[Tensor, list[Any], list[Tensor]]]
+Iteration: TypeAlias = Callable[[Tensor, Tensor, list[Any]], tuple[Tensor, list[Any], list[Tensor]]]
 """(index, condition, state) to (condition, state, the items to stack)."""
 
 
@@ -60,19 +61,19 @@ def branch(
     name, arms = graph.fresh_name(), []
     for arm in (then, otherwise):
         with graph.block() as steps:
-            arms.append(Block([], steps, arm()))
+            arms.append(Subgraph(name, [], arm(), steps))
     first, second = (arm.outputs for arm in arms)
     if len(first) != len(second):
         raise ConversionError(f"its branches have {len(first)} and {len(second)} outputs")
     outputs = [_variable(_joined(Join(), a, b), a) for a, b in zip(first, second, strict=True)]
-    graph.steps.append(If(name, condition, arms[0], arms[1], _named(outputs, name)))
+    graph.steps.append(If(name, [condition], arms, _named(outputs, name)))
     return outputs
 
 
 def _settled(
     initial: Sequence[Tensor], body: Callable[[list[Tensor]], tuple[list[Tensor], T]]
-) -> tuple[Block, T]:
-    """`body` on a state of which is assumed only what still holds at the end of a turn."""
+) -> tuple[Subgraph, T]:
+    """`body` on a state of which is assumed only what still holds at the end of an iteration."""
     joins, specs = [Join() for _ in initial], list(map(_spec, initial))
     while True:
         state = list(map(_variable, specs, initial))
@@ -82,17 +83,22 @@ def _settled(
             raise ConversionError(f"it carries {len(state)} values, but gives {len(updated)}")
         assumed, specs = specs, list(map(_joined, joins, state, updated))
         if all(is_alike(a, b) and a.dtype == b.dtype for a, b in zip(assumed, specs, strict=True)):
-            return Block(state, steps, list(updated)), rest
+            return Subgraph("", state, list(updated), steps), rest
 
 
 def _add_loop(
-    name: str, initial: Sequence[Tensor], test: Callable[..., Tensor], body: Block
+    name: str,
+    initial: Sequence[Tensor],
+    test: Callable[..., Tensor],
+    body: Subgraph,
+    stacks: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    graph = emit.graph()
+    graph, state = emit.graph(), _named(body.inputs, f"{name}/state")
     with graph.block() as steps:
-        condition = Block(_named(body.inputs, f"{name}/state"), steps, [test(*body.inputs)])
-    finals = [copy.copy(x) if x.stored else _variable(_spec(x), x) for x in body.inputs]
-    graph.steps.append(While(name, condition, body, _named(finals, name), list(initial)))
+        condition = Subgraph(name, state, [test(*state)], steps)
+    finals = [copy.copy(x) if x.stored else _variable(_spec(x), x) for x in state]
+    operands = [*initial, *(emit.const(0) for _ in stacks)]
+    graph.steps.append(While(name, operands, [condition, body], _named([*finals, *stacks], name)))
     return finals
 
 
@@ -105,16 +111,16 @@ def while_loop(
 
 
 def for_loop(
-    count: Tensor | None, condition: Tensor, initial: Sequence[Tensor], turn: Turn
+    count: Tensor | None, condition: Tensor, initial: Sequence[Tensor], iterate: Iteration
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The last state and the stacked items, after `count` turns or once the condition fails."""
+    """The last state and the stacks, after `count` iterations or once the condition fails."""
     graph, start = emit.graph(), emit.scalar(condition)
     name, count = graph.fresh_name(), count and emit.saturated(emit.scalar(count))
     is_counted = emit.is_all(start, True)  # so that the condition need not be carried
 
     def body(carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         index, flag, *state = carried
-        go_on, updated, items = turn(index, start if is_counted else flag, state)
+        go_on, updated, items = iterate(index, start if is_counted else flag, state)
         return [index + 1, emit.scalar(go_on), *updated], items
 
     def test(index: Tensor, *carried: Tensor) -> Tensor:
@@ -130,39 +136,11 @@ def for_loop(
         if count is None:
             raise ConversionError("it never ends")
         del firsts[1], block.inputs[1], block.outputs[1]
-    first_list = len(firsts)
-    for position, item in enumerate(items):
-        label, dtype = f"{name}/list{position}", _spec(item).dtype
-        block.inputs.append(tensor_list(label, dtype))
-        reserve = _list_node("TensorListReserve", label, dtype, _shape(item), emit.const(0))
-        fill = _list_node(
-            "TensorListSetItem", label, dtype, block.inputs[-1], block.inputs[0], item
-        )
-        graph.steps.append(reserve)
-        block.steps.append(fill)
-        firsts += reserve.outputs
-        block.outputs += fill.outputs
-    finals = _add_loop(name, firsts, test, block)
-    turns = max(count.data.item(), 0) if is_counted and count and count.data is not None else -1
-    stacks = [_stacked(x, item, turns) for x, item in zip(finals[first_list:], items, strict=True)]
-    return finals[first_list - len(initial) : first_list], stacks
-
-
-def _shape(item: Tensor) -> Tensor:
-    return emit.const(emit.known_shape(item), INT32)
-
-
-def _list_node(op: str, label: str, dtype: DType, *operands: Tensor) -> Node:
-    attrs = {"element_dtype": type_id_of(dtype)}
-    attrs |= {"shape_type": type_id_of(INT32)} if op == "TensorListReserve" else {}
-    return Node(op, operands, [tensor_list(f"{label}/{op}", dtype)], attrs, name=f"{label}/{op}")
-
-
-def _stacked(items: Tensor, item: Tensor, length: int) -> Tensor:
-    y = Tensor("", (length, *item.shape), computed_as(item.dtype))
-    attrs = {"element_dtype": type_id_of(y.dtype), "num_elements": -1}
-    node = Node("TensorListStack", [items, _shape(item)], [y], attrs, name=f"{items.name}/stack")
-    return emit.graph().insert(node)[0]
+    length = max(count.data.item(), 0) if is_counted and count and count.data is not None else -1
+    shapes = [(length, *emit.known_shape(item)) for item in items]
+    stacks = [_variable(_spec(x).with_shape(s), x) for x, s in zip(items, shapes, strict=True)]
+    block.outputs += items
+    return _add_loop(name, firsts, test, block, stacks)[len(firsts) - len(initial) :], stacks
 
 
 def scan(
@@ -170,10 +148,10 @@ def scan(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Run `step(*state, *rows)` down the first axis. It returns the new state, then its items."""
 
-    def turn(
+    def iterate(
         index: Tensor, flag: Tensor, state: list[Tensor]
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         results = step(*state, *(emit.gather(sequence, index, 0) for sequence in sequences))
         return flag, results[: len(state)], results[len(state) :]
 
-    return for_loop(emit.dim(sequences[0], 0), emit.const(True), initial, turn)
+    return for_loop(emit.dim(sequences[0], 0), emit.const(True), initial, iterate)

@@ -6,16 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opulate.base.limits import current_limits
-from opulate.converter.emit.subgraphs import Block, lower
 from opulate.converter.importers.narrowing import Narrowing, Overflows, needs_float64
-from opulate.graph import Model, Node, Tensor
+from opulate.graph import Model, Node, Subgraph, Tensor
+from opulate.graph.control.nodes import ControlNode, list_regions
 from opulate.graph.edit.emit import Emitter, make_node
 from opulate.graph.infer.inference import Inference
+from opulate.graph.node import needed_for
 from opulate.schema.dtypes import INT32
 
 
 class Imported(NamedTuple):
     model: Model
+    """Its control flow is structured."""
     inference: Inference
     """That which wrote the model's hints, for the passes to carry on with."""
 
@@ -55,7 +57,9 @@ class ImportGraph(Emitter):
 
     def finish(self, inputs: list[Tensor], outputs: list[Tensor], name: str = "") -> Imported:
         """The model, in 32 bits where those do. int64 results that may not fit are marked."""
-        model = lower(Block(inputs, self.steps, outputs), name)
+        model = Model(inputs, outputs, self.steps, name=name)
+        _prune(model.subgraphs[0])
+        list_regions(model)
         Narrowing(self.narrowing.keeps_float64 or needs_float64(model)).apply(model)
         self.overflows.mark(model)
         for node in model.nodes:
@@ -69,3 +73,13 @@ class ImportGraph(Emitter):
             self.narrowing.check(tensor)
         self.overflows.visit(node, source=self.label, is_int64=self.computes_in_int64)
         super()._append(node)
+
+
+def _prune(graph: Subgraph) -> None:
+    """Drop the nodes that the outputs do not need."""
+    for node in graph.nodes:
+        if isinstance(node, ControlNode):
+            for region in node.regions:
+                _prune(region)
+            node.capture()
+    graph.nodes = needed_for(graph.outputs, graph.nodes, lambda node: not node.outputs)

@@ -11,11 +11,12 @@ import numpy as np
 
 from opulate.base.dims import is_static
 from opulate.base.errors import ConversionError
-from opulate.converter.emit.subgraphs import tensor_list
+from opulate.converter.emit.lists import tensor_list
 from opulate.converter.hints import from_hints
 from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.converter.passes.operands import is_a
 from opulate.graph import Model, Node, Tensor
+from opulate.graph.control.nodes import ControlNode
 from opulate.graph.edit.overflow import can_grow
 from opulate.graph.infer.constants import SMALL
 from opulate.graph.marks import mark_int64
@@ -213,11 +214,11 @@ class Overflows:
     def mark(self, model: Model) -> None:
         """Have a session check each result that may not fit. Warn of the likely ones."""
         # An extent that only shapes other tensors does fit: no larger tensor could be made.
-        data, likely = set(model.outputs), []
+        data, likely = {y for graph in model.subgraphs for y in graph.outputs}, []
         for node in reversed(model.nodes):
             if self._extents.issuperset(node.outputs) and data.isdisjoint(node.outputs):
                 continue
-            positions = range(len(node.inputs)) if node.params.called_subgraphs() else ()
+            positions = range(len(node.inputs)) if isinstance(node, ControlNode) else ()
             data.update(node.inputs[at] for at in positions or _data_positions(node))
             if node.name in self._risks:
                 mark_int64(node.outputs[0])

@@ -28,7 +28,7 @@ from opulate.converter.onnx_export.graph import OnnxGraph, Value
 from opulate.converter.onnx_export.inference import OPSET
 from opulate.converter.onnx_export.lists import without_passing_lists
 from opulate.converter.onnx_export.table import reg_onnx_export
-from opulate.converter.onnx_export.walk import Walk
+from opulate.converter.onnx_export.walk import Exporter
 from opulate.graph import Model
 from opulate.graph.names import unique_names
 from opulate.graph.validate import require_known_fields
@@ -67,7 +67,7 @@ def to_onnx(
     ):
         refuse_training(model, "ONNX cannot hold", ConversionError)
         model = without_passing_lists(model)
-        walk = Walk(model, custom_domain)
+        walk = Exporter(model, custom_domain)
         results = walk.run()
         if count := len(walk.refusals):
             heading = f"{count} node{'s' * (count > 1)} cannot be exported to ONNX:"

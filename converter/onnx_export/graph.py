@@ -9,7 +9,8 @@ reads in the end are dropped.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -63,6 +64,8 @@ class Value:
     """The value and the permutation of which this is the transpose."""
     real: Value | None = field(default=None, repr=False)
     """What these integers stand for, if their scale exists only at run time."""
+    item: Value | None = field(default=None, repr=False)
+    """For a tensor list, which ONNX calls a sequence: a stand-in for its items."""
     label: str = ""
 
     __array_ufunc__ = None  # numpy's operators then defer to these
@@ -160,6 +163,15 @@ class WrittenNode(NamedTuple):
     domain: str = ""
 
 
+@dataclass
+class Region:
+    """A graph that is the attribute of an If or a Loop. It may read the values around it."""
+
+    inputs: Sequence[Value] = ()
+    outputs: Sequence[Value] = ()
+    nodes: list[WrittenNode] = field(default_factory=list)
+
+
 class OnnxGraph:
     """Nodes of ONNX's default domain, at opset 18; and those of other domains."""
 
@@ -212,6 +224,34 @@ class OnnxGraph:
         node = WrittenNode(op, self._values(operands), outputs, attrs, self.origin, domain)
         self.nodes.append(node)
         return outputs
+
+    def declared(
+        self, op: str, operands: Sequence[Any], outputs: list[Value], /, **attrs: Any
+    ) -> list[Value]:
+        """Add a node whose `outputs` the caller has worked out: one on regions or on sequences."""
+        self.nodes.append(WrittenNode(op, self._values(operands), outputs, attrs, self.origin))
+        return outputs
+
+    @contextmanager
+    def region(self, *inputs: Value) -> Iterator[Region]:
+        """The nodes that the block adds go into a region, whose outputs it has to set."""
+        region, outer = Region(inputs), (self.nodes, self._transposes, self.origin)
+        self.nodes, self._transposes = region.nodes, dict(self._transposes)
+        try:
+            yield region
+        finally:
+            self.nodes, self._transposes, self.origin = outer
+
+    def branch(self, condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value]:
+        """An If between the values that the first of two functions gives, and the second's."""
+        regions = []
+        for arm in arms:
+            with self.region() as region:
+                region.outputs = arm()
+            regions.append(region)
+        then, otherwise = regions
+        outputs = list(map(either, then.outputs, otherwise.outputs))
+        return self.declared("If", [condition], outputs, then_branch=then, else_branch=otherwise)
 
     def cast(self, x: Value, dtype: npt.DTypeLike) -> Value:
         target = np.dtype(dtype)
@@ -324,6 +364,16 @@ class OnnxGraph:
         if missing := len(order) - x.ndim:
             x = self.reshape(x, [*[1] * missing, *self.extents(x)])
         return self.transpose(x, order)
+
+
+def either(a: Value, b: Value) -> Value:
+    """A new value that may be `a` or `b`."""
+    if a.dtype != b.dtype or a.real or b.real:
+        raise ConversionError(f"ONNX cannot join a path that gives {a.dtype} with one of {b.dtype}")
+    dims = None
+    if a.dims is not None and b.dims is not None and a.ndim == b.ndim:
+        dims = tuple(m if m == n else -1 for m, n in zip(a.dims, b.dims, strict=True))
+    return Value(a.graph, a.dtype, dims, item=a.item and b.item and either(a.item, b.item))
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:

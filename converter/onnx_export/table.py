@@ -16,8 +16,8 @@ from opulate.registry.table import BUILT_IN, Entry, Table
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LEFT_OUT = {
-    control.__name__: "control flow is not exported",
-    tensor_list.__name__: "tensor lists are not exported",
+    control.__name__: "this control flow is irregular: it has no form as If and Loop nodes",
+    tensor_list.__name__: "a TensorArray changes in place, which no ONNX value does",
 }
 
 EXPORTERS: Table[ParameterClass, Callable[..., Any]] = Table("ONNX exporter")

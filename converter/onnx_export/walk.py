@@ -12,10 +12,13 @@ import numpy as np
 from opulate.base.dims import is_static
 from opulate.base.errors import ConversionError, OpulateError
 from opulate.converter.onnx_export.custom import in_domain
-from opulate.converter.onnx_export.graph import OnnxGraph, Value
+from opulate.converter.onnx_export.graph import OnnxGraph, Value, either
+from opulate.converter.onnx_export.lists import constant_list, stacked
 from opulate.converter.onnx_export.quantized import dequantize, packed_form, quantize
 from opulate.converter.onnx_export.table import find_exporter, has_exporter
-from opulate.graph import Model, Node
+from opulate.graph import Model, Node, Subgraph, Tensor
+from opulate.graph.control.nodes import ControlNode, While
+from opulate.graph.control.raising import raised
 from opulate.graph.edit.expansion import lowered
 from opulate.graph.infer.constants import Constants, constant_output
 from opulate.graph.infer.inference import Inference, hint_of, opened
@@ -25,10 +28,14 @@ from opulate.registry import Site, TensorSpec
 from opulate.registry.dispatch import blame, check_input_count
 from opulate.registry.specs import DYNAMIC_INT8
 from opulate.registry.table import BUILT_IN
-from opulate.schema.dtypes import INT8, OBJECT, UNRANKED
+from opulate.schema.dtypes import BOOL, INT8, INT64, OBJECT, UNRANKED
 
 
-class Walk:
+class _Refused(Exception):
+    """A region has no outputs to give, since nodes have been refused."""
+
+
+class Exporter:
     """The shape rules check each node, fold the constants, and name the open extents."""
 
     def __init__(self, model: Model, custom_domain: str | None = None) -> None:
@@ -36,8 +43,11 @@ class Walk:
             if tensor.dtype == OBJECT:
                 raise ConversionError(f"input {tensor.name!r}: strings are not exported to ONNX")
         model, found = lowered(model, lambda node: not has_exporter(node.params), is_to_run=False)
-        self.model, self.graph = model, OnnxGraph()
-        self._unlowered, self._custom_domain = found.refusals, custom_domain
+        model, origins = raised(model) or (model, {})
+        self.model, self.graph, self._custom_domain = model, OnnxGraph(), custom_domain
+        self._unlowered = {
+            n: e for n in model.nodes if (e := found.refusals.get(origins.get(n, n)))
+        }
         self.inference = Inference(Constants(model.version))
         self._has_calls = any(n.params.called_subgraphs() for n in model.subgraphs[0].nodes)
         for name, tensor in zip(unique_names(model.inputs, "input"), model.inputs, strict=True):
@@ -48,22 +58,85 @@ class Walk:
 
     def run(self) -> list[Value]:
         """The model's outputs, unless there are `refusals`."""
-        for node in needed_for(self.model.outputs, self.model.nodes, lambda _: self._has_calls):
+        nodes = self.model.nodes if self._has_calls else self.model.subgraphs[0].nodes
+        try:
+            results = self._region(Subgraph("", [], self.model.outputs, list(nodes)))
+        except _Refused:
+            return []
+        return [stacked(self.graph, y) if y.item else y for y in results]
+
+    def _region(self, region: Subgraph, *arguments: Value) -> list[Value]:
+        self.values.update(zip(region.inputs, arguments, strict=True))
+        for node in needed_for(region.outputs, region.nodes, lambda _: self._has_calls):
             try:
                 self._export(node)
             except OpulateError as error:
                 reason = str(error)
                 self.refusals.append(reason if str(node) in reason else f"{node}: {reason}")
+            except _Refused:
+                pass
         if self.refusals:
-            return []
-        return [
-            self.values.get(tensor) or self.graph.constant(constant_output(tensor).value)
-            for tensor in self.model.outputs
-        ]
+            self.refusals = list(dict.fromkeys(self.refusals))  # a condition is exported twice
+            raise _Refused
+        return list(map(self._value, region.outputs))
+
+    def _value(self, tensor: Tensor) -> Value:
+        if tensor in self.values:
+            return self.values[tensor]
+        if tensor.stored and tensor.stored.is_description:
+            return constant_list(self.graph, tensor.stored.raw.tobytes())
+        return self.graph.constant(constant_output(tensor).value)
+
+    def _branch(self, node: ControlNode) -> list[Value]:
+        condition = self.graph.scalar(self._value(node.operands[0]), BOOL)
+        if condition.data is not None:
+            return self._region(node.regions[0 if condition.data else 1])
+        return self.graph.branch(condition, *(partial(self._region, r) for r in node.regions))
+
+    def _loop(self, loop: While) -> list[Value]:
+        """ONNX tests at the end of the body, so the condition is written there and before it."""
+        graph, count = self.graph, len(loop.state)
+        firsts, lengths = (list(map(self._value, loop.operands))[s] for s in np.s_[:count, count:])
+
+        def test(state: Sequence[Value]) -> Value:
+            return graph.scalar(*self._region(loop.condition, *state), dtype=BOOL)
+
+        state = list(map(self._variable, loop.state, firsts))
+        with graph.region(Value(graph, INT64, ()), Value(graph, BOOL, ()), *state) as body:
+            results = self._region(loop.body, *state)
+            body.outputs = [test(results[:count]), *results]
+        operands = [None, test(firsts), *firsts]
+        finals = list(map(either, state, results))
+        rows = [Value(graph, x.dtype, (-1, *x.shape)) for x in results[count:]]
+        graph.origin = loop.name
+        graph.declared("Loop", operands, finals + rows, body=body)
+        return finals + list(map(self._padded, rows, lengths))
+
+    def _variable(self, tensor: Tensor, first: Value) -> Value:
+        shape = self.inference.spec(tensor).shape
+        dims = None if shape == UNRANKED else hint_of(shape)
+        item = first.item and Value(self.graph, first.item.dtype, None)
+        return Value(self.graph, first.dtype, () if item else dims, item=item, label=tensor.name)
+
+    def _padded(self, stack: Value, length: Value) -> Value:
+        if length.data is not None and length.data.item() <= 0:
+            return stack
+        graph = self.graph
+        missing = graph.op("Max", graph.scalar(length) - graph.extent(stack, 0), 0)
+        return graph.op("Pad", stack, [0, missing], None, [0])
 
     def _export(self, node: Node) -> None:
-        computed = [tensor for tensor in node.inputs if tensor.stored is None]
-        if self._has_calls or not all(tensor in self.values for tensor in computed):
+        is_reached = all(
+            x in self.values or x.is_constant or not self.refusals for x in node.inputs
+        )
+        if isinstance(node, ControlNode):
+            if is_reached:
+                self.inference.visit(node)
+                self.graph.origin = node.name
+                results = self._loop(node) if isinstance(node, While) else self._branch(node)
+                self.values.update(zip(node.outputs, results, strict=True))
+            return
+        if self._has_calls or not is_reached:
             self._exporter(node)  # past a refusal, this is all that can be told
             return
         site, is_known = self._site(node)
@@ -147,7 +220,9 @@ class Walk:
     def _operand(self, node: Node, site: Site, position: int, is_dynamic: bool) -> Value:
         tensor, spec = node.inputs[position], site.inputs[position]
         if spec.dtype == OBJECT:
-            raise ConversionError("strings and tensor lists are not exported")
+            if tensor.is_constant:
+                raise ConversionError("strings are not exported")
+            return self._value(tensor)
         as_real = (site.is_quantized and not site.params.reads_quantized) or is_dynamic
         if tensor not in self.values and spec not in self._constants:
             constant = self._constants[spec] = self.graph.constant(spec.value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib import metadata
 from typing import Any
@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper, version_converter
 
 from opulate.base.dims import Dim, name_of
 from opulate.base.errors import ConversionError
-from opulate.converter.onnx_export.graph import OnnxGraph, Packed, Value, WrittenNode
+from opulate.converter.onnx_export.graph import OnnxGraph, Packed, Region, Value, WrittenNode
 from opulate.converter.onnx_export.inference import IR_VERSION, OPSET, element_type, make_node
 from opulate.converter.onnx_export.quantized import scale_and_zero
 from opulate.schema.dtypes import FLOAT32, INT8, UINT8, Array, Shape
@@ -58,13 +58,23 @@ def at_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 
 def _live(nodes: Sequence[WrittenNode], outputs: Sequence[Value]) -> list[WrittenNode]:
+    """The nodes that `outputs` need. Regions lose their other nodes too."""
     wanted: set[Value | None] = set(outputs)
     live = []
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.outputs):
             live.append(node)
-            wanted.update(node.inputs)
+            wanted.update(_reads(node))
     return live[::-1]
+
+
+def _reads(node: WrittenNode) -> Iterator[Value | None]:
+    yield from node.inputs
+    for region in node.attrs.values():
+        if isinstance(region, Region):
+            region.nodes = _live(region.nodes, region.outputs)
+            yield from region.outputs
+            yield from (x for inner in region.nodes for x in _reads(inner))
 
 
 class _Names:
@@ -83,6 +93,8 @@ class _Names:
 class _Writer:
     def __init__(self, proto: onnx.GraphProto, shapes: Mapping[Value, Shape]) -> None:
         self.proto, self.shapes = proto, shapes
+        self.outer: list[onnx.GraphProto] = []
+        """The graphs around the region that is being written, the outermost first."""
         self.names: dict[Value, str] = {}
         self.tensor_names, self.node_names = _Names(), _Names()
         self.shared: dict[tuple[object, ...], str] = {}
@@ -109,18 +121,38 @@ class _Writer:
                     f"ONNX needs the rank of {name!r}, which depends on the input values"
                 )
             self.proto.output.append(_declared(name, value, self.shapes[value]))
+        self._write_nodes(nodes, outputs.values())
+        for name, value in copies.items():
+            self._add("Identity", [self._name_of(value, name)], [name], {}, name)
+
+    def _write_nodes(self, nodes: Sequence[WrittenNode], outputs: Collection[Value]) -> None:
         for op, operands, results, attrs, origin, domain in nodes:
             read = [self._name_of(x, origin) if x else "" for x in operands]
+            regions = {
+                k: self._region(v, origin) for k, v in attrs.items() if isinstance(v, Region)
+            }
             for y in results:
                 if y not in self.names:
                     self.names[y] = self.tensor_names.fresh(y.label or f"{origin}/{op}")
-            self._add(op, read, [self.names[y] for y in results], attrs, origin)
+            self._add(op, read, [self.names[y] for y in results], {**attrs, **regions}, origin)
             if domain:  # no runtime can infer what it gives
                 self.proto.node[-1].domain = domain
-                inner = [y for y in results if y not in outputs.values()]
+                inner = [y for y in results if y not in outputs]
                 self.proto.value_info.extend(_declared(self.names[y], y, ()) for y in inner)
-        for name, value in copies.items():
-            self._add("Identity", [self._name_of(value, name)], [name], {}, name)
+
+    def _region(self, region: Region, origin: str) -> onnx.GraphProto:
+        self.outer.append(self.proto)
+        self.proto = proto = onnx.GraphProto(name=self.node_names.fresh(f"{origin}/region"))
+        for x in region.inputs:
+            self.names[x] = self.tensor_names.fresh(x.label or f"{origin}/state")
+            proto.input.append(_declared(self.names[x], x, ()))
+        self._write_nodes(region.nodes, ())
+        for y in region.outputs:  # each needs a node of the region's own
+            name = self.tensor_names.fresh(f"{origin}/result")
+            self._add("Identity", [self._name_of(y, origin)], [name], {}, origin)
+            proto.output.append(_declared(name, y, ()))
+        self.proto = self.outer.pop()
+        return proto
 
     def _add(
         self, op: str, inputs: list[str], outputs: list[str], attrs: Mapping[str, Any], origin: str
@@ -133,9 +165,11 @@ class _Writer:
             if x.data is None:
                 raise ConversionError(f"the exporter of {origin!r} used a value of another graph")
             label = x.label or f"{origin}/constant"
-            self.names[x] = (
-                self._unpack(x.packed, label) if x.packed else self._store(x.data, label)
-            )
+            # Constants go in the outermost graph, where every region can read them.
+            inner, self.proto = self.proto, [*self.outer, self.proto][0]
+            packed = x.packed
+            self.names[x] = self._unpack(packed, label) if packed else self._store(x.data, label)
+            self.proto = inner
         return self.names[x]
 
     def _store(self, data: Array, label: str) -> str:
@@ -180,6 +214,8 @@ class _Writer:
 
 
 def _declared(name: str, value: Value, shape: Shape) -> onnx.ValueInfoProto:
+    if value.item:
+        return helper.make_tensor_sequence_value_info(name, element_type(value.item.dtype), None)
     if value.dims is None:
         return helper.make_tensor_value_info(name, element_type(value.dtype), None)
     names = [isinstance(n, Dim) and name_of(n) for n in shape] + [None] * len(value.dims)

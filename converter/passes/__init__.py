@@ -24,20 +24,14 @@ from opulate.graph.infer.inference import Inference
 __all__ = ["optimize"]
 
 _ROUNDS = 3  # one rewrite can expose another; a fixed number keeps the time linear
-_MOST_DECISIONS = 8  # of branches whose condition is known only once an earlier one is settled
 
 
 def optimize(model: Model, inference: Inference) -> None:
     """Run every pass on every subgraph, in place. `inference` has written the model's hints."""
-    for _ in range(_MOST_DECISIONS):
-        _optimize_subgraphs(model, inference)
-        if not branches.inline(model):
-            break
-
-
-def _optimize_subgraphs(model: Model, inference: Inference) -> None:
     for editor in editors(model, annotate(model, inference)):
         editor.drop_unread(everywhere=True)
+        while editor.sweep(branches.inline_settled, of_control=True):
+            pass
         for _ in range(_ROUNDS):
             changes = [editor.sweep(rule) for rule in _passes(editor)]
             if not any(changes):
@@ -54,7 +48,6 @@ def _passes(editor: Editor) -> Iterator[Rule]:
     yield from registered_passes()
     yield constants.reshape_by_constant
     yield constants.measure_before_transpose
-    yield branches.fold_switch
     yield redundant.drop_identity
     yield redundant.drop_round_trip
     yield constants.merge_duplicates()

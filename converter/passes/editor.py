@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 from opulate.base.errors import OpulateError, Undetermined
 from opulate.graph import Model, Node, Subgraph, Tensor
+from opulate.graph.control.nodes import ControlNode, is_structured, list_regions, substitute
 from opulate.graph.defaults import spelled_out
 from opulate.graph.edit.emit import Emitter, Operand, data_type
 from opulate.graph.edit.overflow import needs_check
@@ -51,14 +52,16 @@ class Editor(Emitter):
     changed in meaning, since other subgraphs may share them: a rule makes new ones.
     """
 
-    def __init__(self, model: Model, graph: Subgraph, inference: Inference) -> None:
+    def __init__(
+        self, model: Model, graph: Subgraph, inference: Inference, *, is_region: bool = False
+    ) -> None:
         super().__init__(inference)
         self.model, self.graph = model, graph
         self._producers: dict[Tensor, Node] = {}
         self._readers: dict[Tensor, dict[Node, None]] = {}
         self._positions: dict[Node, int] = {}
         self._order: list[Node] | None = None
-        self._outputs = {*model.outputs, *graph.outputs}
+        self._outputs, self._is_region = {*model.outputs, *graph.outputs}, is_region
         self._added: list[Node] = []
         self._fresh: set[Tensor] = set()
         self._anchor = Node("Depend")
@@ -109,11 +112,21 @@ class Editor(Emitter):
     def is_output(self, tensor: Tensor) -> bool:
         return tensor in self._outputs
 
-    def sweep(self, rule: Rule) -> bool:
-        """Offer each node to `rule`, in order. Return whether anything changed."""
+    def is_named(self, tensor: Tensor) -> bool:
+        """Whether it is an output that needs a tensor of its own, as those of a region do not."""
+        return tensor in self._outputs and not self._is_region
+
+    def adopt(self, nodes: Iterable[Node]) -> None:
+        """Take in the nodes of a region as they are."""
+        for node in nodes:
+            self._link(node, self._positions[self._anchor])
+
+    def sweep(self, rule: Rule, *, of_control: bool = False) -> bool:
+        """Offer `rule` each plain node, or each `If` and `While`. Return whether it changed any."""
         changed, spared = False, _SPARED.get()
         for node in (node for node in self.nodes if node not in spared):
-            if node in self._positions and node.outputs and self._is_shown(node):
+            is_offered = isinstance(node, ControlNode) if of_control else self._is_shown(node)
+            if is_offered and node in self._positions and node.outputs:
                 self.work_at(node)
                 try:
                     result = rule(self, node)
@@ -137,9 +150,9 @@ class Editor(Emitter):
         if not all(self.can_replace(old, new) for old, new in pairs):
             return False
         for old, new in pairs:
-            if new.is_constant and self.is_output(old):
+            if new.is_constant and self.is_named(old):
                 new = copy.copy(new)
-            if self.is_output(old) or (old.name and (new in self._fresh or not new.name)):
+            if self.is_named(old) or (old.name and (new in self._fresh or not new.name)):
                 new.name = old.name
             if new in self._fresh and new.dtype != OBJECT:
                 # Later nodes have been inferred from the old extents, so those are kept.
@@ -155,7 +168,7 @@ class Editor(Emitter):
     def can_replace(self, old: Tensor, new: Tensor) -> bool:
         """An output has a name of its own, which no input or other output can take."""
         is_free = new.is_constant or (new in self._producers and not self.is_output(new))
-        return is_free or not self.is_output(old)
+        return is_free or not self.is_named(old)
 
     def drop_unread(self, *, everywhere: bool = False) -> None:
         """Remove the new nodes, or all nodes, whose results nothing needs."""
@@ -211,7 +224,8 @@ class Editor(Emitter):
         self._fresh.update(node.outputs)
 
     def _is_shown(self, node: Node) -> bool:
-        return node not in self.inference.faults and node not in self._untouchable
+        is_plain = not isinstance(node, ControlNode) and node not in self._untouchable
+        return is_plain and node not in self.inference.faults
 
     def _rank(self, node: Node) -> tuple[bool, int]:
         return node.op == "Call", self._positions[node]  # control does not come back from it
@@ -227,8 +241,10 @@ class Editor(Emitter):
         for reader in self._readers.pop(old, {}):
             reader.inputs = [new if tensor is old else tensor for tensor in reader.inputs]
             self._readers.setdefault(new, {})[reader] = None
+            for region in reader.regions if isinstance(reader, ControlNode) else ():
+                substitute(region, {old: new})
         if old in self._outputs:
-            self._outputs ^= {old, new}
+            self._outputs = self._outputs - {old} | {new}
             for owner in (self.model, *self.model.subgraphs):
                 owner.outputs = [new if tensor is old else tensor for tensor in owner.outputs]  # type: ignore[attr-defined]
 
@@ -282,8 +298,13 @@ def editors(model: Model, inference: Inference) -> Iterator[Editor]:
 
     Rules are not shown the nodes that are at fault.
     """
-    for graph in model.subgraphs:
-        editor = Editor(model, graph, inference)
+    has_regions = is_structured(model)
+    graphs = model.subgraphs[: 1 if has_regions else None]
+    for graph in graphs:
+        editor = Editor(model, graph, inference, is_region=has_regions and graph is not graphs[0])
         with model.limits.in_force(), editor.active():
             yield editor
         editor.commit()
+        graphs += (g for node in graph.nodes if isinstance(node, ControlNode) for g in node.regions)
+    if has_regions:
+        list_regions(model)

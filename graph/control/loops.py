@@ -72,8 +72,7 @@ class _Lists:
                 self.readers[tensor].append(None)
 
     def rewritten(self, loop: While) -> While:
-        counters = loop.counters().items()
-        indices = [x for x, (first, step) in counters if (constant_number(first), step) == (0, 1)]
+        indices = loop.indices()
         loop.body.nodes = [n for old in loop.body.nodes for n in self._gathering(old, indices)]
         origin, count = self.origins[loop], len(loop.state)
         stacks = {at: found for at in range(count) if (found := self._stack(loop, at, indices))}

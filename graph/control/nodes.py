@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from opulate.graph.node import Node
-from opulate.graph.structure import Subgraph
+from opulate.graph.structure import Structure, Subgraph
 from opulate.graph.tensor import Tensor
 from opulate.registry import OpParameter, Primitive
 from opulate.schema.dtypes import INT32
@@ -97,6 +97,11 @@ class While(ControlNode):
                 counters[old] = first, step if node.op == "AddFusion" else -step
         return counters
 
+    def indices(self) -> list[Tensor]:
+        """The parts of the state that are the number of the iteration."""
+        counters = self.counters().items()
+        return [x for x, (first, step) in counters if (constant_number(first), step) == (0, 1)]
+
     def bounds(self) -> list[Bound] | None:
         """If the loop runs until the first of some counters reaches its stop, their bounds."""
         counters, writers = self.counters(), writers_of(self.condition.nodes)
@@ -128,6 +133,20 @@ def regions_in(nodes: Iterable[Node]) -> Iterator[Subgraph]:
         for region in node.regions if isinstance(node, ControlNode) else ():
             yield region
             yield from regions_in(region.nodes)
+
+
+def is_structured(model: Structure) -> bool:
+    """Whether the model has control nodes. Its subgraphs after the first are then their regions."""
+    return any(isinstance(node, ControlNode) for node in model.subgraphs[0].nodes)
+
+
+def list_regions(model: Structure) -> None:
+    """Bring a structured model's subgraphs, and what its nodes capture, up to date."""
+    main = model.subgraphs[0]
+    model.subgraphs = [main, *regions_in(main.nodes)]
+    for node in (node for graph in reversed(model.subgraphs) for node in graph.nodes):
+        if isinstance(node, ControlNode):
+            node.capture()
 
 
 def substitute(graph: Subgraph, replacements: Mapping[Tensor, Tensor]) -> None:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from opulate.graph.control.loops import without_invariants, without_lists
-from opulate.graph.control.nodes import If, While, captured_by, regions_in, writers_of
+from opulate.graph.control.nodes import If, While, captured_by, list_regions, writers_of
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure, Subgraph
 from opulate.graph.tensor import Tensor, has_scale, is_clustered
@@ -43,8 +43,15 @@ def raised(model: M, outputs: Sequence[Tensor] | None = None) -> tuple[M, dict[N
         return None
     without_lists(main, raiser.origins)
     result = copy.copy(model)
-    result.subgraphs, result.outputs = [main, *regions_in(main.nodes)], list(main.outputs)
+    result.subgraphs, result.outputs = [main], list(main.outputs)
+    list_regions(result)
     return result, raiser.origins
+
+
+def raise_in_place(model: Structure) -> None:
+    """Give `model` structured control flow, unless what it has is irregular."""
+    if structured := raised(model):
+        model.subgraphs, model.outputs = structured[0].subgraphs, structured[0].outputs
 
 
 class _Irregular(Exception):

@@ -49,8 +49,8 @@ class Emitter:
     def __init__(self, inference: Inference | None = None, *, budget: float = math.inf) -> None:
         constants = Constants(WRITTEN_VERSION, decodes_weights=False)
         self.inference = inference or Inference(constants, trusts_hints=True)
-        self.steps: list[Any] = []
-        """The nodes of the current block, and its branches and loops."""
+        self.steps: list[Node] = []
+        """The nodes of the current block."""
         self.label = ""
         """What new nodes are named after."""
         self._budget, self._spent = budget, 0
@@ -68,7 +68,7 @@ class Emitter:
             ACTIVE.reset(token)
 
     @contextmanager
-    def block(self) -> Iterator[list[Any]]:
+    def block(self) -> Iterator[list[Node]]:
         """Gather the block's steps in a list of their own."""
         outer, self.steps = self.steps, []
         try:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from opulate.base.errors import OpulateError
-from opulate.graph.infer.constants import SMALL, Constants, constant_output
-from opulate.graph.infer.inference import Inference, Join, declared_spec, is_alike
+from opulate.graph.infer.constants import Constants
+from opulate.graph.infer.inference import Inference, declared_spec
+from opulate.graph.infer.join import Join, is_alike
 from opulate.graph.names import unique_names
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure, Subgraph
@@ -83,7 +84,7 @@ class _CallGraph:
 
     def _enter(self, closure: Node) -> None:
         for index in closure.params.called_subgraphs():
-            given = self._specs(closure.inputs)
+            given = map(self.inference.passed, closure.inputs)
             changed = [self._bind(t, closure, next(given, None)) for t in self.graphs[index].inputs]
             if index not in self.entered or any(changed):
                 self.entered.add(index)
@@ -91,14 +92,6 @@ class _CallGraph:
             if not self.inference.guessed.isdisjoint(closure.inputs):
                 pairs = zip(self.graphs[index].inputs, closure.inputs, strict=False)
                 self.inference.guessed.update(t for t, x in pairs if x in self.inference.guessed)
-
-    def _specs(self, arguments: Sequence[Tensor]) -> Iterator[TensorSpec]:
-        for tensor in arguments:
-            spec = self.inference.spec(tensor)
-            if tensor.is_constant and not tensor.quant and tensor.size <= SMALL:
-                with suppress(OpulateError):
-                    spec = constant_output(tensor)
-            yield spec.with_value(None) if spec.dtype == OBJECT else spec
 
     def _bind(self, tensor: Tensor, closure: Node, argument: TensorSpec | None) -> bool:
         """Join `argument` into what is known of `tensor`. Return whether that has changed."""

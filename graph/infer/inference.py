@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from opulate.base.dims import JUDGE, Condition, Dim, is_same, is_static, symbol
+from opulate.base.dims import JUDGE, Condition, Dim, is_static, maximum, minimum, symbol
 from opulate.base.errors import LimitError, ModelError, OpulateError, located
 from opulate.base.sizes import Example
 from opulate.graph import quantization
-from opulate.graph.infer.constants import SMALL, Constants, evaluated
+from opulate.graph.control.nodes import ControlNode, While
+from opulate.graph.infer.constants import SMALL, Constants, constant_output, evaluated
+from opulate.graph.infer.join import Join, is_alike
 from opulate.graph.node import Node
+from opulate.graph.structure import Subgraph
 from opulate.graph.tensor import Tensor, has_scale
 from opulate.registry import Site, TensorSpec
-from opulate.registry.dispatch import find_kernel, infer
+from opulate.registry.dispatch import find_kernel, infer, labelled
 from opulate.registry.specs import DYNAMIC_INT8
 from opulate.registry.symbolic import has_own_rule, infer_symbolically, with_elements
 from opulate.schema.dtypes import INT8, OBJECT, UINT8, UNRANKED, Shape, computed_as
@@ -89,8 +93,12 @@ class Inference:
 
     def visit(self, node: Node) -> None:
         """Follow `node` at every size. Its outputs get specs even if it is at fault."""
+        if isinstance(node, While):
+            return self._visit_loop(node)
+        if isinstance(node, ControlNode):
+            return self._visit_branch(node)
         if self._visited.get(node) == self._basis(node):
-            return
+            return None
         earlier = [self.specs.get(tensor) for tensor in node.outputs]
         self._visit(node)
         for tensor, old in zip(node.outputs, earlier, strict=True):
@@ -99,6 +107,67 @@ class Inference:
                 self.specs[tensor] = old  # so that its readers need no visit
         if node in self.sites and self.guessed.isdisjoint(node.outputs):
             self._visited[node] = self._basis(node)
+        return None
+
+    def passed(self, tensor: Tensor) -> TensorSpec:
+        """What is known of `tensor` where a call, a branch or a loop hands it on."""
+        spec = self.spec(tensor)
+        if tensor.is_constant and not tensor.quant and tensor.size <= SMALL:
+            with suppress(OpulateError):
+                spec = constant_output(tensor)
+        return spec.with_value(None) if spec.dtype == OBJECT else spec
+
+    def _visit_branch(self, node: ControlNode) -> None:
+        """A region that is never entered may make no sense for these shapes, and is left out."""
+        condition = self.passed(node.operands[0]).value
+        is_open = condition is None or condition.size != 1
+        regions = node.regions if is_open else [node.regions[0 if condition.item() else 1]]
+        for y, *sources in zip(node.outputs, *map(self._visit_region, regions), strict=True):
+            self._assign(y, Join()(*map(self.passed, sources)), sources)
+
+    def _visit_loop(self, loop: While) -> None:
+        """The body is visited again until what is assumed of the state holds after it too."""
+        count = len(loop.state)
+        firsts, joins = loop.operands[:count], [Join() for _ in loop.state]
+        for x, first in zip(loop.state, firsts, strict=True):
+            self._assign(x, self.passed(first), [first])
+        assumed = None
+        while assumed != (assumed := [self.specs[x] for x in loop.state]):
+            self._visit_region(loop.condition)
+            results = self._visit_region(loop.body)
+            paths = list(zip(firsts, results, strict=False))
+            joined = [
+                join(*map(self.passed, pair)) for join, pair in zip(joins, paths, strict=True)
+            ]
+            for x, spec, pair in zip(loop.state, joined, paths, strict=True):
+                self._assign(x, spec, pair)
+        for y, x in zip(loop.outputs, loop.state, strict=False):
+            self._assign(y, self.specs[x], [x])
+        trips = trip_count(loop, self.passed)
+        for y, least, item in zip(
+            loop.outputs[count:], loop.operands[count:], results[count:], strict=True
+        ):
+            row, length = self.passed(item), known_number(self.passed(least))
+            rows = symbol() if trips is None or length is None else maximum(trips, length)
+            self._assign(
+                y, row.like(UNRANKED if row.shape == UNRANKED else (rows, *row.shape)), [item]
+            )
+
+    def _visit_region(self, region: Subgraph) -> list[Tensor]:
+        for node in region.nodes:
+            self.visit(node)
+        return region.outputs
+
+    def _assign(self, tensor: Tensor, spec: TensorSpec, sources: Sequence[Tensor]) -> None:
+        """Give `tensor` the spec of a value that reaches it. An equal one that it has stays."""
+        with suppress(OpulateError):
+            spec = labelled(spec, declared_spec(tensor, UNRANKED))
+        old = self.specs.get(tensor)
+        self.specs[tensor] = (
+            old if old and is_alike(old, spec) and _labels(old) == _labels(spec) else spec
+        )
+        if not self.guessed.isdisjoint(sources):
+            self.guessed.add(tensor)
 
     def keep_only(self, nodes: Collection[Node], tensors: Collection[Tensor]) -> None:
         """Let go of what a rewrite has removed, weights included."""
@@ -213,6 +282,20 @@ class Inference:
         return spec.with_shape(more_exact(spec.shape, opened(tensor.shape)))
 
 
+def trip_count(loop: While, spec_of: Callable[[Tensor], TensorSpec]) -> int | None:
+    """How many iterations `loop` makes, if that is a number or follows from open extents."""
+    bounds = [[known_number(spec_of(x)) for x in bound] for bound in loop.bounds() or ()]
+    spans = [stop - start for start, stop in bounds if start is not None and stop is not None]
+    return maximum(minimum(*spans), 0) if spans and len(spans) == len(bounds) else None
+
+
+def known_number(spec: TensorSpec) -> int | None:
+    """The one integer in `spec`, which may be an open extent."""
+    is_known = spec.value is not None or spec.elements is not None
+    is_number = is_known and spec.dtype.kind == "i" and spec.size == 1
+    return spec.require_elements().item() if is_number else None
+
+
 def declared_spec(tensor: Tensor, shape: Shape | None = None) -> TensorSpec:
     """The spec of a tensor that is no constant, going by the file."""
     quant = quantization.quantization_of(tensor) if tensor.dtype in (INT8, UINT8) else None
@@ -238,39 +321,6 @@ def more_exact(shape: Shape, other: Shape) -> Shape:
         return other if shape == UNRANKED else shape
     pairs = zip(shape, other, strict=True)
     return tuple(b if isinstance(a, Dim) and not isinstance(b, Dim) else a for a, b in pairs)
-
-
-class Join:
-    """What holds for a tensor that gets its value along several paths, as a loop's state does.
-
-    An axis on which they once disagreed keeps its own symbol, so that loops come to rest.
-    """
-
-    def __init__(self) -> None:
-        self._symbols: dict[int, int] = {}
-        self._is_unranked = False
-
-    def __call__(self, first: TensorSpec, *others: TensorSpec) -> TensorSpec:
-        specs = first, *others
-        self._is_unranked |= any(s.shape == UNRANKED or s.ndim != first.ndim for s in specs)
-        if self._is_unranked:
-            return first.with_value(None).with_shape(UNRANKED)
-        for axis, extent in enumerate(first.shape):
-            if not all(is_same([extent], [spec.shape[axis]]) for spec in others):
-                self._symbols.setdefault(axis, symbol())
-        if not self._symbols and all(is_alike(first, spec) for spec in others):
-            return first
-        shape = [self._symbols.get(axis, extent) for axis, extent in enumerate(first.shape)]
-        return first.with_value(None).with_shape(shape)
-
-
-def is_alike(a: TensorSpec, b: TensorSpec) -> bool:
-    """Whether two specs say the same of a tensor's shape and elements."""
-    if not is_same(a.shape, b.shape) or (a.elements is None) != (b.elements is None):
-        return False
-    if a.elements is not None and b.elements is not None:
-        return is_same(list(a.elements.flat), list(b.elements.flat))
-    return a.value is b.value or np.array_equal(a.value, b.value)
 
 
 def _following_from(

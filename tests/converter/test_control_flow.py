@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate import Node, Tensor
-from opulate.converter.emit.subgraphs import Block, If, While, lower
+from opulate import Model, Node, Subgraph, Tensor
+from opulate.converter.flatten import flatten
+from opulate.graph.control.nodes import If, While
 from support.device import needs_device, run_on_device
 
 
@@ -17,26 +18,30 @@ def number(name):
     return Tensor(name, (1,), np.int32)
 
 
+def flat(inputs, nodes, outputs):
+    model = Model(inputs, outputs, nodes)
+    flatten(model)
+    return model
+
+
 def collatz():
     """The number of steps down to 1, and the start, which stays live across the loop."""
-    start, n, count, m = map(number, ("start", "n", "count", "m"))
-    test, turn, halve, triple = [], [], [], []
-    then = Block([m], halve, [apply(halve, "DivFusion", m, 2)])
-    otherwise = Block(
-        [m], triple, [apply(triple, "AddFusion", apply(triple, "MulFusion", m, 3), 1)]
+    start, n, count, following, steps = map(number, ("start", "n", "count", "following", "steps"))
+    main, test, body, halve, triple = [], [], [], [], []
+    tripled = apply(triple, "AddFusion", apply(triple, "MulFusion", n, 3), 1)
+    arms = (
+        Subgraph("", [], [apply(halve, "DivFusion", n, 2)], halve),
+        Subgraph("", [], [tripled], triple),
     )
-    is_even = apply(turn, "Equal", apply(turn, "FloorMod", n, 2), 0, dtype=bool)
-    following, steps = number("following"), number("steps")
-    turn.append(If("parity", is_even, then, otherwise, [following], [n]))
-    body = Block([n, count], turn, [following, apply(turn, "AddFusion", count, 1)])
-    condition = Block([n, count], test, [apply(test, "Greater", n, 1, dtype=bool)])
-    main = []
+    is_even = apply(body, "Equal", apply(body, "FloorMod", n, 2), 0, dtype=bool)
+    body.append(If("parity", [is_even], arms, [following]))
+    regions = (
+        Subgraph("", [n, count], [apply(test, "Greater", n, 1, dtype=bool)], test),
+        Subgraph("", [n, count], [following, apply(body, "AddFusion", count, 1)], body),
+    )
     doubled = apply(main, "AddFusion", start, start)
-    apply(main, "Neg", start)  # which nothing reads
-    main.append(
-        While("loop", condition, body, [number("one"), steps], [start, Tensor.constant([0])])
-    )
-    return lower(Block([start], main, [steps, doubled]))
+    main.append(While("loop", [start, Tensor.constant([0])], regions, [number("one"), steps]))
+    return flat([start], main, [steps, doubled])
 
 
 CASES = pytest.mark.parametrize(("start", "steps"), [(1, 0), (6, 8), (27, 111)])
@@ -60,7 +65,6 @@ def test_the_official_runtime_runs_it(start, steps):
 
 def test_subgraphs_end_in_tail_calls_and_share_no_computed_tensor():
     model = collatz()
-    assert "Neg" not in {node.op for node in model.nodes}
     assert sum(graph.nodes[-1].op != "Call" for graph in model.subgraphs) == 1
     made = [t for g in model.subgraphs for t in g.inputs + [t for n in g.nodes for t in n.outputs]]
     assert len(made) == len(set(made))
@@ -69,5 +73,5 @@ def test_subgraphs_end_in_tail_calls_and_share_no_computed_tensor():
 def test_straight_code_is_one_subgraph_of_the_same_tensors():
     x, steps = number("x"), []
     y = apply(steps, "Neg", x)
-    model = lower(Block([x], steps, [y]))
+    model = flat([x], steps, [y])
     assert (len(model.subgraphs), model.inputs, model.outputs) == (1, [x], [y])

@@ -49,9 +49,7 @@ def residual_network(shape=(1, 8, 8, 4), *, nchw=False):
 def test_recorded_cases_match_the_official_runtime_or_are_refused(case):
     model = opulate.load(model_bytes(case))
     names = {case["name"], *(node.op for node in model.nodes)}
-    only_passes = names - {case["name"]} == {"TensorListFromTensor", "TensorListGetItem"}
-    features = set() if only_passes else set(case.get("features", ()))
-    if names & LEFT_OUT or {"control-flow", "tensor-list"} & features:
+    if names & {*LEFT_OUT, "SwitchLayer", "TensorArray"}:
         with pytest.raises(opulate.ConversionError, match=r"node '.*' \(\w+\): \w+"):
             opulate.to_onnx(model)
     else:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from opulate import Node, Tensor
-from opulate.converter.emit.subgraphs import Block, If, lower
+from opulate import Model, Node, Subgraph, Tensor
+from opulate.converter.flatten import flatten
+from opulate.graph.control.nodes import If
 from support.passes import TO_NCHW
 
 HALVES = np.float32([2**23 + 1, 1e30, -np.inf, 0.49999997, -1.5, -0.5, 0.5, 1.5, -2.5, 2.5])
@@ -16,9 +17,12 @@ def after_a_branch(model, feeds):
     """`model` in the subgraph that follows an If, and its inputs."""
     condition = Tensor("condition", (), bool)
     x, a, b, y, z = (Tensor(f"branch_{name}", (2,)) for name in "xabyz")
-    arms = (Block([], [Node(op, [x], [t], name=t.name)], [t]) for op, t in (("Abs", a), ("Neg", b)))
-    steps = [If("if", condition, *arms, [y]), Node("Neg", [y], [z], name=z.name), *model.nodes]
-    whole = lower(Block([*model.inputs, condition, x], steps, [*model.outputs, z]))
+    arms = [
+        Subgraph("", [], [t], [Node(op, [x], [t], name=t.name)])
+        for op, t in (("Abs", a), ("Neg", b))
+    ]
+    steps = [If("if", [condition], arms, [y]), Node("Neg", [y], [z], name=z.name), *model.nodes]
+    flatten(whole := Model([*model.inputs, condition, x], [*model.outputs, z], steps))
     return whole, [*feeds, np.array(True), np.ones(2, "f4")]
 
 

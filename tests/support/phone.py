@@ -12,7 +12,7 @@ import numpy as np
 
 import opulate
 from opulate import Model, Node, QuantParam, Tensor
-from opulate.converter.emit.subgraphs import tensor_list
+from opulate.converter.emit.lists import tensor_list
 from support.device import DeviceError, run_in_turn
 from support.faults import after_a_branch
 from support.forms import Draw, mismatch

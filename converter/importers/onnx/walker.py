@@ -18,7 +18,6 @@ from opulate.base.errors import (
     printable,
 )
 from opulate.converter import emit
-from opulate.converter.emit.subgraphs import Step
 from opulate.converter.hints import without_extents
 from opulate.converter.importers.budget import check_nesting
 from opulate.converter.importers.onnx import protos
@@ -257,7 +256,7 @@ def _refined(result: Tensor, declared: Tensor | None) -> Tensor:
     return result
 
 
-def _give_names(node: onnx.NodeProto, results: list[Any], path: str, steps: list[Step]) -> None:
+def _give_names(node: onnx.NodeProto, results: list[Any], path: str, steps: list[Node]) -> None:
     """Give the source's names to results that have none, or that `steps` made."""
     made = {tensor for step in steps for tensor in step.outputs}
     for key, value in zip(node.output, results, strict=False):
