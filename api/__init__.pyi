@@ -19,9 +19,13 @@ from .converter.checking.verify import verify as verify
 from .converter.device.registered import reg_device_rule as reg_device_rule
 from .converter.diagnose import check as check
 from .converter.diagnose import fix as fix
+from .converter.importers.caffe import reg_caffe_import as reg_caffe_import
+from .converter.importers.mindir import reg_mindir_import as reg_mindir_import
 from .converter.importers.onnx import OnnxNode as OnnxNode
 from .converter.importers.onnx import reg_onnx_import as reg_onnx_import
 from .converter.importers.onnx.values import OnnxOperand as OnnxOperand
+from .converter.importers.rules import SourceNode as SourceNode
+from .converter.importers.tensorflow import reg_tensorflow_import as reg_tensorflow_import
 from .converter.importers.tflite import TfliteOperator as TfliteOperator
 from .converter.importers.tflite import reg_tflite_import as reg_tflite_import
 from .converter.onnx_export import OnnxGraph as OnnxGraph

@@ -17,6 +17,10 @@ class OpulateError(Exception):
     node: str | None = None
     tensor: str | None = None
     _reason: str | None = None
+    _at_node: tuple[object, str] | None = None
+    """The first node that it was placed at, and the message as it was before that."""
+    _in_file: str | None = None
+    """The message as it was before the file's name was put in front."""
 
     def __init__(self, *args: object, at: object = "") -> None:
         super().__init__(*args)
@@ -27,11 +31,18 @@ class OpulateError(Exception):
         """The message without the places in front of it."""
         return self._reason or str(self)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self.args, self.__dict__ | {"_at_node": None}  # which holds weights
+
     def locate(self, place: object) -> None:
         """Put `place` in front of the message: a node, a tensor, or any text."""
         if text := str(place):
-            self._reason, self.args = self.reason, (f"{text}: {self}",)
             field = getattr(place, "_error_field", None)
+            if field == "node" and self._at_node is None:
+                self._at_node = place, str(self)
+            if field == "file":
+                self._in_file = str(self)
+            self._reason, self.args = self.reason, (f"{text}: {self}",)
             if field and getattr(self, field) is None:
                 setattr(self, field, getattr(place, "name", None))
 
@@ -55,6 +66,10 @@ class FormatError(OpulateError):
 
 class ModelError(OpulateError):
     """The graph, a parameter or a shape makes no sense."""
+
+
+class WiringError(ModelError):
+    """A node reads a tensor that has no value, or writes one that has."""
 
 
 class InputError(OpulateError):

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import opulate
-from opulate.converter.checking.compare.measure import measure
 from opulate.converter.device.official import DeviceError, OfficialRuntime
 from opulate.converter.float16.forecast import TOLERANCE, errors_against_float32, forecast
+from opulate.graph.difference import measure
 
 _THREADS = 2
 _SENTENCES = 10

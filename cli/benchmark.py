@@ -76,7 +76,7 @@ class Expectation:
         for name, wanted in pairs.items():
             figures[name]["error_percent"] = mean_error(outputs[name], wanted)
             if self.least_cosine is not None:
-                from opulate.converter.checking.compare.measure import measure
+                from opulate.graph.difference import measure
 
                 figures[name]["cosine"] = measure(wanted, outputs[name]).cosine
         return figures

@@ -15,11 +15,11 @@ from opulate.cli.console import json_option, plain, print_json, print_table, say
 from opulate.cli.input_options import image_options, input_option, seed_option, shape_option
 from opulate.cli.options import FILE, load_with_shapes
 from opulate.converter.checking.compare import (
-    DEFAULT_TOLERANCE,
     Comparison,
     TensorComparison,
     compare,
 )
+from opulate.converter.checking.verdict import TOLERANCE
 from opulate.converter.sources import find_format, open_source
 from opulate.inputs.arrays import gather_inputs, input_specs
 from opulate.inputs.images import ImageOptions
@@ -39,7 +39,7 @@ _STYLES = {"ok": "green", "diverges": "bold red", "unchecked": "dim"}
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
-    default=DEFAULT_TOLERANCE,
+    default=TOLERANCE,
     show_default=True,
     help="The largest error allowed, as a share of the reference tensor's peak.",
 )

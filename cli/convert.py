@@ -12,20 +12,23 @@ from typing import Any, TypeVar
 import click
 
 from opulate.base.errors import InputError, printable
-from opulate.base.files import file_kind
+from opulate.base.files import file_kind, read_source
 from opulate.base.guard import claim_output
 from opulate.cli.console import json_option
+from opulate.cli.convert_checks import CommandChecks
 from opulate.cli.convert_flags import LiteFlags, lite_flags
 from opulate.cli.convert_report import Report
 from opulate.cli.input_options import image_options, input_option, seed_option, shape_option
 from opulate.cli.official import runtime_option
-from opulate.converter.job import Job
+from opulate.converter.pipeline import Options
 from opulate.converter.quantize.bound import MOST_NOISE
 from opulate.converter.quantize.config import load_config
 from opulate.converter.quantize.folders import Calibration
 from opulate.converter.quantize.recipe import Recipe
 from opulate.converter.sources import open_source, read_model
-from opulate.converter.sources.base import SourceFormat
+from opulate.converter.sources.base import SourceFile, SourceFormat
+from opulate.graph import Model, load
+from opulate.inputs.arrays import by_name, input_specs
 from opulate.inputs.images import ImageOptions
 from opulate.schema.dtypes import Shape
 
@@ -172,32 +175,36 @@ def command(
         if not (recipe and recipe.calibration.places) or recipe.kind.startswith("float"):
             raise click.UsageError("--budget needs --calibrate, and --quantize to integers")
         recipe = replace(recipe, budget=budget, on_fit=report.fit)
-    model = Job(
-        source=source,
-        kind=kind,
-        output=output,
-        export_options=export_options,
-        shapes=shapes,
-        nhwc_inputs=layout == "NCHW" and nhwc_inputs,
-        nchw_inputs=layout == "NHWC" and lite.input_format == "NCHW",
+    opened, shapes = _opened(source, kind, shapes)
+    is_nchw = layout == "NHWC" and lite.input_format == "NCHW"
+    options = Options(
+        input_shapes=shapes,
+        input_layout="NHWC" if nhwc_inputs else "NCHW" if is_nchw else None,
         output_layout=lite.output_format,
-        optimizes=lite.optimize != "none" and not lite.no_fusion,
-        must_run=bool(lite.infer),
         input_type=port_type(float_inputs, lite.input_type, "input"),
         output_type=port_type(float_outputs, lite.output_type, "output"),
+        optimizes=lite.optimize != "none" and not lite.no_fusion,
         allow_custom=allow_custom,
         allow_device_faults=allow_device_faults,
         recipe=recipe,
-        most_noise=max_noise,
-        verifies=verify,
-        is_strict=strict,
-        runtime=runtime,
-        tolerance=tolerance,
+    )
+    checks = CommandChecks(
+        source,
+        source=opened,
+        options=options,
+        output=output,
+        report=report,
         input_files=sources,
         image=image,
         seed=seed,
-        report=report,
-    ).run()
+        verifies=verify,
+        tolerance=tolerance,
+        most_noise=max_noise,
+        is_strict=strict,
+        must_run=bool(lite.infer),
+    )
+    model = checks.convert(runtime, export_options)
+    report.written(source, output, model)
     if lite.model_file and is_layout_open and any(len(t.shape) == 4 for t in model.inputs):
         warnings.warn(
             "the inputs keep their NCHW layout, as with today's converter_lite, but that of 2.0 "
@@ -266,3 +273,14 @@ def _recipe(
     if recipe is None or recipe.calibration.places:
         raise click.UsageError("--calibrate needs --quantize, or a configuration without samples")
     return replace(recipe, calibration=calibration)
+
+
+def _opened(
+    path: Path, kind: SourceFormat | None, shapes: Mapping[str, Shape]
+) -> tuple[SourceFile | Model, Mapping[str, Shape]]:
+    """The source, and `shapes` by the full names of its inputs."""
+    if kind is None:
+        model = load(path)
+        return model, by_name(shapes, list(input_specs(model)))
+    source = SourceFile(kind, kind.chosen_part(read_source(path)[0]), path)
+    return source, shapes and by_name(shapes, kind.input_names(source.data))

@@ -11,7 +11,8 @@ from typing import Any
 from opulate.base.errors import within_memory
 from opulate.cli.console import console, plain, print_json, print_table, say, track
 from opulate.converter.checking.trial import Trial
-from opulate.converter.checking.verify import OutputError, Verification
+from opulate.converter.checking.verdict import OutputError
+from opulate.converter.checking.verify import Verification
 from opulate.converter.device import Fault
 from opulate.converter.pipeline import PortabilityWarning
 from opulate.converter.quantize.budget import Fit

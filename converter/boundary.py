@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from opulate.base.errors import ConversionError
 from opulate.converter import emit
@@ -44,8 +44,8 @@ def shapes_before_layout(shapes: Mapping[str, Shape], layout: str) -> dict[str, 
     return {k: tuple(s[axis] for axis in back) if len(s) == 4 else s for k, s in shapes.items()}
 
 
-def set_output_layout(model: Model, layout: str, usual: str | None) -> list[int]:
-    """Give each output of rank 4 in `layout`, and return the positions of those that changed.
+def set_output_layout(model: Model, layout: str, usual: str | None) -> dict[int, Sequence[int]]:
+    """Give each output of rank 4 in `layout`. Return, by position, the orders that undo that.
 
     An output whose nodes do not tell its layout has the `usual` one. The hints must be true.
     """
@@ -63,15 +63,11 @@ def set_output_layout(model: Model, layout: str, usual: str | None) -> list[int]
             )
         if present != layout:
             positions.append(position)
-    transpose_outputs(model, positions, layout)
-    return positions
-
-
-def transpose_outputs(model: Model, positions: Iterable[int], layout: str) -> None:
     for old in dict.fromkeys(model.outputs[position] for position in positions):
         inputs = [old, Tensor.constant(ORDER_TO[layout])]
         node = Node("Transpose", inputs, [_laid_out(old, layout)], name=f"{old.name}/to_{layout}")
         _drain(model, node, OTHER_LAYOUT[layout])
+    return dict.fromkeys(positions, ORDER_TO[OTHER_LAYOUT[layout]])
 
 
 def _laid_out(old: Tensor, layout: str) -> Tensor:

@@ -13,10 +13,11 @@ from opulate.base.errors import (
     LimitError,
     OpulateError,
     UnsupportedError,
+    WiringError,
     located,
 )
 from opulate.base.files import Source, read_source
-from opulate.converter.checking.findings import Finding, finding_at
+from opulate.converter.checking.findings import Finding, Kind, finding_at
 from opulate.converter.checking.samples import accepted_inputs
 from opulate.converter.checking.trial import try_on
 from opulate.converter.device import find_faults, legalize, nnrt, refuse_silent_faults
@@ -27,10 +28,10 @@ from opulate.converter.float16.forecast import Forecast, find_overflows
 from opulate.converter.float16.verdict import judge_float16, overflow_findings
 from opulate.graph import Model, Node, load
 from opulate.graph.infer.calls import infer_model
-from opulate.graph.io.decode import UNREADABLE
 from opulate.graph.io.packed import PACKED
 from opulate.graph.model import load_leniently
 from opulate.graph.names import unique_names
+from opulate.graph.node import UNREADABLE
 from opulate.graph.tensor import checked_shape
 from opulate.graph.validate import (
     describe_unknown_fields,
@@ -97,7 +98,7 @@ def check(
         try:
             sized, problems = load_leniently(model)
         except (FormatError, LimitError, UnsupportedError) as error:
-            return CheckReport([Finding("file", str(error).removeprefix(f"{error.file}: "))])
+            return CheckReport([Finding("file", error._in_file or str(error))])
     names = unique_names(sized.inputs, "input")
     for name, shape in by_name(input_shapes or {}, names).items():
         sized.inputs[names.index(name)].shape = checked_shape(shape)
@@ -210,7 +211,7 @@ def _findings(
     findings = [
         Finding("kernel", text, is_certain=is_refused) for text in describe_unknown_fields(model)
     ]
-    findings += [*_located(model, problems, broken), *_missing_kernels(model, broken)]
+    findings += [*map(_loader_finding, problems), *_missing_kernels(model, broken)]
     if any(finding.kind == "structure" and finding.node is None for finding in findings):
         # A tensor or a subgraph is at fault, so a node may only be passing that on.
         broken |= {node for node in model.nodes if not _has_readable_constants(node)}
@@ -237,22 +238,12 @@ def _has_readable_constants(node: Node) -> bool:
     return True
 
 
-def _located(
-    model: Model, problems: list[OpulateError], broken: frozenset[Node]
-) -> Iterator[Finding]:
-    """The loader's problems, each with the node that its message starts with."""
-    places = {str(node): node for node in model.nodes if node not in broken}
-    places |= {place: node for node in broken for place in (str(node), f"node {node.name!r}")}
-    for text in map(str, problems):
-        ends = (end for end, character in enumerate(text) if character == ":")
-        place = next((text[:end] for end in ends if text[:end] in places), None)
-        if place is None:
-            yield Finding("structure", text)
-            continue
-        node, message = places[place], text[len(place) + 2 :]
-        is_wiring = message.startswith(("it reads", "it writes", "input tensor", "output tensor"))
-        op = None if node.primitive is UNREADABLE else node.op
-        yield Finding("structure" if is_wiring else "parameter", message, node.name, op)
+def _loader_finding(problem: OpulateError) -> Finding:
+    node, message = problem._at_node or (None, str(problem))
+    if not isinstance(node, Node):
+        return Finding("structure", str(problem))
+    kind: Kind = "structure" if isinstance(problem, WiringError) else "parameter"
+    return Finding(kind, message, node.name, None if node.primitive is UNREADABLE else node.op)
 
 
 def _missing_kernels(model: Model, broken: frozenset[Node]) -> Iterator[Finding]:
@@ -266,7 +257,8 @@ def _shape_faults(model: Model, broken: frozenset[Node]) -> Iterator[Finding]:
     """Nodes that fail at every size of the inputs."""
     faults = infer_model(model, decodes_weights=True, skip=broken).faults
     for node in filter(faults.__contains__, model.nodes):
-        yield Finding("shape", str(faults[node]).removeprefix(f"{node}: "), node.name, node.op)
+        _, message = faults[node]._at_node or (node, str(faults[node]))
+        yield Finding("shape", message, node.name, node.op)
 
 
 def _target_faults(

@@ -107,7 +107,7 @@ class _Flattener:
             again, done = _Jump(second, state + kept), _Jump(after, state + live)
             body_end = _Exit([_Jump(first, body.outputs + kept)])
             self.pending.append(
-                (first, state + kept, test.nodes, _Exit([again, done], *test.outputs))
+                (first, state + kept, test.nodes, _Exit([again, done], test.outputs[0]))
             )
             self.pending.append((second, state + kept, body.nodes, body_end))
             way_in = _Exit([_Jump(first, node.operands + kept)])

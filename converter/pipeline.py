@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from opulate.base.errors import (
     in_file,
@@ -12,6 +18,7 @@ from opulate.base.errors import (
 )
 from opulate.base.files import Source
 from opulate.converter import boundary, passes
+from opulate.converter.checking.ports import Boundary
 from opulate.converter.device import (
     Fault,
     broken_rules,
@@ -22,8 +29,7 @@ from opulate.converter.device import (
 )
 from opulate.converter.device.container import rename_nodes
 from opulate.converter.flatten import flatten
-from opulate.converter.hints import proven_hints
-from opulate.converter.importers.graph import Imported
+from opulate.converter.hints import annotate, forget_unknown_hints, proven_hints
 from opulate.converter.passes.int8 import lower_to_int8
 from opulate.converter.passes.storage import left_wide, store_narrowly
 from opulate.converter.pinning import pin_folded_extents, pinning
@@ -31,9 +37,17 @@ from opulate.converter.sources import open_source
 from opulate.converter.sources.base import SourceFile
 from opulate.graph import Model
 from opulate.graph.control.raising import raise_in_place
+from opulate.graph.infer.inference import Inference
 from opulate.graph.state import STATE_IN, STATE_OUT, state_pairs
+from opulate.graph.validate import require_known_fields
 from opulate.graph.variables import sparing_variables
-from opulate.schema.dtypes import Shape
+from opulate.registry.primitive import V0
+from opulate.schema.dtypes import Array, Shape
+
+if TYPE_CHECKING:
+    from opulate.converter.quantize.recipe import Recipe
+
+_INTEGER_TYPES = {"int8", "uint8"}
 
 _WIDE_NOTE = (
     "int8 weights became float32 in {}, and in {} more, so the file grew. `--quantize weights` "
@@ -49,11 +63,54 @@ class PortabilityWarning(UserWarning):
     """The converted model is right, but the official runtime fails on it, or can on some data."""
 
 
-class Converted(NamedTuple):
-    model: Model
-    faults: list[Fault]
-    moved_outputs: list[int]
-    """The positions of those whose layout is no longer the source's."""
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What to make of a source. A layout or a type of None is the source's own."""
+
+    input_shapes: Mapping[str, Shape] | None = None
+    input_layout: str | None = None
+    output_layout: str | None = None
+    input_type: str | None = None
+    """A numpy name. It applies to quantised inputs, and to those that quantising makes so."""
+    output_type: str | None = None
+    optimizes: bool = True
+    allow_custom: bool = False
+    allow_device_faults: bool = False
+    recipe: Recipe | None = None
+
+
+@dataclass
+class Checks:
+    """What is asked of the model between the steps of `run`. The command asks for more."""
+
+    path: Path | None
+    """The source's, for messages."""
+
+    def step(self, doing: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def progress(self, samples: Sequence[Any]) -> Iterable[Any]:
+        return samples
+
+    def converted(
+        self, model: Model, faults: list[Fault], source: Boundary, options: Options
+    ) -> None:
+        if not options.allow_device_faults:
+            with in_file(self.path):
+                refuse_silent_faults(faults)
+        if failing := [fault for fault in faults if fault.can_fail]:
+            warnings.warn(_portability_message(failing), PortabilityWarning, stacklevel=4)
+        for fault in grouped([fault for fault in faults if not fault.can_fail]):
+            warnings.warn(str(fault), stacklevel=4)
+
+    def quantized(self, model: Model, smaller: Model, samples: Sequence[Sequence[Array]]) -> None:
+        from opulate.converter.checking.samples import accepted_inputs
+        from opulate.converter.quantize.bound import require_small_loss, some_of
+        from opulate.converter.quantize.loss import measure_loss
+
+        tried = some_of(samples) or [accepted_inputs(model)]
+        loss = measure_loss(model, smaller, tried)
+        require_small_loss(model, smaller, tried, loss, are_random=not samples)
 
 
 def convert(
@@ -77,74 +134,101 @@ def convert(
     file's. A model that a device would compute wrongly is refused, unless `allow_device_faults`.
     """
     opened = open_source(source, weight_file, input_names, output_names, signature)
-    model, faults, _ = convert_fully(
-        opened,
+    options = Options(
         input_shapes=input_shapes,
         input_layout="NHWC" if nhwc_inputs else None,
-        float_inputs=float_inputs,
-        float_outputs=float_outputs,
+        input_type="float32" if float_inputs else None,
+        output_type="float32" if float_outputs else None,
         allow_custom=allow_custom,
+        allow_device_faults=allow_device_faults,
     )
-    if not allow_device_faults:
-        with in_file(opened.path):
-            refuse_silent_faults(faults)
-    if failing := [fault for fault in faults if fault.can_fail]:
-        warnings.warn(_portability_message(failing), PortabilityWarning, stacklevel=2)
-    for fault in grouped([fault for fault in faults if not fault.can_fail]):
-        warnings.warn(str(fault), stacklevel=2)
+    return run(opened, options, Checks(opened.path))
+
+
+def run(source: SourceFile | Model, options: Options, checks: Checks) -> Model:
+    """Every conversion goes through here: those of `convert`, of the command and of `compat`."""
+    with checks.step("converting"), within_memory("converting"):
+        model, faults, ports = (
+            _adapted(source, options) if isinstance(source, Model) else _imported(source, options)
+        )
+    checks.converted(model, faults, ports, options)
+    if recipe := options.recipe:
+        samples = recipe.calibration.read(model) if recipe.calibration.places else []
+        smaller = recipe.apply(model, samples, checks.progress)
+        checks.quantized(model, smaller, samples)
+        model = smaller
+    if {options.input_type, options.output_type} & _INTEGER_TYPES:
+        from opulate.converter.quantize.ports import make_inputs_integer, make_outputs_integer
+
+        if options.input_type in _INTEGER_TYPES:
+            make_inputs_integer(model, np.dtype(options.input_type))
+        if options.output_type in _INTEGER_TYPES:
+            make_outputs_integer(model, np.dtype(options.output_type))
     return model
 
 
-def convert_fully(
-    source: Source | SourceFile,
-    *,
-    input_shapes: Mapping[str, Shape] | None,
-    input_layout: str | None,
-    float_inputs: bool,
-    float_outputs: bool,
-    allow_custom: bool,
-    output_layout: str | None = None,
-    optimizes: bool = True,
-) -> Converted:
-    """`convert`, with the options that only converter_lite's flags reach."""
-    kind, data, path = open_source(source)
+def _change_boundary(model: Model, options: Options, usual: str | None) -> Boundary:
+    """Give the inputs and outputs their layouts and float types. Return them as they were."""
+    ports = Boundary(list(map(copy.copy, model.inputs)), list(map(copy.copy, model.outputs)))
+    if options.output_layout:
+        orders = boundary.set_output_layout(model, options.output_layout, usual)
+        ports = replace(ports, output_orders=orders)
+    if usual and options.input_layout not in (None, usual):
+        boundary.set_input_layout(model, boundary.OTHER_LAYOUT[usual])
+        ports = replace(ports, input_order=boundary.ORDER_TO[usual])
+    if options.input_type == "float32":
+        boundary.make_inputs_float(model)
+    if options.output_type == "float32":
+        boundary.make_outputs_float(model)
+    return ports
 
-    def build(shapes: Mapping[str, Shape] | None) -> tuple[Imported, list[int]]:
-        model, inference = kind.import_model(data, path, shapes, allow_custom)
-        usual = kind.layout
+
+def _adapted(model: Model, options: Options) -> tuple[Model, list[Fault], Boundary]:
+    """A .ms model as the source, changed in place."""
+    require_known_fields(model)
+    if model._schema_version == V0:
+        legalize(model)  # it is being brought to today's runtime
+    if options.input_shapes:
+        model.set_input_shapes(options.input_shapes)
+    if options.output_layout:
+        annotate(model)
+    ports = _change_boundary(model, options, None)
+    forget_unknown_hints(model)
+    return model, [], ports
+
+
+def _imported(source: SourceFile, options: Options) -> tuple[Model, list[Fault], Boundary]:
+    kind, data, path = source
+
+    def build(shapes: Mapping[str, Shape] | None) -> tuple[Model, Inference, Boundary]:
+        model, inference = kind.import_model(data, path, shapes, options.allow_custom)
         # Ahead of the passes, which cancel the new Transposes where they can.
-        moved = boundary.set_output_layout(model, output_layout, usual) if output_layout else []
-        if input_layout and input_layout != usual:
-            boundary.set_input_layout(model, input_layout)
-        if float_inputs:
-            boundary.make_inputs_float(model)
-        if float_outputs:
-            boundary.make_outputs_float(model)
-        if optimizes:
+        ports = _change_boundary(model, options, kind.layout)
+        if options.optimizes:
             passes.optimize(model, inference)
         lower_to_int8(model, inference)
         flatten(model)
-        return Imported(model, inference), moved
+        return model, inference, ports
 
     def build_again(shapes: Mapping[str, Shape]) -> Model:
-        if input_layout and input_layout != kind.layout:
-            shapes = boundary.shapes_before_layout(shapes, input_layout)
-        return build({name: shapes[name] for name in kind.input_names(data)})[0].model
+        if options.input_layout and options.input_layout != kind.layout:
+            shapes = boundary.shapes_before_layout(shapes, options.input_layout)
+        return build({name: shapes[name] for name in kind.input_names(data)})[0]
 
-    with in_file(path), within_memory("converting"):
-        (model, inference), moved = build(input_shapes)
+    with in_file(path):
+        model, inference, ports = build(options.input_shapes)
         pin_folded_extents(model, build_again)
         faults = legalize(model, inference)
         if any(narrowness := kind.narrowness(data)):
             store_narrowly(model, halves=narrowness.has_halves)
             faults = legalize(model)  # again, since nodes now compute some of the weights
             if wide := left_wide(model):
-                warnings.warn(_WIDE_NOTE.format(wide[0], len(wide) - 1), stacklevel=3)
+                warnings.warn(_WIDE_NOTE.format(wide[0], len(wide) - 1), stacklevel=4)
         rename_nodes(model)
         model.validate()
     if state := state_pairs(model):
-        warnings.warn(_STATE_NOTE.format(len(state)), PortabilityWarning, stacklevel=3)
-    return Converted(model, faults, moved)
+        warnings.warn(_STATE_NOTE.format(len(state)), PortabilityWarning, stacklevel=4)
+    return model, faults, ports
 
 
 @sparing_variables

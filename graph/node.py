@@ -25,6 +25,9 @@ from opulate.registry.table import Table
 
 P = TypeVar("P", bound=OpParameter, default=OpParameter, covariant=True)
 
+UNREADABLE = Primitive("Custom:<unreadable>")
+"""Stands in for a primitive that is at fault, so that the rest of a file can still be checked."""
+
 
 class Node(Generic[P]):
     """An operator, its attributes, and the tensors that it reads and writes."""
@@ -93,7 +96,8 @@ class Node(Generic[P]):
         return self.__dict__ | {"_populated": None}
 
     def __str__(self) -> str:
-        return f"node {self.name!r} ({printable(self.op)})"
+        op = "" if self.primitive is UNREADABLE else f" ({printable(self.op)})"
+        return f"node {self.name!r}{op}"
 
     def __repr__(self) -> str:
         inputs, outputs = ([t.name for t in tensors] for tensors in (self.inputs, self.outputs))

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from opulate.base.errors import LimitError, ModelError, OpulateError, in_file, located, printable
+from opulate.base.errors import (
+    LimitError,
+    ModelError,
+    OpulateError,
+    WiringError,
+    in_file,
+    located,
+    printable,
+)
 from opulate.base.limits import current_limits, how_to_set
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure, Subgraph
@@ -137,11 +145,11 @@ def _check_dataflow(graph: Subgraph, problems: list[OpulateError]) -> set[Tensor
                 fault = f"before {producers[tensor]} computes it: a cycle, or the wrong order"
             else:
                 fault = "which has no data, and which no node computes"
-            problems.append(ModelError(f"it reads {tensor}, {fault}", at=node))
+            problems.append(WiringError(f"it reads {tensor}, {fault}", at=node))
         for tensor in node.outputs:
             if tensor in filled or tensor.is_constant:
                 problems.append(
-                    ModelError(f"it writes {tensor}, which already has a value", at=node)
+                    WiringError(f"it writes {tensor}, which already has a value", at=node)
                 )
             filled.add(tensor)
     return filled

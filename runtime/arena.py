@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ class Arena:
         self._storage, self._memory = plan.storage, dict[Buffer, Array]()
         self._extents, self._numbers = Extents(), list[int]()
         self._slots: dict[Buffer, list[int]] = {}
-        self._tables: dict[Hashable, tuple[Buffer, list[int]]] = {}
+        self._tables: dict[tuple[Any, ...], tuple[Buffer, list[int]]] = {}
         """For each that has to be made, its buffer and the extents that it was last made for."""
         self._twins: dict[Buffer, Buffer] = {}
         self._movable: dict[Buffer | None, int] = {None: 0}
@@ -122,7 +122,7 @@ class Arena:
             self._addresses = np.array([0 if x is None else x.ctypes.data for x in held], np.int64)
         if self._slots:
             self._fit_slots(sum([max(map(number, places)) for places in self._sized.values()]))
-        for (make, *places), (buffer, last) in self._tables.items():  # type: ignore[misc]
+        for (make, *places), (buffer, last) in self._tables.items():
             if (extents := list(map(number, places))) != last:
                 self._hold(buffer, make(*extents))
                 last[:] = extents
@@ -172,4 +172,6 @@ class Arena:
             return view
         (buffer, offset), number = Pointer(view.buffer, view.offset).resolved(), self.number
         shape, strides = list(map(number, view.shape)), list(map(number, view.strides))
+        if 0 in shape:  # it has no memory for its offset to lie in
+            return np.empty(shape, view.dtype)
         return np.ndarray(shape, view.dtype, self.memory(buffer), number(offset), strides)

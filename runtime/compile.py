@@ -163,7 +163,8 @@ class Compiler:
                 chosen[item] = replace(item, test=test, body=body)
             elif isinstance(item, Site) and chosen[item] is item:
                 choice = self._choice(item, is_late=item in late)
-                chosen |= dict.fromkeys(choice.sites) | {choice.sites[-1]: choice}
+                chosen.update(dict.fromkeys(choice.sites))
+                chosen[choice.sites[-1]] = choice
                 for spec in (spec for fused in choice.step.fused for spec in fused.inputs):
                     readers.pop(spec, None)  # no other step may fuse its way into this one
         return [item for item in chosen.values() if item]
@@ -212,7 +213,7 @@ class _Binder:
             return plan.If(view(item.condition), self.bound(item.then), self.bound(item.otherwise))
         if isinstance(item, Loop):
             test, body, stacks = self.bound(item.test), self.bound(item.body), item.stacks
-            flag = item.condition and view(item.condition)
+            flag = view(item.condition) if item.condition else None
             return plan.While(
                 item.counter, body, item.count, test, flag, list(map(view, stacks)), item.site
             )
@@ -247,7 +248,7 @@ class _Binder:
             rows = copy.source_row, copy.target_row
             index = next((row for row in rows if row is not None), 0)
             cell = index.cell if isinstance(index, Counter) else np.array(index)
-            bind = partial(_copying, *(row is not None for row in rows))
+            bind = partial(_copying, rows[0] is not None, rows[1] is not None)
             body.append(HostCall(bind, Buffers([source, cell], [target], _NO_SCRATCH)))
         provider = self.copier if is_native else self.last_resort
         return Operation([copy.site] if copy.site else [], provider.name, BUILT_IN, (), body, [])

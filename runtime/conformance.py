@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opulate.graph import Model, Node, Tensor, load
+from opulate.graph.difference import measure
 from opulate.graph.infer.constants import Constants
 from opulate.graph.infer.inference import Inference, declared_spec
 from opulate.graph.weights.storage import as_storable
@@ -118,10 +119,13 @@ def _compare(
         place = f"{fault}, in output {position}"
         if got.shape != want.shape or _kind(got) != _kind(want):
             raise AssertionError(f"{place}: {TensorSpec.of(got)}, not {TensorSpec.of(want)}")
-        if got.dtype.kind in "fc":
-            np.testing.assert_allclose(got, want, rtol, atol, err_msg=place)
-        else:
-            np.testing.assert_array_equal(got, want, err_msg=place)
+        is_float = got.dtype.kind in "fc"
+        bounds = np.asarray(atol + rtol * np.abs(want), np.float64) if is_float else None
+        difference = measure(want, got, bounds)
+        if difference.exceeds(1, must_be_exact=not is_float):
+            raise AssertionError(
+                f"{place}: off by {difference.max_error:.3g}\n{got!r}\nis not\n{want!r}"
+            )
 
 
 def _kind(array: Array) -> str:

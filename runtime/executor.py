@@ -165,7 +165,7 @@ class _Run:
         if isinstance(node, While):
             return self._loop(frame, node)
         if isinstance(node, ControlNode):
-            is_true = _is_true(*frame.read(node.operands), node)
+            is_true = _is_true(frame.read(node.operands)[0], node)
             return self._region(frame, node.regions[0 if is_true else 1], ())
         evaluator, values = sized.evaluator, frame.values
         assert evaluator
@@ -194,7 +194,7 @@ class _Run:
             stacks = [TensorList(max(length.item(), 0)) for length in operands[count:]]
         while True:
             self._count_calls(loop, 2)
-            if not _is_true(*self._region(frame, loop.condition, state), loop):
+            if not _is_true(self._region(frame, loop.condition, state)[0], loop):
                 break
             results = self._region(frame, loop.body, state)
             state, items = results[:count], results[count:]

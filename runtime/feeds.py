@@ -53,7 +53,7 @@ def _convert(name: str, spec: TensorSpec, value: Any) -> Array:
             f"input {name!r}: expected {spec.dtype} of shape {spec.shape}, found {found}"
         )
 
-    if type(value) is StateArray and _fits(value.shape, spec.shape) and value.dtype == spec.dtype:
+    if type(value) is StateArray and fits(value.shape, spec.shape) and value.dtype == spec.dtype:
         return value
     try:
         array = as_storable(value) if spec.dtype == OBJECT else np.asarray(value)
@@ -65,7 +65,7 @@ def _convert(name: str, spec: TensorSpec, value: Any) -> Array:
     if array.size == 1 and array.ndim <= 1 and spec.shape in ((), (1,)):
         array = array.reshape(spec.shape)  # files give a single number either shape
     # A string tensor's declared shape may be its size in bytes.
-    if not is_string and not _fits(array.shape, spec.shape):
+    if not is_string and not fits(array.shape, spec.shape):
         raise refuse(f"shape {array.shape}{_layout_hint(array.shape, spec.shape)}")
     if array.dtype != spec.dtype:
         with np.errstate(all="ignore"):
@@ -75,7 +75,7 @@ def _convert(name: str, spec: TensorSpec, value: Any) -> Array:
     return array
 
 
-def _fits(shape: Shape, pattern: Shape) -> bool:
+def fits(shape: Shape, pattern: Shape) -> bool:
     return shape == pattern or (
         len(shape) == len(pattern)
         and all(p in (-1, n) for n, p in zip(shape, pattern, strict=True))
@@ -85,9 +85,9 @@ def _fits(shape: Shape, pattern: Shape) -> bool:
 def _layout_hint(shape: Shape, pattern: Shape) -> str:
     if len(shape) == 4:
         for given, wanted, order in ("NCHW", "NHWC", (0, 2, 3, 1)), ("NHWC", "NCHW", (0, 3, 1, 2)):
-            if _fits(tuple(shape[axis] for axis in order), pattern):
+            if fits(tuple(shape[axis] for axis in order), pattern):
                 return f"; it looks like {given} given for {wanted}: try x.transpose{order}"
-    return "; it lacks the batch axis: try x[None]" if _fits((1, *shape), pattern) else ""
+    return "; it lacks the batch axis: try x[None]" if fits((1, *shape), pattern) else ""
 
 
 def _loss(array: Array, dtype: DType) -> str | None:

@@ -151,7 +151,9 @@ class Linked:
         arrays = {}
         for x, value in zip(self.plan.inputs, values, strict=True):
             if is_borrowed(x.buffer):  # a watcher may write to it
-                arrays[x.buffer] = value.copy() if is_watched else np.require(value, None, "CA")
+                arrays[x.buffer] = (
+                    value.copy() if is_watched else np.require(value, None, ("C", "A"))
+                )
             elif home := state_behind(x):
                 arrays[home] = self._state_memory(x, cast(StateArray, value), home)
         for at, y in enumerate(self.plan.outputs):

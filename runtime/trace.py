@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from opulate.base.dims import JUDGE, Undecided, maximum
 from opulate.base.errors import OpulateError
@@ -210,8 +210,11 @@ class Trace:
             loop.condition = condition
         else:
             loop.test = []
-        is_fixed = loop.count is not None and all(length <= loop.count for length in lengths)
-        counts = [loop.count if is_fixed else maximum(n, loop.counter.symbol) for n in lengths]
+        count = loop.count
+        is_fixed = count is not None and all(length <= count for length in lengths)
+        counts = [
+            cast(int, count) if is_fixed else maximum(n, loop.counter.symbol) for n in lengths
+        ]
         stacks = list(map(_stack, counts, rows, node.outputs[len(state) :]))
         if stacks and not is_fixed:
             if self._depth:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import os
 from enum import Enum
-from typing import TYPE_CHECKING
 
 import opulate
-from opulate.base.errors import ConversionError, InputError, UnsupportedError
+from opulate.base.errors import InputError, UnsupportedError
 from opulate.base.files import PathLike, why_unreadable
 from opulate.base.guard import guarding
 from opulate.compat._checks import Setting, attempting, check_type, describe, settings_of
 from opulate.compat._model import ModelType
 from opulate.compat._tensor import DataType, Format
-from opulate.converter.sources import FORMATS, TITLES, read_model
-from opulate.schema.dtypes import INT8, UINT8
+from opulate.converter.sources import FORMATS, TITLES, open_source, read_model
 
-if TYPE_CHECKING:
-    from opulate.converter.quantize.recipe import Recipe
-
-_INTEGER_TYPES = {DataType.INT8: INT8, DataType.UINT8: UINT8}
-_BOUNDARY_TYPES = (DataType.FLOAT32, *_INTEGER_TYPES, DataType.UNKNOWN)
+_PORT_TYPES = {
+    DataType.FLOAT32: "float32",
+    DataType.INT8: "int8",
+    DataType.UINT8: "uint8",
+    DataType.UNKNOWN: None,
+}
+_BOUNDARY_TYPES = tuple(_PORT_TYPES)
 
 
 class FmkType(Enum):
@@ -33,22 +33,6 @@ class FmkType(Enum):
 
 
 _FORMATS = {FmkType[kind.fmk]: kind for kind in FORMATS}
-
-
-def _quantized(model: opulate.Model, recipe: Recipe) -> opulate.Model:
-    """`model` after `recipe`, unless that loses more than `opulate convert` allows by default."""
-    from opulate.converter.checking.samples import accepted_inputs
-    from opulate.converter.quantize.bound import require_small_loss, some_of
-
-    samples = recipe.calibration.read(model) if recipe.calibration.places else []
-    smaller = recipe.apply(model, samples)
-    tried = some_of(samples) or [accepted_inputs(model)]
-    try:
-        loss = opulate.measure_loss(model, smaller, tried)
-        require_small_loss(model, smaller, tried, loss, are_random=not samples)
-    except ConversionError as error:
-        raise ConversionError(f"{error} (options of `opulate convert --configFile`)") from None
-    return smaller
 
 
 class Converter:
@@ -109,7 +93,7 @@ class Converter:
     def _converted(
         self, source: str, weight_file: PathLike, config_file: PathLike
     ) -> opulate.Model:
-        from opulate.converter.quantize import ports, to_float16
+        from opulate.converter.pipeline import Checks, Options, run
         from opulate.converter.quantize.config import parse_config, read_config
         from opulate.converter.quantize.recipe import Recipe
 
@@ -119,23 +103,15 @@ class Converter:
         recipe = Recipe.from_config(parse_config(sections))
         if recipe and self.weight_fp16:
             raise InputError("weight_fp16 cannot be combined with quantisation")
-        model = opulate.convert(
-            source,
-            weight_file=weight_file or None,
+        options = Options(
             input_shapes={name: tuple(shape) for name, shape in self.input_shape.items()} or None,
-            nhwc_inputs=self.input_format == Format.NHWC,
-            float_inputs=self.input_data_type == DataType.FLOAT32,
-            float_outputs=self.output_data_type == DataType.FLOAT32,
+            input_layout="NHWC" if self.input_format == Format.NHWC else None,
+            input_type=_PORT_TYPES[self.input_data_type],
+            output_type=_PORT_TYPES[self.output_data_type],
+            recipe=Recipe("float16") if self.weight_fp16 else recipe,
         )
-        if recipe:
-            model = _quantized(model, recipe)
-        elif self.weight_fp16:
-            model = to_float16(model)
-        if self.input_data_type in _INTEGER_TYPES:
-            ports.make_inputs_integer(model, _INTEGER_TYPES[self.input_data_type])
-        if self.output_data_type in _INTEGER_TYPES:
-            ports.make_outputs_integer(model, _INTEGER_TYPES[self.output_data_type])
-        return model
+        opened = open_source(source, weight_file or None)
+        return run(opened, options, Checks(opened.path))
 
     def _refuse_unsupported(self, fmk_type: FmkType) -> None:
         refusals = {

@@ -1,8 +1,4 @@
-"""Telling a fault from rounding that a model amplifies, when its outputs differ from the source's.
-
-Such a model differs from itself as much when its runtime picks other kernels. So each node is
-judged alone, on the source's own values, where rounding has had no room to grow.
-"""
+"""Evidence for the verdict on rounding: each node's own error, and runs that round otherwise."""
 
 from __future__ import annotations
 
@@ -15,17 +11,15 @@ import numpy as np
 
 from opulate.base.errors import OpulateError
 from opulate.converter.checking.compare import compare_sides
-from opulate.converter.checking.compare.measure import share_of_peak
 from opulate.converter.checking.compare.result import TensorComparison
 from opulate.converter.checking.compare.sides import ModelSide, SourceSide
 from opulate.converter.sources.base import SourceFile
 from opulate.graph import Model, Node
+from opulate.graph.difference import int8_range
 from opulate.graph.tensor import has_scale
 from opulate.runtime import Session
 from opulate.schema.dtypes import Array
 
-NOISE_MARGIN = 4
-"""Two samples of the same noise can be this far apart in size."""
 _NOISY_RUNS = 4
 _SAME_VALUES = 1e-5
 
@@ -55,11 +49,11 @@ def node_errors(
 
     def share(row: TensorComparison) -> float:
         assert row.difference
-        if quant := own.quant.get(row.tensor):
-            return float(row.difference.max_error / quant.scale[0] / 255)
-        if unequal := row.difference.unequal:
-            return math.inf if row.tensor in own.exact else unequal
-        return share_of_peak(row.difference)
+        if unit := int8_range(own.quant.get(row.tensor)):  # the source has rounded it too
+            return row.difference.max_error / unit
+        return (
+            math.inf if row.difference.unequal and row.tensor in own.exact else row.difference.share
+        )
 
     return [NodeError(r.node, r.op, share(r)) for r in comparison.tensors if r.difference]
 

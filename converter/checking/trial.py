@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opulate.converter.checking.rounding import NOISE_MARGIN, noisy_runs
-from opulate.converter.checking.verify import (
-    COARSE_NODE_TOLERANCE,
+from opulate.converter.checking.rounding import noisy_runs
+from opulate.converter.checking.verdict import (
     COARSE_TOLERANCE,
     TOLERANCE,
+    OutputError,
+    Rounding,
+    noise_of,
     output_errors,
     random_nodes,
 )
@@ -75,21 +77,19 @@ def try_on(
             is_excused=True,
             needs_one_thread=True,
         )
-    if problem.share is not None and random_nodes(model):
+    if problem.outputs and random_nodes(model):
         excuse = "runs it, but its values cannot be compared, since it draws random numbers"
         return Trial(runtime.version, excuse, is_excused=True)
-    is_noisy = False
     # The noisy runs round as float32 does, so they say nothing of float16.
-    if tolerance is None and problem.share is not None and not (problem.is_exact or float16):
-        is_noisy = any(
-            problem.share <= NOISE_MARGIN * error.share
-            for others in noisy_runs(model, feeds)
-            for error in output_errors(wanted, model.outputs, others, model)
-        )
-    stricter = _Judge(runtime, min(usual, COARSE_NODE_TOLERANCE))
+    may_round = tolerance is None and problem.outputs and not float16
+    noise = noise_of(wanted, model.outputs, noisy_runs(model, feeds) if may_round else ())
+    rounding = Rounding(problem.outputs, noise, usual)
+    # Beyond the noise nothing is excused, since cutting the model may hide a device's fault.
+    is_noisy = bool(may_round) and rounding.is_possible and rounding.is_within_noise
+    stricter = _Judge(runtime, rounding.node_tolerance) if is_noisy else judge
     if blamed := _blame(stricter.own_fault if is_noisy else judge.first_fault, model, feeds):
         node, first = blamed
-        ends_worse = problem.share is None and first.share is not None
+        ends_worse = bool(first.outputs) and not problem.outputs
         return Trial(runtime.version, first.text + f"; later it {problem.text}" * ends_worse, node)
     reason = "no node does so apart from the whole"
     if is_noisy:
@@ -119,10 +119,8 @@ def _results(model: Model, feeds: Sequence[Array]) -> list[Array]:
 
 class _Problem(NamedTuple):
     text: str
-    share: float | None = None
-    """The error of the worst output, if there are outputs to compare."""
-    is_exact: bool = False
-    """Whether that output holds integers that no rounding reaches."""
+    outputs: Sequence[OutputError] = ()
+    """The errors of all, if there are outputs to compare."""
 
 
 @dataclass
@@ -152,13 +150,13 @@ class _Judge:
         if worst.max_error == np.inf:
             amount = "NaN or infinity in other places"
         text = f"differs from opulate in {worst.name!r}: {worst.note or amount}"
-        return _Problem(text, worst.share, worst.must_be_exact)
+        return _Problem(text, errors)
 
     def own_fault(
         self, model: Model, feeds: Sequence[Array], broken: Rules
     ) -> tuple[Node, _Problem] | None:
         """As `first_fault`, but start again from true values wherever rounding has grown."""
-        while (found := self.first_fault(model, feeds, broken)) and found[1].share is not None:
+        while (found := self.first_fault(model, feeds, broken)) and found[1].outputs:
             nodes = model.nodes
             cut = nodes.index(found[0])
             read = {tensor for node in nodes[cut:] for tensor in node.inputs}
@@ -203,7 +201,7 @@ class _Judge:
             part = _view(part, part.inputs, kept, part.nodes).copy()
             keep_portable(part, broken)
             problem = self.problem(part, used, [wanted[y] for y in kept])
-            if problem and (problem.share is None or not random_nodes(part)):
+            if problem and (not problem.outputs or not random_nodes(part)):
                 problems[last] = problem
             return last in problems
 

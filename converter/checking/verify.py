@@ -11,58 +11,30 @@ import numpy as np
 
 from opulate.base.errors import InputError, LimitError, OpulateError, UnsupportedError, in_file
 from opulate.base.files import Source
-from opulate.converter.checking.compare.exact import exact_tensors
-from opulate.converter.checking.compare.measure import (
-    INCOMPARABLE,
-    Difference,
-    measure,
-    share_of_peak,
-)
-from opulate.converter.checking.rounding import NOISE_MARGIN, NodeError, node_errors, nudged
+from opulate.converter.boundary import ORDER_TO
+from opulate.converter.checking.ports import Boundary, recoded
+from opulate.converter.checking.rounding import NodeError, node_errors, nudged
 from opulate.converter.checking.samples import sample_inputs
+from opulate.converter.checking.verdict import (
+    COARSE_TOLERANCE,
+    TOLERANCE,
+    OutputError,
+    Rounding,
+    noise_of,
+    output_errors,
+    random_nodes,
+)
 from opulate.converter.sources import open_source
 from opulate.converter.sources.base import SourceFile
 from opulate.converter.sources.running import run_isolated
-from opulate.graph import Model, Node, Tensor, load
-from opulate.graph.infer.inference import declared_spec
-from opulate.graph.names import unique_names
+from opulate.graph import Model, load
 from opulate.graph.state import first_run, state_pairs
-from opulate.graph.tensor import has_scale
 from opulate.inputs.arrays import input_specs
 from opulate.kernels.operators.quantize import QuantDTypeCastParameter
-from opulate.kernels.operators.random import RandomNormalParameter, RandomOfShapeParameter
 from opulate.runtime import Session
 from opulate.runtime.feeds import bind_inputs
 from opulate.runtime.state import CarriedState
 from opulate.schema.dtypes import Array
-
-TOLERANCE = 1e-3
-COARSE_TOLERANCE = 0.05
-"""For a source that computes in 8 or 16 bits, where one rounding moves all that follows."""
-COARSE_NODE_TOLERANCE = 0.0125
-"""For one node of such a source: three steps of int8."""
-
-
-@dataclass(frozen=True)
-class OutputError:
-    """How far one output is from what it should be."""
-
-    name: str
-    difference: Difference
-    """Of the real values, where the output is quantised."""
-    share: float
-    """What a tolerance bounds: the largest error over the largest value, or over the range of a
-    quantised output. For plain integers, the share of the elements that differ."""
-    note: str = ""
-    must_be_exact: bool = False
-    """Whether it holds integers that no rounding reaches, so that no tolerance applies."""
-
-    def exceeds(self, tolerance: float) -> bool:
-        return self.share > (0 if self.must_be_exact else tolerance)
-
-    @property
-    def max_error(self) -> float:
-        return self.difference.max_error
 
 
 @dataclass(frozen=True)
@@ -91,16 +63,6 @@ class Verification:
     def has_failed(self) -> bool:
         differs = any(output.exceeds(self.tolerance) for output in self.outputs)
         return bool(self.failure) or (differs and not self.is_rounding)
-
-
-@dataclass(frozen=True)
-class Boundary:
-    """A model's inputs and outputs as its source has them."""
-
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-    is_channels_first: bool = False
-    """Whether the source takes NCHW where the model takes NHWC."""
 
 
 def verify(
@@ -134,7 +96,9 @@ def verify(
     feeds = (
         None if inputs is None else bind_inputs(specs, CarriedState(model, specs).completed(inputs))
     )
-    boundary = Boundary(like.inputs, like.outputs, nhwc_inputs and kind.layout == "NCHW")
+    boundary = Boundary(like.inputs, like.outputs)
+    if nhwc_inputs and kind.layout == "NCHW":
+        boundary = replace(boundary, input_order=ORDER_TO["NCHW"])
     return run_beside(model, opened, feeds, boundary=boundary, tolerance=tolerance, seed=seed)
 
 
@@ -181,13 +145,7 @@ def run_beside(
     return replace(blank, why_not=reasons[0])
 
 
-def random_nodes(model: Model) -> list[Node]:
-    kinds = RandomNormalParameter, RandomOfShapeParameter
-    return [node for node in model.nodes if isinstance(node.params, kinds)]
-
-
 def _unless_random(result: Verification, model: Model) -> Verification:
-    """No two runtimes draw the same numbers, so a difference then shows nothing."""
     if (random := random_nodes(model)) and result.has_failed and not result.failure:
         return replace(result, outputs=(), why_not=f"{random[0]} draws random numbers")
     return result
@@ -209,14 +167,12 @@ class _Pair:
         # Ours goes first: its limits stop a loop that these inputs would keep going for ever.
         found, failure = [], ""
         try:
-            found = list(self.session.run(list(blank.inputs)).values())
+            found = boundary.in_source_layout([*self.session.run(list(blank.inputs)).values()])
         except LimitError:
             raise
         except OpulateError as error:
             failure = str(error)
-        feeds = list(map(recoded, blank.inputs, self.model.inputs, boundary.inputs))
-        if boundary.is_channels_first:
-            feeds = [x.transpose(0, 3, 1, 2) if x.ndim == 4 else x for x in feeds]
+        feeds = boundary.source_feeds(blank.inputs, self.model.inputs)
 
         def against(wanted: Sequence[Array]) -> Verification:
             if failure or len(wanted) != len(found):
@@ -244,27 +200,25 @@ class _Pair:
         others = [fast]
         with suppress(InputError):
             others.append(run_isolated(self.source, nudged(feeds)))
-        ports = boundary.outputs
-        noise = max(e.share for y in others for e in map(_output_error, plain, ports, y, ports))
-        return self._node_by_node(replace(result, noise=noise), feeds)
+        rounding = Rounding(
+            result.outputs, noise_of(plain, boundary.outputs, others), blank.tolerance
+        )
+        return self._node_by_node(replace(result, noise=rounding.noise), rounding, feeds)
 
-    def _node_by_node(self, result: Verification, feeds: Sequence[Array]) -> Verification:
-        """The nodes' own errors have to be smaller still if the source shows no like noise."""
-        assert result.noise is not None
-        is_noisy = max(output.share for output in result.outputs) <= NOISE_MARGIN * result.noise
-        limit = min(result.tolerance, COARSE_NODE_TOLERANCE) / (1 if is_noisy else 3)
+    def _node_by_node(
+        self, result: Verification, rounding: Rounding, feeds: Sequence[Array]
+    ) -> Verification:
         errors = []
         with suppress(OpulateError):  # the outputs' verdict then stands
             errors = node_errors(self.model, result.inputs, self.source, feeds)
-        wrong = [error for error in errors if error.share > limit]
-        may_round = not any(output.must_be_exact and output.share for output in result.outputs)
-        if may_round and errors and not wrong:
+        wrong = [error for error in errors if error.share > rounding.node_tolerance]
+        if rounding.is_possible and errors and not wrong:
             return replace(result, node=max(errors, key=lambda e: e.share), is_rounding=True)
         # A source shows nothing of what it computes in a loop, and a plugin's only its outputs.
         is_opaque = len(self.model.subgraphs) > 1 or len(errors) <= len(result.outputs) < len(
             self.model.nodes
         )
-        if may_round and is_noisy and is_opaque:
+        if rounding.is_possible and rounding.is_within_noise and is_opaque:
             reason = f"{result.runtime} differs from itself by {result.noise:.2g} on these inputs"
             return replace(result, outputs=(), why_not=f"{reason}, which could hide a fault")
         return replace(result, node=None if is_opaque or not wrong else wrong[0])
@@ -275,45 +229,3 @@ def _is_lost_in_zero(output: OutputError) -> bool:
     return not output.note and output.difference.relative_error > max(
         COARSE_TOLERANCE, output.share
     )
-
-
-def output_errors(
-    wanted: Sequence[Array], wanted_as: Sequence[Tensor], found: Sequence[Array], model: Model
-) -> list[OutputError]:
-    """How far `found`, the outputs of `model`, are from `wanted`, stored as `wanted_as` say."""
-    exact, names = exact_tensors(model), unique_names(model.outputs, "output")
-    errors = map(_output_error, wanted, wanted_as, found, model.outputs)
-    return [
-        replace(error, name=name, must_be_exact=y in exact and not has_scale(other))
-        for error, name, y, other in zip(errors, names, model.outputs, wanted_as, strict=False)
-    ]
-
-
-def _output_error(wanted: Array, wanted_as: Tensor, found: Array, found_as: Tensor) -> OutputError:
-    name = found_as.name
-    if wanted.shape != found.shape:
-        note = f"shape {list(found.shape)}, expected {list(wanted.shape)}"
-        return OutputError(name, INCOMPARABLE, np.inf, note)
-    difference = measure(real_values(wanted, wanted_as), real_values(found, found_as))
-    if quant := declared_spec(wanted_as).quant:
-        steps = difference.max_error / quant.scale[0]
-        return OutputError(name, difference, steps / 255, f"{steps:.0f} of 255 steps")
-    if wanted.dtype.kind in "biu" and wanted.size:
-        count = int(np.count_nonzero(wanted != found))
-        return OutputError(
-            name, difference, count / wanted.size, f"{count} of {wanted.size} differ"
-        )
-    return OutputError(name, difference, share_of_peak(difference))
-
-
-def real_values(x: Array, tensor: Tensor) -> Array:
-    quant = declared_spec(tensor).quant
-    return quant.dequantize(x) if quant else x
-
-
-def recoded(x: Array, old: Tensor, new: Tensor) -> Array:
-    """The values that `x` has as `old`, in the type and the scale of `new`."""
-    if (old.dtype, old.quant) == (new.dtype, new.quant):
-        return x
-    quant = declared_spec(new).quant
-    return quant.quantize(real_values(x, old), new.dtype) if quant else real_values(x, old)

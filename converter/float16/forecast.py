@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opulate.converter.checking.verify import (
+from opulate.converter.checking.verdict import (
     COARSE_TOLERANCE,
     OutputError,
     output_errors,

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from opulate.converter.checking.findings import Finding, finding_at
 from opulate.converter.checking.trial import try_on
-from opulate.converter.checking.verify import OutputError, random_nodes
+from opulate.converter.checking.verdict import OutputError, random_nodes
 from opulate.converter.device.official import DeviceError, OfficialRuntime
 from opulate.converter.float16.forecast import (
     Forecast,

@@ -99,7 +99,7 @@ class Exporter:
         firsts, lengths = (list(map(self._value, loop.operands))[s] for s in np.s_[:count, count:])
 
         def test(state: Sequence[Value]) -> Value:
-            return graph.scalar(*self._region(loop.condition, *state), dtype=BOOL)
+            return graph.scalar(self._region(loop.condition, *state)[0], dtype=BOOL)
 
         state = list(map(self._variable, loop.state, firsts))
         with graph.region(Value(graph, INT64, ()), Value(graph, BOOL, ()), *state) as body:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from opulate.base.errors import InputError
-from opulate.converter.checking.compare.measure import squared_norms
 from opulate.converter.checking.compare.shelf import Shelf
-from opulate.converter.checking.verify import OutputError, output_errors, real_values, recoded
+from opulate.converter.checking.ports import real_values, recoded
+from opulate.converter.checking.verdict import OutputError, output_errors
 from opulate.graph import Model
+from opulate.graph.difference import squared_norms
 from opulate.graph.display import format_bytes
 from opulate.runtime import Session
 from opulate.runtime.feeds import Feeds, bind_inputs

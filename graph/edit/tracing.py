@@ -143,9 +143,9 @@ def _shapes(lowering: OperatorFunction, site: Site, specs: Sequence[TensorSpec])
     try:
         with nested():
             results = graph.call(lowering, site, list(map(graph.stand_in, specs)))
-    except (AttributeError, TypeError) as error:
-        # Ahead of a run, a large weight has no `data`.
-        if "NoneType" in str(error) and any(spec.value is None for spec in specs):
+    except (AttributeError, TypeError):
+        # Ahead of a run, a large weight has no `data`. Any other cause will show again then.
+        if any(spec.value is None for spec in specs):
             raise ValueNeeded from None
         raise
     found = [graph.spec(result) for result in results]

@@ -12,6 +12,7 @@ from opulate.base.errors import (
     ModelError,
     OpulateError,
     UnsupportedError,
+    WiringError,
     in_file,
     located,
 )
@@ -20,7 +21,7 @@ from opulate.base.limits import Limits
 from opulate.graph.io import v0
 from opulate.graph.io.external import ExternalFiles
 from opulate.graph.io.packed import PACKED, unpack
-from opulate.graph.node import Node
+from opulate.graph.node import UNREADABLE, Node
 from opulate.graph.structure import Structure, Subgraph
 from opulate.graph.tensor import Tensor
 from opulate.graph.validate import collecting, find_problems
@@ -34,9 +35,6 @@ from opulate.schema.idl import v0_schema
 from opulate.schema.reader import ms_schema_of
 
 T = TypeVar("T")
-
-UNREADABLE = Primitive("Custom:<unreadable>")
-"""Stands in for a primitive that is at fault, so that the rest of a file can still be checked."""
 
 _KEPT = ("fmkType", "mempoolSize", "obfMetaData", "encrypt", "decryptTable")
 _NO_BYTES = np.frombuffer(b"", np.uint8)
@@ -106,30 +104,30 @@ class _Decoder:
         place = f"subgraph {record['name'] or ''!r}"
         return Subgraph(
             record["name"] or "",
-            self.pick(self.tensors, record["inputIndices"], f"{place}: input tensor"),
-            self.pick(self.tensors, record["outputIndices"], f"{place}: output tensor"),
-            self.pick(self.nodes, record["nodeIndices"], f"{place}: node"),
+            self.pick(self.tensors, record["inputIndices"], "input tensor", place),
+            self.pick(self.tensors, record["outputIndices"], "output tensor", place),
+            self.pick(self.nodes, record["nodeIndices"], "node", place),
         )
 
     def node(self, record: Record) -> Node:
         node = Node(UNREADABLE, name=record["name"] or "", quant_type=record["quantType"])
         node._device_type = record["deviceType"]
-        with collecting(self.problems, f"node {node.name!r}"):
+        with collecting(self.problems, node):
             node.primitive = Primitive.from_record(record["primitive"], self.version)
             table = record["primitive"]["value"] or {}
             if node.primitive.is_custom and len(table.get("attr") or ()) > len(
                 node.primitive.attrs
             ):
                 self.unkept.append(f"the repeated attribute names of {node}")
-        node.inputs = self.pick(self.tensors, record["inputIndex"], f"{node}: input tensor")
-        node.outputs = self.pick(self.tensors, record["outputIndex"], f"{node}: output tensor")
+        node.inputs = self.pick(self.tensors, record["inputIndex"], "input tensor", node)
+        node.outputs = self.pick(self.tensors, record["outputIndex"], "output tensor", node)
         if node.op == PACKED and not POPULATORS.get((PACKED, SCHEMA_VERSION)):  # a plugin's
             self.packed_names.append(node.name)
-            with collecting(self.problems, str(node)):
+            with collecting(self.problems, node):
                 unpack(node, self.unpacked)
         if node.primitive.version == V0:
             before = len(self.problems)
-            with collecting(self.problems, f"node {node.name!r}"), located(node.op):
+            with collecting(self.problems, node):
                 self.preludes[node] = v0.upgrade(node)
             if len(self.problems) > before:
                 node.primitive = UNREADABLE
@@ -168,9 +166,9 @@ class _Decoder:
             clusters if clusters is not None and clusters.size else None,
         )
 
-    def pick(self, items: Sequence[T], indices: Any, what: str) -> list[T]:
+    def pick(self, items: Sequence[T], indices: Any, what: str, at: object = "") -> list[T]:
         wanted = [] if indices is None else indices.tolist()
         if max(wanted, default=-1) >= len(items):
             fault = f"{what} index {max(wanted)} is out of range: there are {len(items)}"
-            self.problems.append(ModelError(fault))
+            self.problems.append(WiringError(fault, at=at))
         return [items[index] for index in wanted if index < len(items)]

@@ -48,6 +48,6 @@ class Pointer(NamedTuple):
     def resolved(self) -> Pointer:
         """The same place, in a buffer that is no alias."""
         buffer, offset = self
-        while buffer.alias:
-            buffer, offset = buffer.alias.buffer, buffer.alias.offset + offset
+        while alias := buffer.alias:
+            buffer, offset = alias.buffer, alias.offset + offset
         return Pointer(buffer, offset)

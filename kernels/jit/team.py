@@ -204,7 +204,8 @@ class Team:
     """
 
     def __init__(self, code: int, threads: int, memory: object) -> None:
-        kernels = [ProgramKernel(is_chain=False), *[WorkerKernel()] * (threads > 1)]
+        kernels: list[compiler.Kernel] = [ProgramKernel(is_chain=False)]
+        kernels += [WorkerKernel()] * (threads > 1)
         loaded = [compiler.load(kernel, _ARGUMENTS, current_target()) for kernel in kernels]
         self._lead, self.help = Entry(loaded[0].address), Entry(loaded[-1].address)
         block = aligned_zeros((24,), np.int64)

@@ -263,11 +263,11 @@ def test_the_output_layout_of_a_ms_file(convert):
     ("step", "message"),
     [
         ("run_beside", "out of memory while verifying"),
-        ("Job._smaller", "out of memory: this needs"),
+        ("CommandChecks.quantized", "out of memory: this needs"),
     ],
 )
 def test_running_out_of_memory_is_named(convert, monkeypatch, step, message):
-    monkeypatch.setattr(f"opulate.converter.job.{step}", lambda *_, **__: bytearray(1 << 62))
+    monkeypatch.setattr(f"opulate.cli.convert_checks.{step}", lambda *_, **__: bytearray(1 << 62))
     assert message in convert("net.onnx --fp16=on", 1)
 
 

@@ -179,7 +179,7 @@ def test_a_model_that_is_wrong_on_several_threads_is_not_written(monkeypatch):
         def run(self, model, inputs, threads, float16):
             return [y * threads for y in opulate.Session(model, "numpy").run(inputs).values()]
 
-    monkeypatch.setattr("opulate.converter.job.OfficialRuntime", Device)
+    monkeypatch.setattr("opulate.cli.convert_checks.OfficialRuntime", Device)
     save(lambda b, x: b.add("Abs", x))
     assert "is right on one thread, but" in refusal("net.ms --runtime python")
     written("net.ms --runtime python --allow-device-faults")

@@ -19,8 +19,9 @@ LARGE = 1 << 16
 def doubling_tensorflow(depth):
     def call(name, read, level):
         callee = {"key": "f", "value": {"func": {"name": f"f{level}"}}}
-        op = "PartitionedCall" if level < depth else "Neg"
-        return {"name": name, "op": op, "inputs": [read], "attributes": [callee]}
+        if level == depth:
+            return {"name": name, "op": "Neg", "inputs": [read]}
+        return {"name": name, "op": "PartitionedCall", "inputs": [read], "attributes": [callee]}
 
     functions = [
         {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.converter.checking.compare.measure import measure
+from opulate.graph.difference import measure
 from support.recorded import cases, contents, model_bytes, recorded
 
 RUNTIMES = {"onnx": "onnxruntime", "tflite": "ai_edge_litert"}

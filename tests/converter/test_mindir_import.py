@@ -136,3 +136,18 @@ def test_pythons_own_tests_on_an_open_shape(rows, sign):
     )
     x = X[0, 0, :rows]
     assert np.array_equal(run(opulate.convert(data), x)[0], sign * x)
+
+
+def test_an_attribute_that_no_rule_knows_is_refused():
+    data = mindir_model(X.shape, ("y", "ReLU", "x", {"name": "ceiling", "type": 1, "f": 2}))
+    with pytest.raises(opulate.ConversionError, match="the attribute 'ceiling' is not supported"):
+        opulate.convert(data)
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(1, [-2, 2]), (2, [-3, 2])])
+def test_a_division_rounds_as_its_mode_says(mode, expected):
+    x, two = np.float32([-5, 5]), np.float32([2])
+    weight = {"name": "g:w", "dims": [1], "data_type": 1, "raw_data": two.tobytes()}
+    nodes = ("m", "Constant", "", {"name": "value", "type": 7, "i": mode}), ("y", "DivMod", "x w m")
+    (y,) = run(opulate.convert(mindir_model(x.shape, *nodes, parameters=[weight])), x)
+    assert y.tolist() == expected

@@ -11,7 +11,7 @@ import opulate
 from opulate.base.errors import ConversionError, FormatError, InputError, PluginError
 from opulate.converter.importers.tflite import import_tflite, reg_tflite_import
 from opulate.converter.importers.tflite.file import tflite_schema
-from opulate.converter.importers.tflite.operation import TFLITE_IMPORTS
+from opulate.converter.importers.tflite.operation import RULES
 from opulate.registry import scoped_registrations
 from opulate.schema.writer import write
 from support.device import needs_device, run_on_device
@@ -96,9 +96,9 @@ def test_input_shapes_replace_stale_ones():
         model = opulate.convert(data, input_shapes={"x": shape})
         assert model.inputs[0].shape == shape
         assert_like_litert(run(model, feeds), data, feeds)
-    with pytest.raises(InputError, match=r"no input 'y'; the model has \['x'\]"):
+    with pytest.raises(InputError, match="no input 'y'; it has 'x'"):
         import_tflite(data, input_shapes={"y": (1,)})
-    with pytest.raises(InputError, match="cannot replace"):
+    with pytest.raises(InputError, match="so it cannot take"):
         import_tflite(data, input_shapes={"x": (1, 2)})
 
 
@@ -255,10 +255,10 @@ def test_a_subgraph_that_calls_itself_is_refused():
 def test_every_refusal_is_listed_with_its_reason():
     graph, x = Graph(), fed(floats(1, 4))
     y = graph.add("ATAN2", x, x, to=out(name="angle"))
-    y = graph.add("RELU", graph.add("Custom:Roll", y, to=out(name="rolled")))
-    graph.add("ARG_MAX", y, fed(0), to=out("int32", name="best"))
+    graph.add("RELU", graph.add("Custom:Roll", y, to=out(name="rolled")))
+    graph.add("ARG_MAX", x, fed(0), to=out("int32", name="best"))
     heading, *lines = refusal(graph).splitlines()
-    assert heading == "cannot convert 3 nodes:"
+    assert heading == "3 parts of the model cannot be converted:"
     wanted = [
         ("'angle' (ATAN2)", "no .ms operators"),
         ("'rolled' (Custom:Roll)", "--allow-custom"),
@@ -277,8 +277,8 @@ def test_every_refusal_is_listed_with_its_reason():
             "1099511627776, which does not fit int32",
         ),
         (single("ADD", fed(floats(2, 3)), floats(4)), r"\[4\]"),
-        (single("ADD", fed(floats(2)), None), "input 1 is missing"),
-        (single("ABS", fed(floats(2)), floats(2)), "takes 1 inputs, found 2"),
+        (single("ADD", fed(floats(2)), None), "input 1 .b. is missing"),
+        (single("ABS", fed(floats(2)), floats(2)), "at most 1 inputs, found 2"),
         (single("ABS", fed(floats(2)), to=out("int32")), "declared int32"),
         (single("ABS", out(), to=out()), "no earlier operator computes it"),
         (single("ABS", fed(np.complex64([1]))), "COMPLEX64"),
@@ -340,7 +340,7 @@ def test_a_plugin_is_named_when_it_conflicts_or_fails():
 def test_the_manual_lists_every_operator():
     manual = (Path(__file__).parents[2] / "docs" / "converting.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"\w+", manual))
-    codes = [code for code, entry in TFLITE_IMPORTS.entries.items() if entry.owner == "opulate"]
+    codes = [code for code, entry in RULES.table.entries.items() if entry.owner == "opulate"]
     assert {code.removeprefix("Custom:") for code in codes} - listed == set()
 
 

@@ -9,7 +9,8 @@ import opulate
 from opulate.graph.io.dump import dump
 from opulate.graph.io.pack import pack_into
 from support.command import EDGES
-from support.odd_model import odd_bytes
+
+from .odd_model import odd_bytes
 
 
 def dumped(source, folder):

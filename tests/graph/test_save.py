@@ -11,7 +11,8 @@ import opulate
 from opulate.schema import ms_schema, write
 from opulate.schema.idl import Field, Table
 from support.command import EDGES, python
-from support.odd_model import contents, odd_bytes, odd_record
+
+from .odd_model import contents, odd_bytes, odd_record
 
 
 def test_a_save_loses_nothing():

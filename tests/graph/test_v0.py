@@ -232,9 +232,9 @@ def test_each_attribute_of_a_renamed_primitive_is_carried_over():
 @pytest.mark.parametrize(
     ("node", "words"),
     [
-        (("Merge", {}, M), "Merge: it has no populator for schema version 0"),
-        (("BNGrad", {}, M), "BNGrad: it has no populator"),
-        (("Custom", {}, M), "Custom: it has no populator"),
+        (("Merge", {}, M), r"\(Merge\): it has no populator for schema version 0"),
+        (("BNGrad", {}, M), r"\(BNGrad\): it has no populator"),
+        (("Custom", {}, M), r"\(Custom\): it has no populator"),
         (("Gather", {"batchDims": 1}, M, INTS), "batchDims"),
         (("GatherNd", {"batchDims": 1}, M, INTS), "batchDims"),
         (("ArgMax", {"axisType": 2}, M), "axisType"),

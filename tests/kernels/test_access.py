@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from opulate.kernels.windows.access import AccessWindow, TransposedAccessWindow
 from opulate.kernels.windows.window import Dimension, Window
 from opulate.registry import Border
-from support.spatial import refused
+
+from .spatial import refused
 
 sizes, offsets, scales = st.integers(1, 4), st.integers(-3, 3), st.sampled_from([0.5, 1, 2, 3])
 fields = {

@@ -6,7 +6,8 @@ import pytest
 
 from opulate.kernels.operators.activation import ActivationType
 from opulate.testing import check_operator, constant
-from support.operands import (
+
+from .operands import (
     INF,
     INT32_MAX,
     INT32_MIN,

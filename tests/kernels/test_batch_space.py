@@ -3,7 +3,8 @@ import pytest
 
 import opulate
 from opulate.testing import check_operator, constant
-from support.spatial import (
+
+from .spatial import (
     BACKENDS,
     convolve,
     normal,

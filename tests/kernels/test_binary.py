@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from opulate.testing import check_operator, constant
-from support.operands import (
+
+from .operands import (
     INF,
     INT32_MAX,
     INT32_MIN,

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from opulate.kernels.windows.border import fill_inner_border
 from opulate.registry import Border
 from opulate.testing import check_operator
-from support.spatial import normal, refused
+
+from .spatial import normal, refused
 
 
 @given(

@@ -5,7 +5,8 @@ import opulate
 from opulate.graph.infer.calls import infer_model
 from opulate.kernels.prepared import filters
 from opulate.testing import check_operator, constant
-from support.spatial import BACKENDS, BOUNDS, convolve, normal, pair, refused, run, same_pads
+
+from .spatial import BACKENDS, BOUNDS, convolve, normal, pair, refused, run, same_pads
 
 UNIT = {"stride": (1, 1), "dilation": (1, 1), "group": 1}
 # Groups, and the input and output channels of each.

@@ -3,7 +3,8 @@ import pytest
 
 from opulate.base.errors import LimitError
 from opulate.testing import check_operator
-from support.operands import (
+
+from .operands import (
     INF,
     INT32_MAX,
     INT32_MIN,

@@ -4,7 +4,8 @@ import pytest
 from opulate.graph import Tensor
 from opulate.testing import check_operator, constant
 from support.device import needs_device, run_on_device
-from support.spatial import BOUNDS, normal, one_node, pair, refused, run, scatter
+
+from .spatial import BOUNDS, normal, one_node, pair, refused, run, scatter
 
 OP = "Conv2dTransposeFusion"
 CHANNELS = [(1, 3, 5), (1, 5, 17), (4, 1, 1), (3, 1, 2), (2, 2, 3)]

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from opulate.testing import check_operator
-from support.spatial import normal, refused
+
+from .spatial import normal, refused
 
 
 @pytest.mark.parametrize("mode", [None, "DCR", "CRD"])

@@ -6,7 +6,8 @@ from opulate import ModelError
 from opulate.converter.sources.running import run_source
 from opulate.testing import check_operator
 from support import tflite
-from support.onnx_node import run_onnx_node
+
+from .onnx_node import run_onnx_node
 
 
 def uniform(*shape, low=0.0, high=1.0):

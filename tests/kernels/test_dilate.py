@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from opulate.kernels.windows.dilate import dilate
 from opulate.testing import check_operator
-from support.spatial import normal, refused
+
+from .spatial import normal, refused
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3)), max_size=4))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from opulate.testing import check_operator
-from support.operands import NAN, assert_refused, f32, fixed, floats, i32, i64, onnx_result
+
+from .operands import NAN, assert_refused, f32, fixed, floats, i32, i64, onnx_result
 
 X = floats(3, 4, 5)
 NO_ROWS = np.zeros((0, 2), np.int32)

@@ -9,7 +9,8 @@ from opulate.graph import Tensor
 from opulate.kernels.common.integer import FixedPoint
 from opulate.testing import constant
 from support.device import needs_device, run_on_device
-from support.spatial import (
+
+from .spatial import (
     BACKENDS,
     convolve,
     entries,

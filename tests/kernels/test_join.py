@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from opulate.testing import check_operator
-from support.operands import assert_refused, f32, fixed, floats, i32, i64, onnx_result
+
+from .operands import assert_refused, f32, fixed, floats, i32, i64, onnx_result
 
 
 def test_concat_with_an_empty_part():

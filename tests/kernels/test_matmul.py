@@ -3,7 +3,8 @@ import pytest
 
 import opulate
 from opulate.testing import check_operator, constant
-from support.spatial import BACKENDS, normal, refused
+
+from .spatial import BACKENDS, normal, refused
 
 SHAPES = [
     ((3, 4), (4, 5)),

@@ -7,7 +7,8 @@ import opulate
 from opulate.graph import QuantParam
 from opulate.graph.builder import Builder
 from opulate.registry import Quantization
-from support.operands import i32
+
+from .operands import i32
 
 Q = np.arange(-128, 128, dtype=np.int8).reshape(4, 64)
 SCALE = QuantParam(0.5, 3, inited=True)

@@ -4,8 +4,9 @@ import pytest
 import opulate
 from opulate.graph.builder import Builder
 from opulate.testing import check_operator, constant
-from support.onnx_node import run_onnx_node
-from support.operands import INF, assert_refused, f32, floats, onnx_result
+
+from .onnx_node import run_onnx_node
+from .operands import INF, assert_refused, f32, floats, onnx_result
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1, -2])

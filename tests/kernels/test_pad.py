@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from opulate.testing import check_operator, constant
-from support.spatial import BACKENDS, normal, one_node, quantized, refused, run, stored
+
+from .spatial import BACKENDS, normal, one_node, quantized, refused, run, stored
 
 
 @pytest.mark.parametrize("mode", ["CONSTANT", "REFLECT", "SYMMETRIC"])

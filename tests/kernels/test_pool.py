@@ -6,7 +6,8 @@ import pytest
 from opulate.graph import Tensor
 from opulate.testing import check_operator
 from support.device import needs_device, run_on_device
-from support.spatial import BOUNDS, normal, one_node, pair, refused, run, same_pads
+
+from .spatial import BOUNDS, normal, one_node, pair, refused, run, same_pads
 
 POOLS = {"MaxPoolFusion": np.max, "AvgPoolFusion": np.mean}
 each_pool = pytest.mark.parametrize("op", POOLS)

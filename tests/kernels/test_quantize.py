@@ -5,7 +5,8 @@ import opulate
 from opulate.graph import Model, Node, Tensor
 from opulate.testing import check_operator, constant
 from support.device import needs_device, run_on_device
-from support.spatial import BACKENDS, entries, normal, one_node, quantized, refused, run, stored
+
+from .spatial import BACKENDS, entries, normal, one_node, quantized, refused, run, stored
 
 INT8, UINT8, FLOAT32 = 32, 37, 43
 each_backend = pytest.mark.parametrize("backend", BACKENDS)

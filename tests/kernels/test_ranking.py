@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from opulate.testing import check_operator
-from support.onnx_node import run_onnx_node
-from support.operands import INT32_MIN, NAN, assert_refused, f32, fixed, floats, i32, i64
+
+from .onnx_node import run_onnx_node
+from .operands import INT32_MIN, NAN, assert_refused, f32, fixed, floats, i32, i64
 
 TIED = floats(4, 5, 6).round()
 

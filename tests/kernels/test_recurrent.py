@@ -3,7 +3,8 @@ import pytest
 
 from opulate import ModelError
 from opulate.testing import check_operator, constant
-from support.onnx_node import run_onnx_node
+
+from .onnx_node import run_onnx_node
 
 SIZES = [(1, 1, 1, 1), (5, 1, 3, 4), (4, 3, 2, 7)]
 sized = pytest.mark.parametrize(("steps", "batch", "width", "hidden"), SIZES)

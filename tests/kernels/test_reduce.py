@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from opulate.testing import check_operator
-from support.operands import (
+
+from .operands import (
     INF,
     INT32_MAX,
     NAN,

@@ -4,7 +4,8 @@ import pytest
 from opulate.graph.builder import Builder
 from opulate.graph.infer.calls import infer_model
 from opulate.testing import check_operator
-from support.operands import assert_refused, f32, fixed, floats, i32, i64
+
+from .operands import assert_refused, f32, fixed, floats, i32, i64
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import pytest
 from opulate.graph import Tensor
 from opulate.testing import check_operator, constant
 from support.device import needs_device, run_on_device
-from support.spatial import normal, one_node, pair, refused, run
+
+from .spatial import normal, one_node, pair, refused, run
 
 MODES = ["ASYMMETRIC", "ALIGN_CORNERS", "HALF_PIXEL"]
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from opulate.testing import check_operator
-from support.operands import (
+
+from .operands import (
     INT32_MAX,
     INT32_MIN,
     assert_refused,

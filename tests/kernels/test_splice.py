@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from opulate.testing import check_operator, constant
-from support.spatial import normal, refused
+
+from .spatial import normal, refused
 
 
 def joined(x, frames):

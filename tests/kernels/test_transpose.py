@@ -5,7 +5,8 @@ import opulate
 from opulate.graph import Tensor
 from opulate.kernels.prepared import transpose
 from opulate.testing import check_operator, constant
-from support.spatial import BACKENDS, normal, one_node, quantized, refused, run, stored
+
+from .spatial import BACKENDS, normal, one_node, quantized, refused, run, stored
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -5,8 +5,9 @@ import pytest
 
 from opulate.schema.dtypes import type_id_of
 from opulate.testing import check_operator
-from support.operands import INF, NAN, assert_refused, f32, fixed, floats, i32, i64, onnx_result
 from support.oracles import unless_old
+
+from .operands import INF, NAN, assert_refused, f32, fixed, floats, i32, i64, onnx_result
 
 AWKWARD = f32([-INF, -2.5, -1.5, -0.5, 0, 0.5, 1.5, 2.5, 1e6, INF, NAN])
 ERF = pytest.param("Erf", marks=unless_old("onnxruntime", "gives 1 for NaN"))

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opulate.kernels.windows.window import Dimension, Window
-from support.spatial import refused
+
+from .spatial import refused
 
 dimensions = st.builds(
     lambda start, length, step: Dimension(start, start + length, step),

@@ -8,6 +8,7 @@ import opulate
 from opulate import KernelError, LimitError, Limits, ModelError, QuantParam, Tensor
 from opulate.graph.weights.storage import Stored
 from opulate.testing import check_operator
+from support.exported import run_exported
 from support.loops import Function, counting_loop, model_of
 
 
@@ -154,6 +155,12 @@ def collecting_loop():
 @pytest.mark.parametrize("turns", [1, 65, 4200])
 def test_a_loop_fills_a_list(turns):
     assert_array_equal(run(collecting_loop(), turns), np.outer(range(turns), [1, -1]))
+
+
+@pytest.mark.parametrize("iterations", [1, 65])
+def test_a_loop_that_fills_a_list_is_exported(iterations):
+    (rows,) = run_exported(collecting_loop(), [np.int32(iterations)])
+    assert_array_equal(rows, np.outer(range(iterations), [1, -1]))
 
 
 def test_a_list_counts_against_the_memory_limit():

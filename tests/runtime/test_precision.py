@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opulate
-from opulate.converter.checking.compare.measure import measure
+from opulate.graph.difference import measure
 from support.loops import counting_loop
 from support.recorded import cases, model_bytes, recorded
 from support.sketch import FLOAT_KINDS, sketch

@@ -11,19 +11,17 @@ from opulate.base.errors import InputError
 from opulate.base.files import Source
 from opulate.converter.checking.compare.feeds import share_inputs
 from opulate.converter.checking.compare.match import Matcher
-from opulate.converter.checking.compare.measure import Difference
 from opulate.converter.checking.compare.result import ComparisonResult, TensorComparison
 from opulate.converter.checking.compare.sides import ModelSide, Side, open_side
+from opulate.converter.checking.verdict import TOLERANCE
 from opulate.converter.sources.base import SourceFile, Step
 from opulate.graph import Model
+from opulate.graph.control.raising import CALLING
+from opulate.graph.difference import Difference
 from opulate.runtime.feeds import Feeds
 from opulate.schema.dtypes import Array
 
 __all__ = ["Comparison", "Difference", "TensorComparison", "compare"]
-
-DEFAULT_TOLERANCE = 1e-3
-
-_WITHOUT_TENSORS = ("PartialFusion", "Switch", "SwitchLayer", "Call")
 
 
 class Comparison(ComparisonResult):
@@ -41,7 +39,7 @@ def compare(
     candidate: Model | Source,
     inputs: Feeds,
     *,
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float = TOLERANCE,
     isolate: bool = False,
     backend: str = "auto",
     reference_backend: str = "numpy",
@@ -49,8 +47,8 @@ def compare(
     """Hold each tensor of the .ms model `candidate` against its counterpart in `reference`.
 
     `reference` is ONNX, TFLite or .ms. `inputs` are as `Session.run` takes them, in either
-    model's layout. A tensor diverges if its largest error passes `tolerance` times the
-    reference's peak, or if integers differ that no rounding reaches. `isolate` feeds each node the
+    model's layout. A tensor diverges if its error, as a share, passes `tolerance`, or if integers
+    differ that no rounding reaches. `isolate` feeds each node the
     reference's values, so that the error shown is the node's own.
     """
     if not tolerance >= 0:
@@ -70,7 +68,7 @@ def compare_sides(
     own: ModelSide,
     own_feeds: Sequence[Array],
     *,
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float = TOLERANCE,
     isolate: bool = False,
     guesses: bool = True,
 ) -> Comparison:
@@ -93,7 +91,7 @@ def _places(side: ModelSide) -> Iterator[tuple[str, Step, int]]:
     depths: dict[str, int] = {}
     for step in side.steps:
         depth = 1 + max((depths.get(key, 0) for key in step.inputs), default=0)
-        for key in () if step.op in _WITHOUT_TENSORS else step.outputs:
+        for key in () if step.op in CALLING else step.outputs:
             if key not in depths:
                 depths[key] = depth
                 yield key, step, depth
@@ -112,12 +110,13 @@ def _row(matcher: Matcher, key: str, step: Step, depth: int, isolate: bool) -> T
         return replace(row, note="no counterpart")
     difference = (isolate and matcher.isolated.get(key)) or match.difference(value)
     # One flipped integer may change many that follow, so only the node's own are counted.
-    unequal = matcher.isolated.get(key, difference).unequal
-    is_close = max(difference.relative_error, unequal) <= matcher.tolerance
-    is_inexact = key in side.exact and difference.unequal > 0
+    is_exact = key in side.exact
+    judged = (
+        matcher.isolated.get(key, difference) if difference.unequal and not is_exact else difference
+    )
     return replace(
         row,
-        status="ok" if is_close and not is_inexact else "diverges",
+        status="diverges" if judged.exceeds(matcher.tolerance, must_be_exact=is_exact) else "ok",
         reference=match.key,
         matched_by=match.by,
         difference=difference,

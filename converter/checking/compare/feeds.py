@@ -8,10 +8,11 @@ import numpy as np
 
 from opulate.base.errors import InputError
 from opulate.converter.checking.compare.sides import ModelSide, Side
+from opulate.converter.checking.ports import requantized
 from opulate.converter.sources.base import Port
 from opulate.registry import Quantization
-from opulate.runtime.feeds import Feeds, bind_inputs
-from opulate.schema.dtypes import Array, Shape
+from opulate.runtime.feeds import Feeds, bind_inputs, fits
+from opulate.schema.dtypes import Array
 
 
 def pair_inputs(reference: Side, candidate: Side) -> dict[str, str]:
@@ -46,7 +47,7 @@ def share_inputs(
     for (key, other), x in zip(pairs.items(), own, strict=True):
         port = reference.inputs[other]
         theirs[other] = _adapted(x, port, candidate.quant.get(key), reference.quant.get(other))
-        if not _fits(theirs[other].shape, port.shape):
+        if port.shape is not None and not fits(theirs[other].shape, port.shape):
             raise InputError(
                 f"the models take different inputs: {other!r} is {list(port.shape or ())} in "
                 f"{reference.label}, but {key!r} is {list(x.shape)} in {candidate.label}"
@@ -55,23 +56,11 @@ def share_inputs(
 
 
 def _adapted(x: Array, port: Port, old: Quantization | None, new: Quantization | None) -> Array:
-    if old and old != new and (new or port.dtype.kind == "f"):
-        x = old.dequantize(x)
-    if new and x.dtype.kind == "f" and port.dtype.kind in "iu":
-        x = new.quantize(x, port.dtype)
-    elif {x.dtype.name, port.dtype.name} == {"int8", "uint8"} and old and not new:
-        x = (x.view(np.uint8) ^ 0x80).view(port.dtype)  # the same steps about another zero point
-    if _fits(x.shape, port.shape):
+    x = requantized(x, old, new, port.dtype)
+    if port.shape is None or fits(x.shape, port.shape):
         return x
     if x.ndim >= 3:
         for moved in np.moveaxis(x, -1, 1), np.moveaxis(x, 1, -1):
-            if _fits(moved.shape, port.shape):
+            if fits(moved.shape, port.shape):
                 return moved
     return x.reshape(port.shape) if x.size == 1 and port.shape in ((), (1,)) else x
-
-
-def _fits(shape: Shape, pattern: Shape | None) -> bool:
-    return pattern is None or (
-        len(shape) == len(pattern)
-        and all(p in (-1, n) for n, p in zip(shape, pattern, strict=True))
-    )

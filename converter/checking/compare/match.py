@@ -16,18 +16,16 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from opulate.converter.checking.compare.feeds import pair_inputs
-from opulate.converter.checking.compare.measure import (
-    INCOMPARABLE,
-    Difference,
+from opulate.converter.checking.compare.layouts import (
     describe_layout,
     is_usual,
     layouts,
-    measure,
     unlikeness,
 )
 from opulate.converter.checking.compare.shelf import Shelf
 from opulate.converter.checking.compare.sides import ModelSide, Side
 from opulate.converter.sources.base import Step
+from opulate.graph.difference import INCOMPARABLE, Difference, int8_range, measure
 from opulate.registry import Quantization
 from opulate.schema.dtypes import Array, DType, Shape
 
@@ -79,7 +77,7 @@ class Match:
     def difference(self, value: Array) -> Difference:
         if value.size != self.size:
             return INCOMPARABLE
-        return measure(self.expected(), _real(value, self.own_quant))
+        return measure(self.expected(), _real(value, self.own_quant), int8_range(self.quant))
 
     def unlikeness(self, value: Array) -> float:
         return unlikeness(self.expected(), _real(value, self.own_quant))

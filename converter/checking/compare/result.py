@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from opulate.converter.checking.compare.match import MatchedBy
-from opulate.converter.checking.compare.measure import Difference
+from opulate.graph.difference import Difference
 from opulate.schema.dtypes import Shape
 
 
@@ -59,7 +59,7 @@ class ComparisonResult:
         if first is None or first.difference is None:
             return f"No tensor diverges by more than {self.tolerance:g} of its peak."
         place = f"node {first.node!r} ({first.op})" if first.op else f"output {first.tensor!r}"
-        error = first.difference.relative_error
+        error = first.difference.share
         amount = f"is off by {error:.3g} of its peak; the tolerance is {self.tolerance:g}"
         if unequal := first.difference.unequal:
             amount = f"has other integers in {100 * unequal:.3g}% of its elements"

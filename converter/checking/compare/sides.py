@@ -13,8 +13,8 @@ import numpy as np
 
 from opulate.base.errors import located, printable
 from opulate.base.files import Source, read_source
-from opulate.converter.checking.compare.exact import exact_tensors
 from opulate.converter.checking.compare.shelf import Shelf
+from opulate.converter.checking.exact import exact_tensors
 from opulate.converter.sources import find_format
 from opulate.converter.sources.base import Outline, Port, SourceFile, Step
 from opulate.converter.sources.running import source_tensors

@@ -13,11 +13,11 @@ from opulate.base.errors import ConversionError, FormatError, InputError
 from opulate.converter import emit
 from opulate.converter.importers.caffe.text import Block, parse
 from opulate.converter.importers.protobuf import Messages, declared_shape
-from opulate.converter.importers.walk import Rules
+from opulate.converter.importers.rules import Rules
 from opulate.graph import Tensor
 from opulate.schema.dtypes import FLOAT32, UNRANKED, Array, Shape
 
-RULES = Rules()
+RULES = Rules("Caffe", terse=True)
 """A rule takes the `Layer`, then its bottoms, then the fields of its parameters by name."""
 
 # Caffe packs its numbers, so they can be had as bytes, which is many times faster.

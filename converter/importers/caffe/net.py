@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +10,8 @@ from opulate.base.errors import ConversionError, FormatError
 from opulate.converter import emit
 from opulate.converter.importers.caffe.file import RULES, Layer, Net, squashed
 from opulate.converter.importers.graph import Imported
-from opulate.converter.importers.walk import Walk
+from opulate.converter.importers.rules import Rule
+from opulate.converter.importers.walker import PortWalker
 from opulate.graph import Tensor
 from opulate.schema.dtypes import Shape
 
@@ -22,9 +22,9 @@ def import_caffe(
     net: Net, output_names: Sequence[str], shapes: Mapping[str, Shape] | None, allow_custom: bool
 ) -> Imported:
     """The model that computes what `net` does, up to the named blobs if any are."""
-    walk = Walk(RULES, net.size, net.inputs, shapes, allow_custom)
+    walk = PortWalker(net.size, net.inputs, shapes, allow_custom)
     outputs = net.outputs(output_names)
-    types, blobs = {squashed(name): name for name in RULES}, dict(walk.inputs)
+    types, blobs = {squashed(name): name for name in RULES.table.entries}, dict(walk.inputs)
     with walk.active():
         for layer in net.layers_for(outputs):
             if missing := [name for name in layer.bottoms if name not in blobs]:
@@ -38,32 +38,36 @@ def import_caffe(
         for name in outputs:  # an earlier value of the blob gives up the name
             for tensor in (y for step in walk.steps for y in step.outputs if y.name == name):
                 tensor.name = ""
-        return walk.close([(name, blobs[name]) for name in outputs], net.name)
+        return walk.close(
+            [*walk.inputs.values()], [(name, blobs[name]) for name in outputs], net.name
+        )
 
 
-def _convert(walk: Walk, layer: Layer, op: str | None, bottoms: list[Tensor]) -> list[Tensor]:
+def _convert(walk: PortWalker, layer: Layer, op: str | None, bottoms: list[Tensor]) -> list[Tensor]:
     if op is None and squashed(layer.type).endswith(_FOR_TRAINING):
         raise ConversionError("it is for training; convert the net's deploy version")
     blobs = layer.blobs or ()
-    if op:
-        result = walk.operator(op, [layer, *bottoms], _checked_parameters(layer, op))
+    if op and (rule := RULES.get(op)) and rule.is_terse:
+        result = walk.operator(RULES, op, [layer, *bottoms], _checked_parameters(layer, op, rule))
         emit.require(
             len(blobs) <= layer.blobs_read,
             f"the weight file has {len(blobs)} blobs for it, but it takes {layer.blobs_read}",
         )
     else:
         weights = [layer.blob(at, *blob.shape or [-1]) for at, blob in enumerate(blobs)]
-        result = walk.operator(layer.type, [*bottoms, *weights], layer.parameters)
+        result = walk.operator(RULES, op or layer.type, [*bottoms, *weights], layer.parameters)
     tops = result if isinstance(result, list) else [result]
     emit.require(len(tops) == len(layer.tops), f"it gives {len(tops)} tops, not {len(layer.tops)}")
     return tops
 
 
-def _checked_parameters(layer: Layer, op: str) -> dict[str, Any]:
+def _checked_parameters(layer: Layer, op: str, rule: Rule) -> dict[str, Any]:
     """The text has no schema, so the rule's signature says what is known, and what is a truth."""
-    parameters, known = layer.parameters, inspect.signature(RULES[op]).parameters
+    parameters, known = layer.parameters, rule.parameters
     # Caffe ignores the parameters of another of its layers. Any others are a fork's.
-    ignored = {f"{squashed(kind)}param" for kind in (*RULES, *_FOR_TRAINING)} | {"param"}
+    ignored = {f"{squashed(kind)}param" for kind in (*RULES.table.entries, *_FOR_TRAINING)} | {
+        "param"
+    }
     blocks = {key for key in layer.block if key.endswith("param") and squashed(key) not in ignored}
     if unknown := (parameters.keys() - known.keys()) | blocks.difference(layer.own_blocks):
         raise ConversionError(f"the parameter {min(unknown)!r} is not supported")

@@ -9,5 +9,9 @@ from opulate.converter.importers.mindir import (  # noqa: F401 (each registers i
     windows,
 )
 from opulate.converter.importers.mindir.calls import import_mindir
+from opulate.converter.importers.mindir.operands import RULES
 
-__all__ = ["import_mindir"]
+__all__ = ["import_mindir", "reg_mindir_import"]
+
+reg_mindir_import = RULES.__call__
+"""Registers `rule(node, *inputs, **attributes)` for MindIR operators."""

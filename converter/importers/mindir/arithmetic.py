@@ -117,7 +117,9 @@ def rounded(x: Tensor, decimals: int = 0) -> Tensor:
 @RULES("DivMod", "DivMods")
 def divide_rounding(a: Any, b: Any, mode: int | None = None) -> Tensor:
     emit.one_of("the rounding mode", mode, None, 1, 2)
-    y: Tensor = RULES[{None: "Div", 1: "TruncateDiv", 2: "FloorDiv"}[mode]](a, b)
+    rule = RULES.get({None: "Div", 1: "TruncateDiv", 2: "FloorDiv"}[mode])
+    assert rule
+    y: Tensor = rule.function(a, b)
     return y
 
 

@@ -26,7 +26,7 @@ from opulate.converter.importers.mindir.file import (
 )
 from opulate.converter.importers.mindir.operands import RULES
 from opulate.converter.importers.protobuf import Message
-from opulate.converter.importers.walk import Walk
+from opulate.converter.importers.walker import PortWalker
 from opulate.graph import Tensor
 from opulate.schema.dtypes import BOOL, UNRANKED, Shape
 
@@ -39,15 +39,16 @@ def import_mindir(
 ) -> Imported:
     """The model that computes what `data` does. Split weights are looked for in `folder`."""
     file = MindirFile(data, folder)
-    walk = _Walk(file, len(data), shapes, allow_custom)
+    walk = _MindirWalker(file, len(data), shapes, allow_custom)
     with walk.active():
-        result = walk.run(file.graph, list(walk.inputs.values()), walk.weights, _Path())
+        inputs = list(walk.inputs.values())
+        result = walk.run(file.graph, inputs, walk.weights, _Path())
         results = structures.leaves(result)
         is_whole = walk.refusals or len(results) >= file.output_count()
         emit.require(
             is_whole, "the model returns a further output of an operator that is not supported"
         )
-        return walk.close(list(zip(file.output_names(len(results)), results, strict=True)))
+        return walk.close(inputs, zip(file.output_names(len(results)), results, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +76,11 @@ class _Path:
     """If set, the result is only whether the path ends by calling this header."""
 
 
-class _Walk(Walk):
+class _MindirWalker(PortWalker):
     def __init__(
         self, file: MindirFile, size: int, shapes: Mapping[str, Shape] | None, allow_custom: bool
     ) -> None:
-        super().__init__(RULES, size, file.ports(), shapes, allow_custom)
+        super().__init__(size, file.ports(), shapes, allow_custom)
         self.file, self.is_resized = file, bool(shapes)
         graphs = [file.graph, *file.model.functions]
         self.functions = {graph.name: graph for graph in graphs}
@@ -133,7 +134,7 @@ class _Walk(Walk):
             read += [getattr(arm, "bound", arm) for arm in arms]
             return self.attempt(name, "Call", read, call)
         if op in ("UpdateState", "Load", "Depend") and inputs:
-            self.count_nodes()
+            self.count_node()
             return Marker.MONAD if op == "UpdateState" else inputs[0]
         return self.attempt(name, op, inputs, partial(self._primitive, node, op, inputs))
 
@@ -149,11 +150,11 @@ class _Walk(Walk):
         while inputs and inputs[-1] is Marker.MONAD and op != "MakeTuple":
             inputs = inputs[:-1]
         attrs = self._attributes(node)
-        if op in RULES:
+        if (rule := RULES.get(op)) and rule.is_terse:
             attrs["release"] = self.file.release
             if "data_format" in attrs:
                 attrs.setdefault("format", attrs["data_format"])
-        result = self.operator(op, inputs, attrs)
+        result = self.operator(RULES, op, inputs, attrs)
         types = [t for a in node.attributes if is_tensor_type(a) for t in a.tensors]
         if len(types) == 1 and isinstance(result, Tensor):
             return self._as_declared(result, declared(types[0]))

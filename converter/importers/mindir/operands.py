@@ -11,18 +11,48 @@ import numpy as np
 from opulate.converter import emit
 from opulate.converter.emit import functions, halves
 from opulate.converter.importers.mindir.file import BFLOAT16_ID
-from opulate.converter.importers.walk import Rules
+from opulate.converter.importers.rules import Rules
 from opulate.graph import Tensor
 from opulate.graph.edit.emit import alike
 from opulate.schema.dtypes import computed_as, dtype_of
 
 RULES = Rules(
-    format=(0, "NCHW", "NCDHW", "ND", "DefaultFormat"),
-    padding_mode=("CALCULATED",),
-    base=(-1,),
-    scale=(1,),
-    shift=(0,),
-    offset_x=(0,),
+    "MindIR",
+    terse=True,
+    assumed={
+        "format": (0, "NCHW", "NCDHW", "ND", "DefaultFormat"),
+        "padding_mode": ("CALCULATED",),
+        "base": (-1,),
+        "scale": (1,),
+        "shift": (0,),
+        "offset_x": (0,),
+        "offset_a": (0,),
+        "norm_region": ("ACROSS_CHANNELS",),
+        "projection_size": (0,),
+    },
+    # Most of these restate another attribute, or a shape. The others are for MindSpore's compiler.
+    ignored={
+        "": """release data_format origin_format pri_format primitive_target primitive_function
+            cust_aicpu is_load instance_name visited checked keep_alive no_eliminate recompute
+            slice_activation strategy in_strategy out_strategy skip_redistribution RandomCache
+            IsFeatureMapOutput IsFeatureMapInputList dyn_input_sizes is_dynamic_shape
+            input_is_dynamic_shape output_is_dynamic_shape input_real_tuple output_real_tuple
+            side_effect_mem side_effect_io side_effect_hidden side_effect_propagate
+            side_effect_backprop_mem bprop_return_sparse channel_name max_length maxlen
+            N n num inputNums num_split size_splits SrcT DstT dst_type""",
+        """Conv2D Conv2DBackpropInput Conv2DTranspose Conv3D Conv3DTranspose DepthwiseConv2dNative
+            Im2Col AvgPool3D MaxPool3D""": """channel_multiplier dilation group groups in_channel
+            input_size kernel_size mode out_channel pad pad_list pad_mode stride x_shape""",
+        "MatMul BatchMatMul": "adj_x1 adj_x2 transpose_x1 transpose_x2",
+        "AdaptiveMaxPool2D": "return_indices",
+        "ArgMaxWithValue ArgMinWithValue": "dimension",
+        "Dropout": "Seed0 Seed1",
+        "DynamicShape Eye": "dtype num_columns num_rows",
+        "InstanceNorm": "is_training momentum",
+        "Log": "base_name scale_name shift_name",
+        "LSTM": "dropout has_bias",
+        "NanToNum": "nan_none neginf_none posinf_none",
+    },
 )
 
 _KINDS = "buif"

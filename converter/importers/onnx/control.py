@@ -33,7 +33,7 @@ def loop(
     *initial: Tensor,
     body: Body,
 ) -> list[Tensor]:
-    def turn(
+    def iterate(
         index: Tensor, flag: Tensor, state: list[Tensor]
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         index = emit.cast(index, INT64)
@@ -50,26 +50,26 @@ def loop(
     if not all(isinstance(value, Tensor) for value in initial):
         is_short = count and count.data is not None and 0 < count.data.item() <= _MOST_UNROLLED
         run = _unrolled if is_short else _with_sequences
-    finals, stacks = run(count, condition or emit.const(True), initial, turn)
+    finals, stacks = run(count, condition or emit.const(True), initial, iterate)
     return finals + stacks
 
 
 def _unrolled(
-    count: Tensor | None, condition: Tensor, initial: Sequence[Any], turn: loops.Turn
+    count: Tensor | None, condition: Tensor, initial: Sequence[Any], iterate: loops.Iteration
 ) -> tuple[list[Tensor], list[Tensor]]:
     """As `for_loop`, for a state with a sequence in it, whose items then stay apart."""
     assert count
     state, rows, go_on = list(initial), [], condition
     for index in range(emit.one_int(count, "the count")):
         if not emit.is_all(go_on, True):
-            return _with_sequences(count, condition, initial, turn)
-        go_on, state, items = turn(emit.const(index), emit.const(True), state)
+            return _with_sequences(count, condition, initial, iterate)
+        go_on, state, items = iterate(emit.const(index), emit.const(True), state)
         rows.append(items)
     return state, [emit.stack(column, 0) for column in zip(*rows, strict=True)]
 
 
 def _with_sequences(
-    count: Tensor | None, condition: Tensor, initial: Sequence[Any], turn: loops.Turn
+    count: Tensor | None, condition: Tensor, initial: Sequence[Any], iterate: loops.Iteration
 ) -> tuple[list[Tensor], list[Tensor]]:
     """As `for_loop`. A sequence that the body changes is packed, and carried as tensors.
 
@@ -81,7 +81,7 @@ def _with_sequences(
         index: Tensor, flag: Tensor, carried: list[Tensor]
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         state = _restored(start, carried)
-        go_on, updated, items = turn(index, flag, state)
+        go_on, updated, items = iterate(index, flag, state)
         for at, (old, new) in enumerate(zip(state, updated, strict=True)):
             if new is not old and not isinstance(old, Tensor):
                 seen[at] = _packed(new)

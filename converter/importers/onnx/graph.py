@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from opulate.converter import emit
-from opulate.converter.importers.budget import BudgetedGraph
+from opulate.converter.importers.walker import Walker
 from opulate.graph import Node, Tensor
 
 
-class OnnxImport(BudgetedGraph):
-    def __init__(self, source_bytes: int, *, keeps_float64: bool) -> None:
-        super().__init__(source_bytes, keeps_float64=keeps_float64)
+class OnnxImport(Walker):
+    def __init__(self, source_bytes: int, allow_custom: bool, *, keeps_float64: bool) -> None:
+        super().__init__(source_bytes, allow_custom, keeps_float64=keeps_float64)
         self.inputs: list[Tensor] = []
         self.coded: dict[Tensor, Tensor] = {}
         """For ONNX's plain integers, the same ones in a tensor that carries their scale."""

@@ -23,7 +23,6 @@ class Scope:
     types: ChainMap[str, onnx.TypeProto] = field(default_factory=ChainMap)
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     path: str = ""
-    depth: int = 0
     is_standard: bool = False
     """Whether this is ONNX's own definition of an operator, whose nodes the user never wrote."""
 

@@ -13,11 +13,30 @@ import numpy as np
 from opulate.base.errors import ConversionError, FormatError
 from opulate.base.limits import current_limits
 from opulate.converter.importers.protobuf import Message, Messages, array_of, declared_shape
-from opulate.converter.importers.walk import Rules
+from opulate.converter.importers.rules import Rules
 from opulate.graph import Tensor
 from opulate.schema.dtypes import OBJECT, UNRANKED, DType, Shape
 
-RULES = Rules(bad_indices_policy=("", "DEFAULT", "ERROR"))
+RULES = Rules(
+    "TensorFlow",
+    terse=True,
+    assumed={"bad_indices_policy": ("", "DEFAULT", "ERROR")},
+    ignored={
+        "": "N num_split use_cudnn_on_gpu validate_indices",
+        "AccumulateNV2 EnsureShape PlaceholderWithDefault FakeParam": "shape",
+        "CheckNumerics PreventGradient Print": "first_n message summarize",
+        "Dequantize": "narrow_range",  # which only the mode SCALED reads
+        "Enter RefEnter": "frame_name is_constant parallel_iterations",
+        "Equal NotEqual": "incompatible_shape_error",
+        "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": "exponential_avg_factor",
+        "MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3": "grad_a grad_b grad_x grad_y",
+        "MatrixDiagV3 MatrixDiagPartV3": "align",  # which one diagonal does not need
+        "SparseSegmentSum": "sparse_gradient",
+        "TensorArrayV3": "clear_after_read identical_element_shapes tensor_array_name",
+        "TensorArrayGatherV3 TensorListStack": "element_shape num_elements",
+        "TopKV2": "sorted",
+    },
+)
 
 MESSAGES = Messages(
     "TensorFlow",

@@ -16,7 +16,7 @@ from opulate.converter.importers.tensorflow.arithmetic import TRUNCATES
 from opulate.converter.importers.tensorflow.file import RULES, FrozenGraph, Graph, Node, Ref
 from opulate.converter.importers.tensorflow.frames import SWITCHES, Frames, in_order
 from opulate.converter.importers.tensorflow.ports import inputs_of, outputs_of
-from opulate.converter.importers.walk import Walk
+from opulate.converter.importers.walker import PortWalker
 from opulate.graph import Tensor
 from opulate.schema.dtypes import BOOL, Array, Shape
 
@@ -39,13 +39,13 @@ def import_tensorflow(
     ports, outputs = inputs_of(file, input_names, output_names), outputs_of(file, output_names)
     shapes = {name.removesuffix(":0"): shape for name, shape in (shapes or {}).items()}
     named = {str(ref): port for ref, port in ports.items()}
-    walk = _Walk(file, len(data), named, shapes, allow_custom)
+    walk = _TensorflowWalker(file, len(data), named, shapes, allow_custom)
     with walk.active():
         results = walk.evaluate(file, outputs, ChainMap({r: walk.inputs[str(r)] for r in ports}))
-        return walk.close(list(zip(map(str, outputs), results, strict=True)))
+        return walk.close([*walk.inputs.values()], zip(map(str, outputs), results, strict=True))
 
 
-class _Walk(Walk):
+class _TensorflowWalker(PortWalker):
     def __init__(
         self,
         file: FrozenGraph,
@@ -54,7 +54,7 @@ class _Walk(Walk):
         shapes: Mapping[str, Shape],
         allow_custom: bool,
     ) -> None:
-        super().__init__(RULES, size, ports, shapes, allow_custom)
+        super().__init__(size, ports, shapes, allow_custom)
         self.file, self.frames = file, functools.cache(Frames)
 
     def evaluate(self, graph: Graph, refs: Sequence[Ref], scope: Scope) -> list[Any]:
@@ -82,9 +82,7 @@ class _Walk(Walk):
         results = results if isinstance(results, list) else [results]
         if ref.port < len(results):
             return results[ref.port]
-        if not (
-            results and isinstance(results[0], Tensor) and results[0] in self.refusals.stand_ins
-        ):
+        if not (results and isinstance(results[0], Tensor) and results[0] in self.stand_ins):
             self.refusals[f"node {ref.node!r}"] = f"its output {ref.port} is not supported"
         return self.stand_in()
 
@@ -131,7 +129,7 @@ class _Walk(Walk):
                 return list(self.loop(lambda *x: emit.cast(test(*x)[0], BOOL), body, inputs))
             case op if op in self.file.functions:
                 return self._call(op, *inputs)
-        return self.operator(node.op, inputs, node.attrs)
+        return self.operator(RULES, node.op, inputs, node.attrs)
 
     def _call(self, name: str, *arguments: Any) -> list[Any]:
         if name not in self.file.functions:

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from opulate.converter import emit
-from opulate.converter.importers.budget import BudgetedGraph
+from opulate.converter.importers.walker import Walker
 from opulate.converter.passes.operands import is_a
 from opulate.graph import Node, Tensor
 from opulate.graph.edit.emit import make_node
@@ -20,9 +20,9 @@ from opulate.registry import Quantization
 from opulate.schema.dtypes import FLOAT32, INT8, type_id_of
 
 
-class TfliteImport(BudgetedGraph):
-    def __init__(self, source_bytes: int) -> None:
-        super().__init__(source_bytes)
+class TfliteImport(Walker):
+    def __init__(self, source_bytes: int, allow_custom: bool) -> None:
+        super().__init__(source_bytes, allow_custom)
         self.channel_axes: dict[Tensor, int | None] = {}
         """Of the constants that have a scale for each channel."""
         self._weights: dict[Tensor, Tensor] = {}

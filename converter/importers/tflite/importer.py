@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 
 from opulate.base.dims import is_static
 from opulate.base.errors import (
     ConversionError,
     FormatError,
-    InputError,
-    LimitError,
     OpulateError,
     located,
-    printable,
 )
 from opulate.converter import emit
 from opulate.converter.emit import halves, loops
 from opulate.converter.emit.weights import mark_dynamic
 from opulate.converter.hints import without_extents
-from opulate.converter.importers.budget import check_nesting
 from opulate.converter.importers.graph import Imported
 from opulate.converter.importers.tflite import tensors
 from opulate.converter.importers.tflite.file import TfliteFile, item, numbers
@@ -52,168 +47,131 @@ def import_tflite(
             f"it has the signatures {list(signatures)}, and a .ms model has one entry; "
             "choose one with signature (--signature)"
         )
-    job = _Job(file, allow_custom, TfliteImport(len(data)))
-    with job.graph.active():
-        inputs, outputs = _Walk(job, 0).as_entry(input_shapes or {})
-    if job.refusals:
-        count = f"{len(job.refusals)} node{'s' * (len(job.refusals) > 1)}"
-        raise ConversionError("\n  ".join([f"cannot convert {count}:", *job.refusals]))
-    return job.graph.finish(inputs, outputs)
+    graph = _TfliteWalker(file, len(data), allow_custom)
+    with graph.active():
+        return _Call(graph, 0).as_entry(input_shapes or {})
 
 
-@dataclass
-class _Job:
-    file: TfliteFile
-    allow_custom: bool
-    graph: TfliteImport
-    refusals: dict[str, None] = field(default_factory=dict)
-    is_resized: bool = False
-    """Whether an input has a shape that the file does not allow for, which voids its shapes."""
-    is_initializing: bool = False
-    """Whether this is the subgraph that runs once, to give variables their first values."""
-
-    def __post_init__(self) -> None:
-        self.variables = Variables(self.graph)
+class _TfliteWalker(TfliteImport):
+    def __init__(self, file: TfliteFile, source_bytes: int, allow_custom: bool) -> None:
+        super().__init__(source_bytes, allow_custom)
+        self.file, self.variables = file, Variables(self)
+        self.is_resized = False
+        """Whether an input has a shape that the file does not allow for, which voids its shapes."""
+        self.is_initializing = False
+        """Whether this is the subgraph that runs once, to give variables their first values."""
 
 
-class _Walk:
+class _Call:
     """One use of one subgraph."""
 
-    def __init__(self, job: _Job, index: int, caller: _Walk | None = None) -> None:
-        self.job = job
+    def __init__(self, graph: _TfliteWalker, index: int, caller: _Call | None = None) -> None:
+        self.graph = graph
         self.path: tuple[int, ...] = (*(caller.path if caller else ()), index)
         require(self.path.count(index) == 1, f"subgraph {index} calls itself")
-        check_nesting(len(self.path))
-        self.subgraph = job.file.subgraph(index)
+        self.subgraph = graph.file.subgraph(index)
         self.operators: list[Record] = self.subgraph["operators"] or []
-        self.inputs, self.outputs = (
-            numbers(self.subgraph["inputs"]),
-            numbers(self.subgraph["outputs"]),
-        )
+        self.inputs, self.outputs = (numbers(self.subgraph[ends]) for ends in ("inputs", "outputs"))
         self.reads = Counter(i for operator in self.operators for i in numbers(operator["inputs"]))
         self.values: dict[int, Tensor] = {}
 
-    def as_entry(self, shapes: Mapping[str, Shape]) -> tuple[list[Tensor], list[Tensor]]:
-        names = self.job.file.input_names()
-        if unknown := shapes.keys() - set(names):
-            raise InputError(f"there is no input {min(unknown)!r}; the model has {names}")
+    def as_entry(self, shapes: Mapping[str, Shape]) -> Imported:
+        graph, names = self.graph, self.graph.file.input_names()
         if not self.outputs:
             raise FormatError("the TFLite model has no output")
-        inputs = [
-            self._entry_input(i, shapes.get(n)) for i, n in zip(self.inputs, names, strict=True)
-        ]
+        ports = [(n, partial(self._port, i)) for n, i in zip(names, self.inputs, strict=True)]
+        inputs = graph.entries(ports, shapes)
+        self.values = dict(zip(self.inputs, map(self._inside, self.inputs, inputs), strict=True))
         self._mark_changing_variables()
         self._walk()
-        outputs: list[Tensor] = []
-        for index in () if self.job.refusals else self.outputs:
-            outputs.append(self._entry_output(index, inputs + outputs))
-        state, next_state = ([], []) if self.job.refusals else self.job.variables.ports()
-        return inputs + state, outputs + next_state
+        results = []
+        for index in () if graph.refusals else self.outputs:
+            y = self._outside(index, inputs)
+            results.append((self._record(index)["name"] or "", y))
+        state, next_state = ([], []) if graph.refusals else graph.variables.ports()
+        return graph.close(inputs + state, results + [(y.name, y) for y in next_state])
 
     def call(self, index: int, *arguments: Tensor) -> list[Tensor]:
         """Add the nodes of another subgraph, and return its results."""
-        callee = _Walk(self.job, index, self)
+        callee = _Call(self.graph, index, self)
         self._check_count(callee.inputs, arguments, "inputs")
         callee.values = dict(zip(callee.inputs, arguments, strict=True))
         callee._walk()
         return list(map(callee._passed, callee.outputs))
 
-    def _entry_input(self, index: int, shape: Shape | None) -> Tensor:
-        record = self._record(index)
-        try:
-            tensor = self._variable(index)
-        except ConversionError as error:
-            self.job.refusals[f"input: {error}"] = None
-            return self.values.setdefault(index, Tensor(shape=UNRANKED))
-        if shape is not None:
-            if len(shape) != len(tensor.shape) or min(shape, default=0) < -1:
-                raise InputError(
-                    f"input {tensor.name!r} has the shape {list(tensor.shape)}, "
-                    f"which {list(shape)} cannot replace"
-                )
-            self.job.is_resized |= any(
-                d not in (-1, e) for d, e in zip(tensor.shape, shape, strict=True)
-            )
-            tensor.shape = tuple(shape)
-        if not tensors.is_shifted(record):
-            self.values[index] = self.job.graph.input(tensor)
-            return tensor
-        outer = Tensor(tensor.name, tensor.shape, UINT8, quant=(_for_uint8(tensor),))
-        self.job.graph.label = f"{tensor.name}/int8"
-        self.values[index] = emit.quantize(self.job.graph.input(outer), tensor.quant[0])
-        return outer
+    def _port(self, index: int) -> Tensor:
+        """An input as the model takes it. Inside, uint8 is shifted to int8."""
+        x = self._variable(index)
+        is_shifted = tensors.is_shifted(self._record(index))
+        return Tensor(x.name, x.shape, UINT8, quant=(_for_uint8(x),)) if is_shifted else x
 
-    def _entry_output(self, index: int, taken: Sequence[Tensor]) -> Tensor:
-        record, tensor = self._record(index), self._passed(index)
-        name = self.job.graph.label = record["name"] or ""
-        if tensors.is_shifted(record):
-            if tensor.name == name and tensor not in taken:
-                tensor.name += "/int8"
-            tensor = emit.quantize(
-                emit.copy(tensor) if tensor.stored else tensor, _for_uint8(tensor), UINT8
-            )
-        elif tensor.name != name or tensor.is_constant or tensor in taken:
-            tensor = emit.copy(tensor)
-        tensor.name = name
-        return tensor
+    def _inside(self, index: int, port: Tensor) -> Tensor:
+        if port in self.graph.stand_ins:
+            return port
+        declared = self._variable(index)
+        extents = zip(declared.shape, port.shape, strict=False)
+        self.graph.is_resized |= any(old not in (-1, new) for old, new in extents)
+        self.graph.label = f"{port.name}/int8"
+        return emit.quantize(port, declared.quant[0]) if port.dtype != declared.dtype else port
+
+    def _outside(self, index: int, inputs: Sequence[Tensor]) -> Tensor:
+        record, y = self._record(index), self._passed(index)
+        name = self.graph.label = record["name"] or ""
+        if not tensors.is_shifted(record):
+            return y if y.name == name else emit.copy(y)
+        if y.name == name and y not in inputs:
+            y.name += "/int8"
+        return emit.quantize(emit.copy(y) if y.stored else y, _for_uint8(y), UINT8)
 
     def _walk(self) -> None:
-        self.job.graph.count_nodes(len(self.operators))
         for position, operator in enumerate(self.operators):
             name, code = f"{self.subgraph['name'] or 'operator'}_{position}", "unknown"
-            results, refused = numbers(operator["outputs"]), len(self.job.refusals)
-            try:
-                code = self.job.file.code_of(operator)
+            results = numbers(operator["outputs"])
+            with suppress(FormatError):  # which converting it reports
+                code = self.graph.file.code_of(operator)
                 name = (results and self._record(results[0])["name"]) or name
-                self._convert(operator, code, name)
-            except LimitError:
-                raise
-            except OpulateError as error:
-                reason = error if error.node is None else error.reason
-                if code not in _NESTING or len(self.job.refusals) == refused:
-                    self.job.refusals[f"node {name!r} ({printable(code)}): {reason}"] = None
-                for index in results:
-                    self._stand_in(index)
+            inputs = [self.values.get(index) for index in numbers(operator["inputs"])]
+            convert = partial(self._convert, operator, name)
+            stand_ins: Callable[[], list[Tensor]] = partial(list, map(self._stand_in, results))
+            found = self.graph.attempt(name, code, inputs, convert, stand_ins)
+            self.values.update(zip(results, found, strict=False))
 
-    def _stand_in(self, index: int) -> None:
-        """Carry on after a refusal with the declared result, so as to judge the later nodes."""
+    def _stand_in(self, index: int) -> Tensor:
         try:
-            self.values[index] = self._declared(index)
+            return self._declared(index)
         except OpulateError:
-            self.values[index] = Tensor(shape=UNRANKED)
+            return self.graph.stand_in()
 
-    def _convert(self, operator: Record, code: str, name: str) -> None:
+    def _convert(self, operator: Record, name: str) -> list[Tensor]:
+        code = self.graph.file.code_of(operator)
         reads, writes = numbers(operator["inputs"]), numbers(operator["outputs"])
         shifts = [i >= 0 and tensors.is_shifted(self._record(i)) for i in reads + writes]
-        graph = self.job.graph
+        graph = self.graph
         op = TfliteOperator(
             code,
             name,
             [],
-            self.job.file.custom_options_of(operator),
+            self.graph.file.custom_options_of(operator),
             operator,
             graph,
-            self.job.variables,
+            self.graph.variables,
             [tensors.UINT8_OFFSET * shift for shift in shifts],
         )
         if code in _ON_VARIABLES:
-            graph.label = name
-            self.values.update(zip(writes, self._on_variable(op, reads, writes), strict=False))
-            return
-        rule = None if code in _NESTING else find_rule(code, self.job.allow_custom)
+            return self._on_variable(op, reads, writes)
+        rule = None if code in _NESTING else find_rule(code, self.graph.allow_custom)
         require(writes, "it has no output")
         op.outputs = [self._declared(index) for index in writes]
         kinds = {self._record(index)["type"] for index in writes}
-        graph.label, graph.computes_in_int64 = name, "INT64" in kinds
+        graph.computes_in_int64 = "INT64" in kinds
         op._inputs = [None if index == -1 else self._value(index) for index in reads]
         first_step = len(graph.steps)
         results = apply_rule(rule, op) if rule else self._nested(op, reads)
         if code in ("CAST", "QUANTIZE") and (rounded := _HALVES.get(min(kinds))):
             results = list(map(rounded, results))
-        graph.count_constants(results)
         if _rounds_one_row(op, results[0]):
             mark_dynamic(graph.steps[first_step:])
-        for index, declared, result in zip(writes, op.outputs, results, strict=True):
+        for declared, result in zip(op.outputs, results, strict=True):
             if not result.name or (rule is None and result not in op._inputs):
                 result.name = declared.name
             # Where only a run can tell, the file's extents are a guess unless it admits to that.
@@ -222,26 +180,26 @@ class _Walk:
                 graph.declare(
                     result, without_extents(declared.shape) if is_guess else declared.shape
                 )
-            self.values[index] = result
+        return results
 
     def _on_variable(self, op: TfliteOperator, reads: list[int], writes: list[int]) -> list[Tensor]:
-        job, variables = self.job, self.job.variables
+        graph, variables = self.graph, self.graph.variables
         counts = {"CALL_ONCE": (0, 0), "VAR_HANDLE": (0, 1), "READ_VARIABLE": (1, 1)}
         wanted = counts.get(op.code, (2, 0))
         require((len(reads), len(writes)) == wanted, f"expected {wanted} inputs and outputs")
         if op.code == "CALL_ONCE":
             require(len(self.path) == 1, "it is inside another subgraph")
-            job.is_initializing = True
+            graph.is_initializing = True
             try:
                 return self.call(op.options("CallOnceOptions")["init_subgraph_index"])
             finally:
-                job.is_initializing = False
+                graph.is_initializing = False
         if op.code == "VAR_HANDLE":
             return [variables.handle_of(self._named_variable(op._record))]
         variable = variables.behind(self._value(reads[0]))
         if op.code == "READ_VARIABLE":
             return [variables.read(variable, self._declared(writes[0]))]
-        if job.is_initializing and len(self.path) == 2:
+        if graph.is_initializing and len(self.path) == 2:
             variable.initial = self._value(reads[1])
         else:
             require(len(self.path) == 1, "it assigns to a variable inside a branch or a loop")
@@ -253,14 +211,14 @@ class _Walk:
         is_named = operator["builtin_options_type"] == "VarHandleOptions"
         options = (is_named and operator["builtin_options"]) or {}
         key = options.get("container") or "", options.get("shared_name") or ""
-        return self.job.variables.named(key, key[1])
+        return self.graph.variables.named(key, key[1])
 
     def _mark_changing_variables(self) -> None:
         """Ahead of the walk, since a read comes first. Any other variable is a constant."""
         by_code = defaultdict(list)
         for operator in self.operators:
             with suppress(FormatError):  # which the walk reports
-                by_code[self.job.file.code_of(operator)].append(operator)
+                by_code[self.graph.file.code_of(operator)].append(operator)
         assigned = {i for each in by_code["ASSIGN_VARIABLE"] for i in numbers(each["inputs"])[:1]}
         for operator in by_code["VAR_HANDLE"]:
             if not assigned.isdisjoint(numbers(operator["outputs"])):
@@ -285,18 +243,12 @@ class _Walk:
         return results
 
     def _loop(self, test_index: int, body_index: int, *, initial: list[Tensor]) -> list[Tensor]:
-        earlier = dict(self.job.refusals)
-
-        def body(*state: Tensor) -> list[Tensor]:
-            self.job.refusals = dict(earlier)  # the last walk, with the loosest shapes, counts
-            return self.call(body_index, *state)
-
         def test(*state: Tensor) -> Tensor:
             results = self.call(test_index, *state)
             require([y.dtype for y in results] == [BOOL], "its condition must give one bool")
             return results[0]
 
-        return loops.while_loop(test, body, initial)
+        return loops.while_loop(test, self.graph.loop_body(partial(self.call, body_index)), initial)
 
     def _record(self, index: int) -> Record:
         records: list[Record] | None = self.subgraph["tensors"]
@@ -311,7 +263,7 @@ class _Walk:
         tensor = self._variable(index)
         if not tensor.shape and not self._record(index)["has_rank"]:
             tensor.shape = UNRANKED
-        if self.job.is_resized:
+        if self.graph.is_resized:
             tensor.shape = without_extents(tensor.shape)
         return tensor
 
@@ -323,7 +275,7 @@ class _Walk:
         return self.values[index]
 
     def _constant(self, index: int, record: Record) -> Tensor:
-        stored = self.job.file.bytes_of(record)
+        stored = self.graph.file.bytes_of(record)
         if record["is_variable"]:
             require(self.reads[index] == 1 and index not in self.outputs, "this state is shared")
             require(len(self.path) == 1, "this state would outlast the subgraph that it is in")
@@ -331,14 +283,14 @@ class _Walk:
         elif stored is None and 0 not in tensors.default_shape(record):
             tensors.variable(record)  # a type that cannot be converted is the better reason
             raise FormatError("it has no data, and no earlier operator computes it")
-        tensor, self.job.graph.channel_axes[tensor] = tensors.constant(record, stored)
-        self.job.graph.count_constants([tensor])
+        tensor, self.graph.channel_axes[tensor] = tensors.constant(record, stored)
+        self.graph.count_constants([tensor])
         return tensor
 
     def _passed(self, index: int) -> Tensor:
         """A value in the form in which it crosses from one subgraph to another, or out."""
         tensor = self._value(index)
-        return tensor if self._variable(index).quant else self.job.graph.real(tensor)
+        return tensor if self._variable(index).quant else self.graph.real(tensor)
 
     @staticmethod
     def _check_count(wanted: Sequence[object], found: Sequence[object], what: str) -> None:

@@ -5,27 +5,26 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from flatbuffers import flexbuffers
 
 from opulate.base.errors import FormatError, PluginError
 from opulate.converter import emit
 from opulate.converter.emit import require as require
+from opulate.converter.importers.rules import Rules, SourceNode
 from opulate.converter.importers.tflite.file import CUSTOM_PREFIX, tflite_schema
 from opulate.converter.importers.tflite.graph import TfliteImport
 from opulate.converter.importers.tflite.variables import Variables
 from opulate.graph import Tensor
-from opulate.graph.edit.emit import Operand, real_type
+from opulate.graph.edit.emit import real_type
 from opulate.graph.quantization import float_values
-from opulate.registry.table import Table
 from opulate.schema import Record
 from opulate.schema.dtypes import Array
 
-Rule: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
-R = TypeVar("R", bound=Rule)
+R = TypeVar("R", bound=Callable[..., Tensor | Sequence[Tensor]])
 
-TFLITE_IMPORTS: Table[str, Rule] = Table("TFLite importer")
+RULES = Rules("TFLite")
 
 
 def reg_tflite_import(*codes: str, override: bool = False) -> Callable[[R], R]:
@@ -42,22 +41,13 @@ def reg_tflite_import(*codes: str, override: bool = False) -> Callable[[R], R]:
             raise PluginError(
                 f"reg_tflite_import takes names such as 'CONV_2D' or 'Custom:NAME', found {code!r}"
             )
-
-    def register(rule: R) -> R:
-        for code in codes:
-            TFLITE_IMPORTS.add(code, rule, source=rule, label=code, override=override)
-        return rule
-
-    return register
+    return RULES(*codes, override=override)
 
 
 @dataclass(eq=False)
-class TfliteOperator:
+class TfliteOperator(SourceNode):
     """One operator of a .tflite file."""
 
-    code: str
-    """Such as "CONV_2D" or "Custom:NAME"."""
-    name: str
     outputs: Sequence[Tensor]
     """The results as the file declares them. An extent of -1 is unknown."""
     custom_options: bytes
@@ -69,6 +59,11 @@ class TfliteOperator:
     """What was taken from the stored integers of each input, and then of each output."""
     _inputs: Sequence[Tensor | None] = ()
     """As they are stored."""
+
+    @property
+    def code(self) -> str:
+        """Such as "CONV_2D" or "Custom:NAME"."""
+        return self.op
 
     def options(self, table: str) -> Record:
         """The builtin options of that type, such as "Conv2DOptions", or else their defaults."""
@@ -88,14 +83,6 @@ class TfliteOperator:
                 pairs = zip(found.Keys, found.Values, strict=True)
                 return {key.AsKey: _flat(value, len(self.custom_options)) for key, value in pairs}
         raise FormatError("its custom options are not a FlexBuffers map of plain values")
-
-    def add(self, op: str, /, *inputs: Operand, **attrs: Any) -> Tensor:
-        """Add a .ms node, as `Builder.add` does, and return its output."""
-        return self.add_multi(op, *inputs, outputs=1, **attrs)[0]
-
-    def add_multi(self, op: str, /, *inputs: Operand, outputs: int, **attrs: Any) -> list[Tensor]:
-        """As `add`, for a node with any number of outputs."""
-        return self._graph.add_multi(op, *inputs, outputs=outputs, **attrs)
 
     def declare(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         """State the shape of a result, for when dynamic inputs hide it. Returns `tensor`."""

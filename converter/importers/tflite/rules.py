@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Sequence
-
-from opulate.base.errors import ConversionError, FormatError, OpulateError, PluginError
+from opulate.base.errors import FormatError
+from opulate.converter.importers.rules import Rule
 from opulate.converter.importers.tflite import (  # noqa: F401 (they register the built-in rules)
     convolution,
     elementwise,
@@ -18,8 +16,7 @@ from opulate.converter.importers.tflite import (  # noqa: F401 (they register th
 from opulate.converter.importers.tflite.file import CUSTOM_PREFIX
 from opulate.converter.importers.tflite.graph import same_scale
 from opulate.converter.importers.tflite.operation import (
-    TFLITE_IMPORTS,
-    Rule,
+    RULES,
     TfliteOperator,
     require,
 )
@@ -39,15 +36,15 @@ _COPYING = frozenset(
 
 
 def find_rule(code: str, allow_custom: bool) -> Rule:
-    if entry := TFLITE_IMPORTS.get(code):
-        return entry.value
+    if rule := RULES.get(code):
+        return rule
     require(code.startswith(CUSTOM_PREFIX), "no .ms operators compute it; a plugin can add a rule")
     require(
         allow_custom,
         "it is a custom operator; a plugin can add a rule, "
         "or allow_custom (--allow-custom) keeps it as a Custom node",
     )
-    return _custom_node
+    return Rule(_custom_node, RULES, BUILT_IN)
 
 
 def _custom_node(op: TfliteOperator, *inputs: Tensor) -> list[Tensor]:
@@ -62,7 +59,8 @@ def _custom_node(op: TfliteOperator, *inputs: Tensor) -> list[Tensor]:
 
 def apply_rule(rule: Rule, op: TfliteOperator) -> list[Tensor]:
     """Write the nodes for `op`, and return a tensor for each output, stored as it is declared."""
-    results = _called(rule, op)
+    returned = op._graph.apply_rule(rule, op, [x and op._graph.real(x) for x in op._inputs], {})
+    results = [returned] if isinstance(returned, Tensor) else list(returned)
     require(
         len(results) >= len(op.outputs),
         f"it has {len(op.outputs)} outputs, but the operator gives {len(results)}",
@@ -82,36 +80,3 @@ def apply_rule(rule: Rule, op: TfliteOperator) -> list[Tensor]:
             "its input and output must have the same quantisation",
         )
     return [op._graph.stored(result, declared) for result, declared in pairs]
-
-
-def _called(rule: Rule, op: TfliteOperator) -> list[Tensor]:
-    _check_inputs(rule, op._inputs)
-    inputs = [x and op._graph.real(x) for x in op._inputs]
-    entry = TFLITE_IMPORTS.get(op.code)
-    plugin = entry.owner if entry and entry.owner != BUILT_IN else None
-    try:
-        returned = rule(op, *inputs)
-        results = [returned] if isinstance(returned, Tensor) else list(returned)
-        if not all(isinstance(result, Tensor) for result in results):
-            raise TypeError(f"expected it to return tensors, found {returned!r}")
-    except (OpulateError, MemoryError):
-        raise
-    except Exception as error:
-        failure = f"{type(error).__name__}: {error}"
-        if plugin:
-            raise PluginError(f"the rule from plugin {plugin!r} failed: {failure}") from error
-        given = ", ".join(f"{t.dtype}{list(t.shape)}" for t in inputs[:8] if t)
-        raise ConversionError(f"its inputs ({given}) make no sense for it: {failure}") from error
-    return results
-
-
-def _check_inputs(rule: Rule, inputs: Sequence[Tensor | None]) -> None:
-    parameters = list(inspect.signature(rule).parameters.values())[1:]
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
-        require(len(inputs) <= len(named), f"it takes {len(named)} inputs, found {len(inputs)}")
-    for position, parameter in enumerate(named):
-        is_given = position < len(inputs) and inputs[position] is not None
-        require(
-            is_given or parameter.default is not parameter.empty, f"input {position} is missing"
-        )

@@ -6,11 +6,12 @@ import pytest
 import opulate
 from opulate import Model, Node, Subgraph, Tensor
 from opulate.converter.device import RULES, find_faults, legalize
-from support import phone, surroundings
 from support.device import PYTHON, run_on_device
 from support.faults import CASES
 from support.forms import GENERATORS, Draw, make_dynamic, mismatch, sample
 from support.packing import huffman, packed_tensor
+
+from . import loading_cases, phone_cases
 
 NONE = np.zeros(0, np.int32)
 IMAGE, FILTERS = [1, 4, 4, 3], np.ones([2, 3, 3, 3], "f4")
@@ -247,10 +248,10 @@ def test_every_rule_fires():
     silent = set(RULES)
     for build in (*EXAMPLES.values(), *(build for build, _ in CASES.values())):
         silent -= {fault.rule for fault in find_faults(model_of(build)[0])}
-    for words in surroundings.CASES | surroundings.WARNINGS:
-        silent -= {fault.rule for fault in find_faults(surroundings.build(words)[0])}
-    for words in phone.CASES:
-        silent -= {fault.rule for fault in find_faults(phone.build(words)[0])}
+    for words in loading_cases.CASES | loading_cases.WARNINGS:
+        silent -= {fault.rule for fault in find_faults(loading_cases.build(words)[0])}
+    for words in phone_cases.CASES:
+        silent -= {fault.rule for fault in find_faults(phone_cases.build(words)[0])}
     for model in random_models():
         silent -= {fault.rule for fault in find_faults(model)}
         if not silent:

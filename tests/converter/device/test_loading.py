@@ -10,7 +10,8 @@ from opulate.converter.device import find_faults, legalize
 from support.device import PYTHON, DeviceError, needs_device, run_in_turn, run_on_device
 from support.forms import Draw, mismatch
 from support.passes import ops
-from support.surroundings import CASES, LAST_AXIS, WARNINGS, build
+
+from .loading_cases import CASES, LAST_AXIS, WARNINGS, build
 
 
 def is_right_on_device(model, feeds, expected, threads=1):

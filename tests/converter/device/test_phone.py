@@ -7,13 +7,14 @@ import pytest
 import opulate
 from opulate.converter.device import find_faults
 from opulate.converter.device.rules import DESKTOP, PHONE_FLOAT16
-from support import phone
 from support.device import PYTHON, needs_device
 from support.forms import mismatch
 from support.passes import ops
 
-RECORDED = json.loads(phone.RECORDING.read_text("utf-8"))
-MENDED = phone.IN_FLOAT32 | phone.IN_FLOAT16
+from . import phone_cases
+
+RECORDED = json.loads(phone_cases.RECORDING.read_text("utf-8"))
+MENDED = phone_cases.IN_FLOAT32 | phone_cases.IN_FLOAT16
 
 
 def fault_named(model, words):
@@ -23,11 +24,13 @@ def fault_named(model, words):
 
 @pytest.mark.parametrize("words", MENDED)
 def test_a_recorded_fault_is_found_and_becomes_the_form_that_was_recorded_as_right(words):
-    (model, runs), recorded = phone.build(words), RECORDED[words]
+    (model, runs), recorded = phone_cases.build(words), RECORDED[words]
     assert recorded["as written"] != "right" and fault_named(model, words).is_fixable
     fixed = opulate.load(opulate.fix(model).to_bytes())
     assert (" ".join(ops(fixed)), "right") == (recorded["fixed nodes"], recorded["fixed"])
-    for found, expected in zip(*(phone.results(m, runs) for m in (fixed, model)), strict=True):
+    for found, expected in zip(
+        *(phone_cases.results(m, runs) for m in (fixed, model)), strict=True
+    ):
         assert mismatch(found, expected, tolerance=1e-5) is None
     assert not any(fault.is_fixable for fault in find_faults(fixed, try_rewrites=True))
 
@@ -36,30 +39,30 @@ def test_a_recorded_fault_is_found_and_becomes_the_form_that_was_recorded_as_rig
 @pytest.mark.slow
 @pytest.mark.parametrize("words", MENDED)
 def test_the_form_for_phones_is_right_on_the_desktop_too(words):
-    model, runs = phone.build(words)
-    expected = phone.results(model, runs)
-    assert phone.outcome(PYTHON, opulate.fix(model), runs, expected, float16=False) == "right"
+    model, runs = phone_cases.build(words)
+    expected = phone_cases.results(model, runs)
+    assert phone_cases.outcome(PYTHON, opulate.fix(model), runs, expected, float16=False) == "right"
 
 
-@pytest.mark.parametrize("words", phone.WITH_ADVICE)
+@pytest.mark.parametrize("words", phone_cases.WITH_ADVICE)
 def test_a_fault_with_no_way_round_says_what_the_app_must_do(words):
-    fault = fault_named(opulate.fix(phone.build(words)[0]), words)
+    fault = fault_named(opulate.fix(phone_cases.build(words)[0]), words)
     assert RECORDED[words]["fixed"] != "right"
     assert "; the app must l" in str(fault) and not fault.can_fail
-    assert (fault.rule.seen_on == PHONE_FLOAT16) == phone.enables_float16(words)
+    assert (fault.rule.seen_on == PHONE_FLOAT16) == phone_cases.enables_float16(words)
 
 
-@pytest.mark.parametrize("words", phone.SOUND)
+@pytest.mark.parametrize("words", phone_cases.SOUND)
 def test_a_form_that_was_recorded_as_right_has_no_finding(words):
-    faults = find_faults(phone.build(words)[0])
+    faults = find_faults(phone_cases.build(words)[0])
     seen_on_phones = [fault for fault in faults if fault.rule.seen_on != DESKTOP]
-    if not phone.enables_float16(words):
+    if not phone_cases.enables_float16(words):
         seen_on_phones = [fault for fault in seen_on_phones if fault.can_fail]
     assert (RECORDED[words]["as written"], seen_on_phones) == ("right", [])
 
 
-@pytest.mark.parametrize("words", phone.UNMENDED)
+@pytest.mark.parametrize("words", phone_cases.UNMENDED)
 def test_a_form_that_fails_and_has_no_rewrite_is_an_error(words):
-    (finding,) = opulate.check(phone.build(words)[0], target="mindspore-lite").findings
+    (finding,) = opulate.check(phone_cases.build(words)[0], target="mindspore-lite").findings
     assert words in finding.message and finding.is_certain and not finding.is_fixable
     assert RECORDED[words]["fixed"] == "fails"

@@ -3,8 +3,9 @@ from collections import defaultdict
 import onnx
 import pytest
 
-from support.onnx_nodes import node_tests, outcome
 from support.oracles import unless_old
+
+from .onnx_nodes import node_tests, outcome
 
 LEAST_MATCHES = 1884
 """With onnx 1.24. Other releases have other cases."""

@@ -9,8 +9,9 @@ import opulate
 from opulate.kernels.jit import target
 from opulate.kernels.jit.ir import I8, I16, I32
 from opulate.kernels.jit.products import Product
-from support.listing import listing_for
 from support.sketch import FLOAT_KINDS, INTEGER_KINDS, assert_agree, sketch
+
+from .listing import listing_for
 
 KINDS = FLOAT_KINDS + INTEGER_KINDS
 HOST = target.current_target()

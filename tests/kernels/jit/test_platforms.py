@@ -10,7 +10,8 @@ import pytest
 
 from opulate.kernels.jit import target
 from support.command import python
-from support.listing import listing_for
+
+from .listing import listing_for
 
 
 def test_code_for_windows_may_be_any_distance_from_what_it_refers_to():

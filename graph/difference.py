@@ -1,14 +1,14 @@
-"""How far one array is from another, and the layouts in which the two line up."""
+"""`measure`: how far an array is from what it should be. Every check of results uses this."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opulate.schema.dtypes import Array, Shape
+from opulate.registry import Quantization
+from opulate.schema.dtypes import Array
 
 _LEAST_PEAK = 1e-3
 """A smaller tensor, such as the tail of a sigmoid, is mostly the rounding of larger numbers."""
@@ -16,12 +16,6 @@ _MASKED_BELOW = -9000
 """Models write -10,000, -1e9 or the lowest float for minus infinity, and add scores to it."""
 _MASK_GAP = 10
 _LEAST_ROW_CENTRED = 32
-
-_MOST_AXES_PERMUTED = 6
-_LAYOUT_NAMES: dict[tuple[int, ...], str] = {
-    (0, 2, 3, 1): "NCHW to NHWC",
-    (0, 3, 1, 2): "NHWC to NCHW",
-}
 
 
 @dataclass(frozen=True)
@@ -33,8 +27,14 @@ class Difference:
     """`max_error` over the reference's largest finite magnitude."""
     cosine: float
     snr_db: float
+    share: float
+    """What a tolerance bounds. For floats it is `max_error` over the peak, which counts as at least
+    0.001, or over the unit that was given. For plain integers it is `unequal`."""
     unequal: float = 0.0
     """For integers that are not quantised, the share of the elements that differ."""
+
+    def exceeds(self, tolerance: float, *, must_be_exact: bool = False) -> bool:
+        return self.share > (0 if must_be_exact else tolerance)
 
     def cells(self) -> list[str]:
         """The four figures, as tables show them."""
@@ -44,32 +44,43 @@ class Difference:
         return [*errors, f"{self.cosine:.6f}", f"{self.snr_db:.1f}"]
 
 
-INCOMPARABLE = Difference(math.inf, math.inf, math.nan, -math.inf)
+INCOMPARABLE = Difference(math.inf, math.inf, math.nan, -math.inf, math.inf)
+_SAME = Difference(0.0, 0.0, 1.0, math.inf, 0.0)
 
 
-def measure(reference: Array, found: Array) -> Difference:
-    """The difference between two arrays of one size: the worse of masked and other values."""
+def measure(reference: Array, found: Array, unit: float | Array | None = None) -> Difference:
+    """The difference between two arrays of one size: the worse of masked and other values.
+
+    `unit` is what an error is a share of, if not the peak. Each element may have its own.
+    """
     if reference.dtype == object or found.dtype == object:
         is_same = list(map(_text, reference.flat)) == list(map(_text, found.flat))
-        return Difference(0.0, 0.0, 1.0, math.inf) if is_same else INCOMPARABLE
-    a, b = _as_floats(reference), _as_floats(found)
+        return _SAME if is_same else INCOMPARABLE
+    a, b = as_floats(reference), as_floats(found)
     if reference.dtype.kind in "biu" and found.dtype.kind in "biu":
-        count = np.count_nonzero(reference.ravel() != found.ravel())
-        return replace(_difference(a, b), unequal=float(count / max(found.size, 1)))
+        unequal = np.count_nonzero(reference.ravel() != found.ravel()) / max(found.size, 1)
+        return replace(_difference(a, b), share=float(unequal), unequal=float(unequal))
+    if isinstance(unit, np.ndarray):
+        unit = unit.ravel().repeat(2 if reference.dtype.kind == "c" else 1)
     finite = np.isfinite(a) & np.isfinite(b)
     if not finite.all():
         if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
             return INCOMPARABLE
-        a, b = a[finite], b[finite]
+        a, b, unit = a[finite], b[finite], unit[finite] if isinstance(unit, np.ndarray) else unit
+    if unit is not None:
+        errors = np.abs(a - b)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            share = float(np.max(errors / unit, initial=0, where=errors > 0))
+        return replace(_difference(a, b), share=share)
     if (masked := _masked(a)) is None:
         return _difference(a, b)
     parts = _difference(a[~masked], b[~masked]), _difference(a[masked], b[masked])
-    return max(parts, key=share_of_peak)
+    return max(parts, key=lambda part: part.share)
 
 
-def share_of_peak(difference: Difference) -> float:
-    """The relative error, but of a peak that counts as at least 0.001."""
-    return min(difference.relative_error, difference.max_error / _LEAST_PEAK)
+def int8_range(quant: Quantization | None) -> float | None:
+    """The unit for values that are rounded to 8 bits at that scale."""
+    return 255 * float(quant.scale.max()) if quant else None
 
 
 def squared_norms(reference: Array, found: Array) -> list[tuple[float, float]]:
@@ -83,7 +94,7 @@ def squared_norms(reference: Array, found: Array) -> list[tuple[float, float]]:
         return [(math.inf, reference.size)] * 2
     if reference.dtype.kind not in "fc":
         return [(float(np.count_nonzero(reference != found)), reference.size)] * 2
-    a, b = _as_floats(reference), _as_floats(found)
+    a, b = as_floats(reference), as_floats(found)
     kept = np.isfinite(a)
     if (masked := _masked(a)) is not None:
         kept &= ~masked
@@ -110,23 +121,17 @@ def _masked(x: Array) -> Array | None:
 def _difference(a: Array, b: Array) -> Difference:
     error, peak = float(np.abs(a - b).max(initial=0)), float(np.abs(a).max(initial=0))
     if error == 0:
-        return Difference(0.0, 0.0, 1.0, math.inf)
+        return _SAME
+    share = error / max(peak, _LEAST_PEAK)
     if peak == 0:
-        return Difference(error, math.inf, 0.0, -math.inf)
+        return Difference(error, math.inf, 0.0, -math.inf, share)
     a, b = a / max(peak, error), b / max(peak, error)  # so that no square overflows
     signal, other, noise = (float(np.linalg.norm(x)) for x in (a, b, a - b))
     cosine = float(np.clip(a @ b / (signal * other), -1, 1)) if signal * other else 0.0
-    return Difference(error, error / peak, cosine, float(20 * np.log10(signal / noise)))
+    return Difference(error, error / peak, cosine, float(20 * np.log10(signal / noise)), share)
 
 
-def unlikeness(reference: Array, found: Array) -> float:
-    """From 0 to 1. No element counts for more than another, so a few wrong ones change little."""
-    a, b = np.nan_to_num(_as_floats(reference)), np.nan_to_num(_as_floats(found))
-    shares = np.nan_to_num(np.abs(a - b) / (np.abs(a) + np.abs(b)))
-    return float(shares.mean()) if shares.size else 0.0
-
-
-def _as_floats(x: Array) -> Array:
+def as_floats(x: Array) -> Array:
     if x.dtype.kind == "c":
         x = np.stack([x.real, x.imag], -1)
     return x.astype(np.float64).ravel()
@@ -134,30 +139,3 @@ def _as_floats(x: Array) -> Array:
 
 def _text(item: object) -> object:
     return item.encode() if isinstance(item, str) else item
-
-
-def layouts(reference: Shape, found: Shape) -> list[tuple[int, ...]]:
-    """The orders of the reference's axes that give `found` once reshaped, the plain one first."""
-    if math.prod(reference) != math.prod(found):
-        return []
-    axes = [axis for axis, extent in enumerate(reference) if extent != 1]
-    wanted = [extent for extent in found if extent != 1]
-    orders = [tuple(range(len(reference)))]
-    if len(axes) == len(wanted) <= _MOST_AXES_PERMUTED:
-        for moved in itertools.islice(itertools.permutations(axes), 1, None):
-            if [reference[axis] for axis in moved] == wanted:
-                places = dict(zip(axes, moved, strict=True))
-                orders.append(tuple(places.get(axis, axis) for axis in orders[0]))
-    if len(reference) == 4 and len(wanted) < len(axes):  # an image flattened in the other layout
-        orders += _LAYOUT_NAMES
-    return orders
-
-
-def is_usual(order: tuple[int, ...]) -> bool:
-    return order in _LAYOUT_NAMES or order == tuple(sorted(order))
-
-
-def describe_layout(reference: Shape, order: tuple[int, ...], found: Shape) -> str:
-    if order == tuple(sorted(order)):
-        return "" if reference == found else "reshaped"
-    return _LAYOUT_NAMES.get(order, "transposed")

@@ -1,7 +1,7 @@
 """Forms that fail on the runtime that phones have, and near ones that do not, by a rule's words.
 
-`python -m support.phone PYTHON`, in tests/, runs each as written and as fixed on a Python whose
-`mindspore_lite` is that runtime, and records the outcomes in recorded/phone.json.
+`python -m converter.device.phone_cases PYTHON`, in tests/, runs each as written and as fixed on a
+Python whose `mindspore_lite` is that runtime, and records the outcomes in recorded/phone.json.
 """
 
 import json
@@ -17,9 +17,10 @@ from support.device import DeviceError, run_in_turn
 from support.faults import after_a_branch
 from support.forms import Draw, mismatch
 from support.passes import ops
-from support.surroundings import LAST_AXIS, conv, finished, opened
 
-RECORDING = Path(__file__).parents[1] / "recorded" / "phone.json"
+from .loading_cases import LAST_AXIS, conv, finished, opened
+
+RECORDING = Path(__file__).parents[2] / "recorded" / "phone.json"
 LOWEST = np.finfo(np.float32).min
 COUNTS = np.arange(9, dtype=np.float32)
 

@@ -5,7 +5,8 @@ import pytest
 
 from opulate.base.errors import ModelError
 from opulate.testing import check_operator, constant
-from support.onnx_node import run_onnx_node
+
+from .onnx_node import run_onnx_node
 
 INF, NAN = np.inf, np.nan
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1

@@ -1,4 +1,4 @@
-"""Going through an ONNX graph's nodes, and noting each one that cannot be converted."""
+"""Going through an ONNX model's graphs and functions, and finding what converts each node."""
 
 from __future__ import annotations
 
@@ -12,14 +12,11 @@ import onnx
 
 from opulate.base.errors import (
     ConversionError,
-    LimitError,
-    ModelError,
-    OpulateError,
+    located,
     printable,
 )
 from opulate.converter import emit
 from opulate.converter.hints import without_extents
-from opulate.converter.importers.budget import check_nesting
 from opulate.converter.importers.onnx import protos
 from opulate.converter.importers.onnx.dynamic import recognized
 from opulate.converter.importers.onnx.graph import current
@@ -32,11 +29,11 @@ from opulate.converter.importers.onnx.scope import (
     schema_of,
     standard_body,
 )
-from opulate.converter.importers.onnx.table import IMPORTERS, Importer, OnnxNode, domain_key
+from opulate.converter.importers.onnx.table import RULES, OnnxNode, domain_key, qualified
 from opulate.converter.importers.onnx.values import Body
-from opulate.converter.importers.refusals import Refusals
+from opulate.converter.importers.rules import Rule
+from opulate.converter.importers.walker import HOW_TO_KEEP
 from opulate.graph import Node, Tensor
-from opulate.registry.lowering import find_lowering
 from opulate.registry.table import BUILT_IN
 from opulate.schema.dtypes import FLOAT32, UNRANKED
 
@@ -45,13 +42,12 @@ NEWEST_OPSET = 29
 """The importers were written against the operators' definitions up to this version."""
 
 
-class Walker:
-    """Lowers nodes onto the current graph. After a failure it goes on with stand-ins."""
+class Nodes:
+    """Converts the nodes of one model onto the current graph."""
 
-    def __init__(self, model: onnx.ModelProto, reader: protos.Reader, allow_custom: bool) -> None:
-        self.reader, self.allow_custom = reader, allow_custom
+    def __init__(self, model: onnx.ModelProto, reader: protos.Reader) -> None:
+        self.reader = reader
         self.functions = {(domain_key(f.domain), f.name, f.overload): f for f in model.functions}
-        self.refusals = Refusals()
 
     def graph(self, graph: onnx.GraphProto, outer: Scope, *inputs: Any) -> list[Any]:
         """The outputs of `graph`, given its inputs that have no initializer."""
@@ -61,7 +57,6 @@ class Walker:
             outer,
             values=outer.values.new_child(),
             types=outer.types.new_child(declared),
-            depth=outer.depth + 1,
         )
         for tensor in (*graph.initializer, *graph.sparse_initializer):
             value = self.reader.constant(tensor)
@@ -76,100 +71,66 @@ class Walker:
         return [look_up(entry.name, scope) for entry in graph.output]
 
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
-        check_nesting(scope.depth)
-        graph = current()
-        graph.count_nodes(len(nodes))
-        outer_label = graph.label
         for position, node in in_order(recognized(nodes)):
-            name = scope.path + (node.name or f"{node.op_type}_{position}")
-            graph.label = outer_label if scope.is_standard else name
-            self._visit(node, name, scope)
-        graph.label = outer_label
+            self._visit(node, scope.path + (node.name or f"{node.op_type}_{position}"), scope)
 
     def _visit(self, node: onnx.NodeProto, name: str, scope: Scope) -> None:
-        steps = current().steps
-        first_step, refused = len(steps), len(self.refusals)
-        inputs: list[Any] = []
-        try:
-            inputs = [look_up(key, scope) if key else None for key in node.input]
-            while inputs and inputs[-1] is None:
-                inputs.pop()
+        graph, inputs = current(), [scope.values.get(key) if key else None for key in node.input]
+        steps, first_step = graph.steps, len(graph.steps)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+
+        def convert() -> list[Any]:
+            for key in filter(None, node.input):
+                look_up(key, scope)
             results = self._lower(node, name, inputs, scope)
-            current().count_constants(results)
             if any(node.output[len(results) :]):
                 raise ConversionError(f"output {len(results)} is not supported")
-        except LimitError as error:
-            error.locate(f"node {name!r}" if scope.depth == 1 else "")
-            raise
-        except OpulateError as error:
-            if scope.is_standard:
-                error.locate(f"{node.op_type}, in the function that defines it")
-                raise
-            is_affected = self.refusals.affect(inputs, refused)
-            self.refusals.add(name, node.op_type, error, is_affected=is_affected)
-            results = [v or Tensor(shape=UNRANKED) for v in self._declared(node, inputs, scope)]
-        if self.refusals.affect(inputs, refused):
-            self.refusals.stand_ins.update(
-                v for v in results if isinstance(v, Tensor) and not v.stored
-            )
+            return results
+
+        def stand_ins() -> list[Tensor]:
+            return [y or graph.stand_in() for y in self._declared(node, inputs, scope)]
+
+        if scope.is_standard:  # a fault is one of the node that the function defines
+            graph.count_node()
+            with located(f"{node.op_type}, in the function that defines it"):
+                results = convert()
+        else:
+            results = graph.attempt(name, node.op_type, inputs, convert, stand_ins)
+            _give_names(node, results, scope.path, [] if graph.refusals else steps[first_step:])
         scope.values.update(zip(node.output, results, strict=False))
-        if not scope.is_standard:
-            _give_names(node, results, scope.path, [] if self.refusals else steps[first_step:])
 
     def _lower(self, node: onnx.NodeProto, name: str, inputs: list[Any], scope: Scope) -> list[Any]:
         domain = domain_key(node.domain)
         if (domain, node.op_type) == ("", "CastLike") and _is_float16(node.input[1:], scope):
             node, inputs = _cast_to_float16(node), inputs[:1]
         schema = schema_of(node, scope)
-        entry = IMPORTERS.get((domain, node.op_type))
+        rule = RULES.get(qualified(domain, node.op_type))
         function = self.functions.get((domain, node.op_type, node.overload))
         is_too_new = domain == "" and schema is not None and schema.since_version > NEWEST_OPSET
-        if entry and (entry.owner != BUILT_IN or not (is_too_new or function)):
-            return self._import(entry.value, entry.owner, node, name, inputs, scope)
+        if rule and (rule.owner != BUILT_IN or not (is_too_new or function)):
+            return self._import(rule, node, name, inputs, scope)
         if function:
             return self._call(function, node, inputs, replace(scope, path=f"{name}/"))
         if schema and (body := standard_body(schema, resolve(node, scope), inputs, scope)):
             return self._call(body, node, inputs, replace(scope, is_standard=True), schema)
-        if self.allow_custom and not scope.is_standard:
+        if current().allow_custom and not scope.is_standard:
             return self._custom(node, inputs, scope)
         version = f"version {schema.since_version} of " if schema and is_too_new else ""
-        operator = printable(f"{domain}.{node.op_type}".lstrip("."))
-        hint = "; a plugin can add one, or allow_custom (--allow-custom) keeps it as a Custom node"
+        operator = printable(qualified(domain, node.op_type))
+        hint = f"; {HOW_TO_KEEP}"
         raise ConversionError(f"there is no importer for {version}{operator}" + hint * (not schema))
 
     def _import(
-        self,
-        importer: Importer,
-        owner: str,
-        node: onnx.NodeProto,
-        name: str,
-        inputs: Any,
-        scope: Scope,
+        self, rule: Rule, node: onnx.NodeProto, name: str, inputs: Any, scope: Scope
     ) -> list[Any]:
         opset = scope.opsets.get(domain_key(node.domain), 1)
         context = OnnxNode(node.op_type, name, opset, list(node.output))
-        steps = current().steps
-        first_step = len(steps)
-        try:
-            result = importer(context, inputs, self._attributes(node, scope))
-        except (OpulateError, MemoryError, RecursionError):
-            raise
-        except Exception as error:
-            who = "it is malformed" if owner == BUILT_IN else f"plugin {owner!r} failed"
-            raise ModelError(f"{who}: {type(error).__name__}: {error}") from error
+        result = current().apply_rule(rule, context, inputs, self._attributes(node, scope))
         results = list(result) if type(result) in (list, tuple) else [result]
-        if owner != BUILT_IN:
-            if not all(isinstance(value, Tensor) for value in results):
-                raise ConversionError(f"expected tensors from plugin {owner!r}, found {result!r}")
-            nodes = [step for step in steps[first_step:] if isinstance(step, Node)]
-            custom = [n.op for n in nodes if n.primitive.is_custom and not find_lowering(n.params)]
-            if custom and not self.allow_custom:
-                raise ConversionError(
-                    f"plugin {owner!r} writes it as {custom[0]}, "
-                    "which needs allow_custom=True (--allow-custom)"
-                )
-            results = list(map(_refined, results, self._declared(node, inputs, scope)))
-        return results
+        if rule.owner == BUILT_IN:
+            return results
+        return list(map(_refined, results, self._declared(node, inputs, scope)))
 
     def _attributes(self, node: onnx.NodeProto, scope: Scope) -> dict[str, Any]:
         def read(attribute: onnx.AttributeProto) -> Any:
@@ -203,7 +164,6 @@ class Walker:
             values=ChainMap(values),
             types=ChainMap(),
             attributes=attributes,
-            depth=outer.depth + 1,
         )
         self._run(function.node, scope)
         wanted = zip(function.output, node.output, strict=False)

@@ -5,6 +5,7 @@ import numpy as np
 from opulate import Model, Node, Subgraph, Tensor
 from opulate.converter import emit
 from opulate.converter.emit import loops
+from opulate.converter.flatten import flatten
 from opulate.converter.importers.graph import ImportGraph
 from support.faults import after_a_branch
 from support.forms import Draw
@@ -129,7 +130,8 @@ def moving_slice(d):
         x = graph.input(Tensor("x", (3, 4)))
         initial = [emit.const(0), emit.const([[0.0]])]
         y = loops.while_loop(lambda at, total: at < 3, turn, initial)[1] * 2
-        return graph.finish([x], [y]).model, [d.values([3, 4])]
+        flatten(model := graph.finish([x], [y]).model)
+    return model, [d.values([3, 4])]
 
 
 def growing_state(d):
@@ -141,7 +143,8 @@ def growing_state(d):
     with graph.active():
         x = graph.input(Tensor("x", (2,)))
         y = loops.while_loop(lambda at, rows: at < 3, turn, [emit.const(0), x])[1] * 2
-        return graph.finish([x], [y]).model, [d.values([2])]
+        flatten(model := graph.finish([x], [y]).model)
+    return model, [d.values([2])]
 
 
 def lone_call(d):

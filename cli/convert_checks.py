@@ -1,0 +1,230 @@
+"""`CommandChecks`: what `opulate convert` asks of a model. The file is written last of all."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opulate.base.errors import ConversionError, OpulateError, UnsupportedError
+from opulate.base.files import write_atomically
+from opulate.cli.convert_report import Report
+from opulate.converter import quantize
+from opulate.converter.checking.ports import Boundary, recoded
+from opulate.converter.checking.samples import accepted_inputs
+from opulate.converter.checking.trial import try_on
+from opulate.converter.checking.verify import run_beside
+from opulate.converter.device import Fault, find_faults, grouped, refuse_silent_faults
+from opulate.converter.device.official import OfficialRuntime
+from opulate.converter.pipeline import Checks, Options, run
+from opulate.converter.quantize.bound import ASK_FOR_INPUTS, require_small_loss, some_of
+from opulate.converter.quantize.loss import constant_bytes
+from opulate.converter.quantize.recipe import Recipe
+from opulate.converter.sources.base import SourceFile
+from opulate.graph import Model, Tensor
+from opulate.inputs.arrays import gather_inputs, input_specs
+from opulate.inputs.images import ImageOptions
+from opulate.runtime import Session
+from opulate.runtime.feeds import bind_inputs
+from opulate.schema.dtypes import Array
+
+_WEIGHT_NOTE = (
+    "the Model class of mindspore-lite 2.0.0 for Python cannot load integer weights under "
+    "float nodes, whoever wrote them; it loads the results of float16 and int8"
+)
+
+
+@dataclass(kw_only=True)
+class CommandChecks(Checks):
+    source: SourceFile | Model
+    options: Options
+    output: Path
+    report: Report
+    input_files: Sequence[str]
+    image: ImageOptions
+    seed: int
+    verifies: bool
+    tolerance: float | None
+    most_noise: float | None
+    """The bound on the noise of quantising, or None for the usual one."""
+    is_strict: bool
+    """Whether a result that cannot be verified, or that a device refuses, is refused."""
+    must_run: bool
+    """Whether a model that runs on no input is refused, even if nothing verifies it."""
+    _feeds: Sequence[Array] | None = field(default=None, init=False)
+    _fed: Sequence[Tensor] = field(default=(), init=False)
+    """The inputs that `_feeds` are for."""
+
+    def convert(self, runtime: str | None, export_options: Mapping[str, Any]) -> Model:
+        """`runtime` is a Python whose `mindspore_lite` has to run the result rightly."""
+        # Started first, so that a long conversion does not end in a Python that will not do.
+        with OfficialRuntime(runtime) if runtime else nullcontext() as official:
+            model = run(self.source, self.options, self)
+            self._feeds = self._feeds and list(map(recoded, self._feeds, self._fed, model.inputs))
+            if self.must_run:
+                self._run_once(model)
+            if self.output.suffix.lower() == ".onnx":
+                self._export(model, export_options)
+            else:
+                self._save(model, official)
+        return model
+
+    def step(self, doing: str) -> AbstractContextManager[object]:
+        return self.report.step(doing)
+
+    def progress(self, samples: Sequence[Any]) -> Iterable[Any]:
+        return self.report.calibrating(samples)
+
+    def converted(
+        self, model: Model, faults: list[Fault], source: Boundary, options: Options
+    ) -> None:
+        """The faults that count are those of the final model, so these are passed over."""
+        if options.input_type == "int32":
+            self._require_int32_inputs(model)
+        self._fed = list(map(copy.copy, model.inputs))
+        if self.input_files:
+            specs = input_specs(model)
+            image = replace(self.image, needs_scale=options.recipe is not None)
+            self._feeds = bind_inputs(specs, gather_inputs(specs, self.input_files, image=image))
+        if isinstance(self.source, SourceFile):
+            self._verify(model, self.source, source)
+        if options.recipe:
+            self.report.announce("quantising")
+
+    def quantized(self, model: Model, smaller: Model, samples: Sequence[Sequence[Array]]) -> None:
+        assert self.options.recipe
+        if constant_bytes(smaller) == constant_bytes(model):
+            warnings.warn("no weight is large enough to gain from quantising", stacklevel=2)
+        with self.report.step("measuring the error"):
+            self._check_loss(model, smaller, self.options.recipe, samples)
+
+    def _save(self, model: Model, official: OfficialRuntime | None) -> None:
+        model.validate()
+        with self.report.step("checking against the official runtime's limits"):
+            faults = find_faults(model)
+        if not self.options.allow_device_faults:
+            self._refuse_faults(faults)
+        self.report.faults(grouped(faults))
+        if any(n.quant_type == "QUANT_WEIGHT" and n.op != "Gather" for n in model.nodes):
+            self.report.note(_WEIGHT_NOTE)
+        if official:
+            with self.report.step(f"running on MindSpore Lite {official.version}"):
+                trial = try_on(official, model, self._inputs_for(model), tolerance=self.tolerance)
+            if trial.has_failed:
+                raise self._refusal(str(trial))
+            if trial.needs_one_thread and not self.options.allow_device_faults:
+                raise self._refusal(
+                    f"{trial}; if the app runs one thread, pass --allow-device-faults"
+                )
+            self.report.trial(trial)
+        model.save(self.output)
+
+    def _refuse_faults(self, faults: Sequence[Fault]) -> None:
+        faults = [fault for fault in faults if fault.can_fail]
+        with self._refusing():
+            refuse_silent_faults(faults)
+        if faults and self.is_strict:
+            raise self._refusal(
+                f"--strict: a device can fail on it: {'; '.join(map(str, grouped(faults)))}. "
+                "For a model that only opulate will run, pass --allow-device-faults"
+            )
+
+    def _inputs_for(self, model: Model) -> Sequence[Array]:
+        return self._feeds or accepted_inputs(model, self.seed)
+
+    def _verify(
+        self, model: Model, other: SourceFile | bytes, sides: Boundary | None = None
+    ) -> None:
+        if not self.verifies:
+            self.report.unverified("--no-verify was given", is_asked=True)
+            return
+        with self.report.step("verifying"):
+            found = run_beside(
+                model, other, self._feeds, boundary=sides, tolerance=self.tolerance, seed=self.seed
+            )
+        self.report.verification(found)
+        if found.failure:
+            raise self._refusal(f"{found.runtime} runs, but the .ms model fails: {found.failure}")
+        if found.has_failed:
+            wrong = [output for output in found.outputs if output.exceeds(found.tolerance)]
+            names = ", ".join(repr(output.name) for output in wrong)
+            reason = (
+                f"the error of {names} against {found.runtime} is over the tolerance of "
+                f"{found.tolerance:g} (see --tolerance and --input)"
+            )
+            if all(output.must_be_exact for output in wrong):
+                reason = f"the integers of {names} differ from those of {found.runtime}"
+            blame = f"; the first to go wrong is {found.node}" if found.node else ""
+            raise self._refusal(reason + blame)
+        if found.why_not and self.is_strict:
+            raise self._refusal(f"--strict: could not verify: {found.why_not}")
+        if not found.why_not:
+            self._feeds = found.inputs
+
+    def _check_loss(
+        self, model: Model, smaller: Model, recipe: Recipe, samples: Sequence[Sequence[Array]]
+    ) -> None:
+        is_calibrated = bool(samples) and not self.input_files
+        are_random = not samples and not self.input_files
+        is_lossy = not recipe.kind.startswith("float")
+        try:
+            tried = some_of(samples) if is_calibrated else [self._inputs_for(model)]
+        except OpulateError as error:
+            reason = f"the cost of quantising is unknown: {error}"
+            if self.is_strict:
+                raise self._refusal(f"--strict: {reason}") from error
+            if is_lossy and self.most_noise is None and not isinstance(error, UnsupportedError):
+                raise self._refusal(f"{reason}; {ASK_FOR_INPUTS}") from error
+            self.report.unverified(reason)
+            return
+        loss = quantize.measure_loss(model, smaller, tried)
+        basis = "random inputs" if are_random else "the given inputs"
+        self.report.loss(recipe.kind, loss, "calibration samples" if is_calibrated else basis)
+        tolerance = self.tolerance if self.verifies else None
+        if tolerance is not None and loss.error > tolerance:
+            raise self._refusal(f"quantising costs {loss.error:.3g}, over the tolerance")
+        has_own_bound = tolerance is not None or (recipe.budget is not None and is_calibrated)
+        if self.most_noise is not None or not (has_own_bound or (loss.is_blank and not is_lossy)):
+            with self._refusing():
+                require_small_loss(
+                    model, smaller, tried, loss, most_noise=self.most_noise, are_random=are_random
+                )
+
+    def _require_int32_inputs(self, model: Model) -> None:
+        """As in converter_lite this concerns only integers, and int64 has become int32 already."""
+        for tensor in model.inputs:
+            if tensor.dtype.kind in "iu" and tensor.dtype != np.int32:
+                raise self._refusal(f"input {tensor.name!r} is {tensor.dtype}, and cannot be int32")
+
+    def _run_once(self, model: Model) -> None:
+        try:
+            if self._feeds:
+                Session(model, "numpy").run(self._feeds)
+            else:
+                accepted_inputs(model, self.seed)
+        except OpulateError as error:
+            raise self._refusal(f"--infer: the model does not run: {error}") from error
+
+    def _export(self, model: Model, options: Mapping[str, Any]) -> None:
+        from opulate.converter.onnx_export import to_onnx
+
+        with self.report.step("exporting"):
+            data = to_onnx(model, **options).SerializeToString()
+        self._verify(model, data)
+        write_atomically(self.output, data)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except ConversionError as error:
+            raise self._refusal(error.reason) from None
+
+    def _refusal(self, reason: str) -> ConversionError:
+        return ConversionError(f"{reason}; {self.output} was not written")
