@@ -60,7 +60,7 @@ class Case:
         return bool(possible) or any(truths)
 
     def unless_taken(self, *comparisons: Comparison) -> Condition:
-        """That this is not the case, or else that one of `comparisons` holds."""
+        """The condition that this case is not taken, or that one of `comparisons` holds."""
         return Condition((*(branch.negated() for branch in self.branches), *comparisons))
 
     def truth(self, comparison: Comparison) -> bool | None:

@@ -13,7 +13,7 @@ _is_paused = False
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """It would go over those objects again and again, for a third of the time."""
+    """The collector would scan the new objects again and again, for a third of the time."""
     global _is_paused
     if not gc.isenabled():
         yield

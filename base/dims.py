@@ -445,7 +445,7 @@ def _is_nonnegative_by_cases(extent: int, depth: int) -> bool:
 
 
 class Comparison(NamedTuple):
-    """Of an extent with 0."""
+    """A comparison of an extent with 0."""
 
     extent: int
     relation: Literal[">=", "==", "!="]
@@ -456,7 +456,7 @@ class Comparison(NamedTuple):
         return Comparison(self.extent, "!=" if self.relation == "==" else "==")
 
     def truth(self, is_nonnegative: Callable[[int], bool] = is_nonnegative) -> bool | None:
-        """Its one answer, if that can be proved."""
+        """The comparison's answer at all sizes, if that can be proved."""
         e = self.extent
         if self.relation == ">=":
             return True if is_nonnegative(e) else False if is_nonnegative(-1 - e) else None

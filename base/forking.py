@@ -94,7 +94,7 @@ def _forget_other_threads() -> None:
 
 
 def _cached_properties() -> Iterator[object]:
-    """Those of this package. Before Python 3.12, each has a lock that all instances share."""
+    """This package's cached properties. Before Python 3.12, each has one lock for all instances."""
     for name, module in sys.modules.copy().items():
         if name.startswith("opulate."):
             for cls in getattr(module, "__dict__", {}).values():

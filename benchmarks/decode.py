@@ -11,7 +11,7 @@ import opulate
 
 _CACHED_TOKENS = 40
 _TOLERANCE = 0.2
-"""Of an output's peak. accuracy.py measures what each form costs."""
+"""A share of an output's peak. accuracy.py measures what each form costs."""
 
 _FORMS = {
     "float32": lambda model: model,

@@ -14,7 +14,7 @@ from opulate.converter.importers.tflite.file import tflite_schema
 from opulate.schema.writer import write
 
 _TOLERANCE = 0.05
-"""Of the peak: what quantising may cost."""
+"""What quantising may cost, as a share of an output's peak."""
 
 
 class TfliteWriter:

@@ -13,7 +13,7 @@ from opulate.cli.benchmark import (
     time_runs,
 )
 from opulate.cli.console import json_option, print_json
-from opulate.cli.options import Job, job_options
+from opulate.cli.options import Workload, job_options
 
 
 @click.command()
@@ -39,7 +39,7 @@ from opulate.cli.options import Job, job_options
 @benchmark_options
 @json_option
 def command(
-    job: Job,
+    workload: Workload,
     warmup: int,
     runs: int | None,
     seconds: float,
@@ -47,14 +47,14 @@ def command(
     as_json: bool,
 ) -> None:
     """Time whole runs of a model. Inputs are as for `run`."""
-    feeds = job.feeds()
-    figures = expectation.measure(job.session.run(feeds)) if expectation else {}
-    timing = time_runs(job, feeds, warmup, runs or LEAST_RUNS, 0 if runs else seconds)
+    feeds = workload.feeds()
+    figures = expectation.measure(workload.session.run(feeds)) if expectation else {}
+    timing = time_runs(workload, feeds, warmup, runs or LEAST_RUNS, 0 if runs else seconds)
     if as_json:
         shapes = {name: array.shape for name, array in feeds.items()}
         checked = {"outputs": figures} if expectation else {}
-        print_json(job.describe() | {"inputs": shapes} | timing | checked)
+        print_json(workload.describe() | {"inputs": shapes} | timing | checked)
     else:
-        print_timing(job, timing)
+        print_timing(workload, timing)
     if expectation:
         expectation.judge(figures, quietly=as_json)

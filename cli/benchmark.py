@@ -18,7 +18,7 @@ from opulate.base.errors import located, printable
 from opulate.cli import official
 from opulate.cli.console import print_table, say
 from opulate.cli.expected import mean_error, paired, read_expected
-from opulate.cli.options import FILE, Job
+from opulate.cli.options import FILE, Workload
 from opulate.graph.display import counted
 from opulate.schema.dtypes import Array
 
@@ -32,14 +32,18 @@ _LOWEST_COSINE = -1
 
 
 def time_runs(
-    job: Job, feeds: Mapping[str, Array], warmup: int, least_runs: int, least_seconds: float = 0
+    workload: Workload,
+    feeds: Mapping[str, Array],
+    warmup: int,
+    least_runs: int,
+    least_seconds: float = 0,
 ) -> Report:
     for _ in range(warmup):
-        job.session.run(feeds)
+        workload.session.run(feeds)
     seconds: list[float] = []
     deadline = time.perf_counter() + least_seconds
     while (start := time.perf_counter()) < deadline or len(seconds) < least_runs:
-        job.session.run(feeds)
+        workload.session.run(feeds)
         seconds.append(time.perf_counter() - start)
     times = 1e3 * np.array(seconds)
     figures = {name: float(np.percentile(times, rank)) for name, rank in _PERCENTILES.items()}
@@ -51,10 +55,10 @@ def time_runs(
     }
 
 
-def print_timing(job: Job, timing: Report) -> None:
+def print_timing(workload: Workload, timing: Report) -> None:
     runs, figures = counted(timing["runs"], "run"), timing["milliseconds"]
     rate = f"{timing['runs_per_second']:,.1f} a second"
-    say(f"{job}: {runs} after {timing['warmup']} to warm up, {rate}")
+    say(f"{workload}: {runs} after {timing['warmup']} to warm up, {rate}")
     headers = ["", *(f">{name}" for name in figures)]
     print_table(headers, [["ms", *(f"{figure:.3f}" for figure in figures.values())]])
 
@@ -131,7 +135,7 @@ def benchmark_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_expectation(
-        job: Job,
+        workload: Workload,
         expect: Path | None,
         threshold: float,
         cosine: float | None,
@@ -142,11 +146,11 @@ def benchmark_options(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("For --timeProfiling as JSON, use `opulate profile --json`.")
         least = None if cosine is None or cosine < _LOWEST_COSINE else cosine
         expectation = expect and Expectation(expect, read_expected(expect), threshold, least)
-        command(job, expectation=expectation, **others)
+        command(workload, expectation=expectation, **others)
         if profiles:
             from opulate.cli.profile import print_profile
 
             say()
-            print_profile(job, others["runs"] or LEAST_RUNS)
+            print_profile(workload, others["runs"] or LEAST_RUNS)
 
     return official.with_options(with_expectation, _OPTIONS)

@@ -38,7 +38,7 @@ def load_with_shapes(path: Path, shapes: Mapping[str, Shape]) -> Model:
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     """A model that is ready to run, and where its inputs come from."""
 
     model: Model
@@ -103,7 +103,7 @@ _JOB_OPTIONS = (
 
 
 def job_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the arguments and options of a `Job`, which `command` then takes first."""
+    """Add the arguments and options of a `Workload`, which `command` then takes first."""
 
     @functools.wraps(command)
     def with_job(
@@ -125,6 +125,6 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
         listed = [name.strip() for name in (data_files or "").split(",") if name.strip()]
         model = load_with_shapes(Path(files[0]), shapes)
         session = Session(model, backend, threads, precision="float16" if is_float16 else "float32")
-        command(Job(model, session, [*files[1:], *sources, *listed], seed, image), **others)
+        command(Workload(model, session, [*files[1:], *sources, *listed], seed, image), **others)
 
     return official.with_options(with_job, _JOB_OPTIONS)

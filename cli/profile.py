@@ -14,7 +14,7 @@ from opulate.base.errors import printable
 from opulate.base.files import write_atomically
 from opulate.base.guard import claim_output
 from opulate.cli.console import json_option, print_json, print_table, say
-from opulate.cli.options import FILE, Job, job_options
+from opulate.cli.options import FILE, Workload, job_options
 from opulate.graph import Node
 from opulate.graph.display import counted, format_count
 from opulate.graph.names import unique_names
@@ -37,39 +37,43 @@ _FIGURES = (">ms", ">%", ">GFLOP/s")
 )
 @json_option
 def command(
-    job: Job, runs: int, top: int | None, trace: Path | None, plan: bool, as_json: bool
+    workload: Workload, runs: int, top: int | None, trace: Path | None, plan: bool, as_json: bool
 ) -> None:
     """Time each node, and say who runs it. Inputs are as for `run`."""
     if plan:
         if trace or as_json:
             raise click.UsageError("--plan prints text alone, so it takes no --json and no --trace")
-        for line in job.session.explain(job.feeds()).splitlines():
+        for line in workload.session.explain(workload.feeds()).splitlines():
             say(line)
         return
     if trace:
         claim_output(trace)
-    print_profile(job, runs, top, trace, as_json)
+    print_profile(workload, runs, top, trace, as_json)
 
 
 def print_profile(
-    job: Job, runs: int, top: int | None = None, trace: Path | None = None, as_json: bool = False
+    workload: Workload,
+    runs: int,
+    top: int | None = None,
+    trace: Path | None = None,
+    as_json: bool = False,
 ) -> None:
-    steps = job.session.profile(job.feeds(), runs=runs)
-    nodes = job.model.nodes
+    steps = workload.session.profile(workload.feeds(), runs=runs)
+    nodes = workload.model.nodes
     names = dict(zip(nodes, unique_names(nodes, "node"), strict=True))
     rows = [_row(step, names, runs) for step in steps]
     if trace:
-        write_atomically(trace, json.dumps(_trace(job, steps, rows)).encode())
+        write_atomically(trace, json.dumps(_trace(workload, steps, rows)).encode())
     total = _totals(rows)
     listed = sorted(rows, key=lambda row: -row["milliseconds"])[:top] if top else rows
     if as_json:
-        print_json(job.describe() | {"runs": runs} | total | {"steps": listed})
+        print_json(workload.describe() | {"runs": runs} | total | {"steps": listed})
         return
     _print_steps(listed, total)
     _print_operators(rows, total)
     _print_declined(rows)
     work = format_count(total["flops"], "FLOP")
-    say(f"{job}: {total['milliseconds']:.3f} ms for {work} in {counted(len(rows), 'step')}")
+    say(f"{workload}: {total['milliseconds']:.3f} ms for {work} in {counted(len(rows), 'step')}")
     if trace:
         say(f"Saved {trace}")
 
@@ -128,7 +132,7 @@ def _print_declined(rows: Sequence[Row]) -> None:
         say()
 
 
-def _trace(job: Job, steps: Sequence[StepProfile], rows: Sequence[Row]) -> dict[str, Any]:
+def _trace(workload: Workload, steps: Sequence[StepProfile], rows: Sequence[Row]) -> dict[str, Any]:
     """The Trace Event format, whose times are microseconds."""
     origin = min((step.spans[0][0] for step in steps), default=0)
     thread = {"pid": 1, "tid": 1}
@@ -145,5 +149,5 @@ def _trace(job: Job, steps: Sequence[StepProfile], rows: Sequence[Row]) -> dict[
         for start, end in step.spans
     ]
     events.sort(key=lambda event: event["ts"])
-    title = {"name": "process_name", "ph": "M", "args": {"name": printable(str(job))}}
+    title = {"name": "process_name", "ph": "M", "args": {"name": printable(str(workload))}}
     return {"traceEvents": [event | thread for event in (title, *events)], "displayTimeUnit": "ms"}

@@ -22,7 +22,7 @@ from opulate.cli.benchmark import (
 )
 from opulate.cli.console import json_option, print_json, print_table, say, track
 from opulate.cli.labels import read_labels, score_rows, top_classes
-from opulate.cli.options import FILE, Job, job_options
+from opulate.cli.options import FILE, Workload, job_options
 from opulate.cli.outputs import (
     claim_in_folder,
     format_value,
@@ -57,7 +57,7 @@ _CHOOSE_A_SUBGRAPH = ("PartialFusion", "Switch", "SwitchLayer")  # so their resu
 @benchmark_options
 @json_option
 def command(
-    job: Job,
+    workload: Workload,
     output: Path | None,
     tensors: Sequence[str],
     all_tensors: bool,
@@ -78,44 +78,46 @@ def command(
     if output and not names_a_folder(output):
         claim_output(output)
     # Pixels on the wrong scale show in a picture, but scores and boxes look as good as ever.
-    if labels or top or not all(images.is_picture(y.shape) for y in job.model.outputs):
-        job = replace(job, image=replace(job.image, needs_scale=True))
+    if labels or top or not all(images.is_picture(y.shape) for y in workload.model.outputs):
+        workload = replace(workload, image=replace(workload.image, needs_scale=True))
     runner = _Runner(
-        job,
-        _computed_tensors(job) if all_tensors else tensors or None,
+        workload,
+        _computed_tensors(workload) if all_tensors else tensors or None,
         check_finite,
         None if labels is None else read_labels(labels),
         top or (5 if labels else 0),
     )
-    if any(split_source(source, job.session.inputs)[1].is_dir() for source in job.sources):
+    if any(
+        split_source(source, workload.session.inputs)[1].is_dir() for source in workload.sources
+    ):
         if expectation or show or runs:
             raise click.UsageError("--expect, --show and --loopCount take one input, not a folder.")
         _run_folder(runner, output, as_json)
         return
-    feeds = job.feeds()
+    feeds = workload.feeds()
     outputs, report = runner.run(feeds)
     figures = expectation.measure(outputs) if expectation else {}
     for name, entry in figures.items():
         report["outputs"][name] |= entry
     if runs:
-        report["timing"] = time_runs(job, feeds, warmup, runs)
+        report["timing"] = time_runs(workload, feeds, warmup, runs)
     if output:
-        save_outputs(outputs, output, job.image.layout)
+        save_outputs(outputs, output, workload.image.layout)
     if as_json:
-        print_json(job.describe() | report)
+        print_json(workload.describe() | report)
     else:
-        _print_run(job, report)
+        _print_run(workload, report)
         if show:
-            _print_sketches([*feeds.items(), *outputs.items()], job.image.layout)
+            _print_sketches([*feeds.items(), *outputs.items()], workload.image.layout)
         if output:
             say(f"Saved {output}")
     if expectation:
         expectation.judge(figures, quietly=as_json)
 
 
-def _computed_tensors(job: Job) -> list[str]:
+def _computed_tensors(workload: Workload) -> list[str]:
     """In the order of execution. A loop's own tensors have no one value, so they are left out."""
-    model = job.model
+    model = workload.model
     keys = {tensor: key for key, tensor in reversed(model.tensors_by_name().items())}
     nodes = model.subgraphs[0].nodes
     computed = [t for node in nodes if node.op not in _CHOOSE_A_SUBGRAPH for t in node.outputs]
@@ -125,7 +127,7 @@ def _computed_tensors(job: Job) -> list[str]:
 
 @dataclass(frozen=True)
 class _Runner:
-    job: Job
+    workload: Workload
     tensors: Sequence[str] | None
     check_finite: bool
     labels: Sequence[str] | None
@@ -133,7 +135,9 @@ class _Runner:
 
     def run(self, feeds: Mapping[str, Array]) -> tuple[dict[str, Array], Report]:
         start = time.perf_counter()
-        outputs = self.job.session.run(feeds, outputs=self.tensors, check_finite=self.check_finite)
+        outputs = self.workload.session.run(
+            feeds, outputs=self.tensors, check_finite=self.check_finite
+        )
         elapsed = time.perf_counter() - start
         summaries = {name: summarise(array) for name, array in outputs.items()}
         if self.top:
@@ -148,7 +152,7 @@ class _Runner:
         for name, array in outputs.items():
             rows = score_rows(array)
             if rows is not None and (self.labels is None or len(self.labels) == rows.shape[1]):
-                quant = declared_spec(self.job.model.tensor(name)).quant
+                quant = declared_spec(self.workload.model.tensor(name)).quant
                 scores[name] = quant.dequantize(rows) if quant and rows.itemsize == 1 else rows
         if not scores:
             classes = "classes" if self.labels is None else counted(len(self.labels), "label")
@@ -157,10 +161,10 @@ class _Runner:
         return scores
 
 
-def _print_run(job: Job, report: Report) -> None:
-    is_random = job.session.inputs and not job.sources
-    given = f" on random inputs (seed {job.seed})" if is_random else ""
-    say(f"{job}: {report['milliseconds']:.1f} ms for a first run{given}")
+def _print_run(workload: Workload, report: Report) -> None:
+    is_random = workload.session.inputs and not workload.sources
+    given = f" on random inputs (seed {workload.seed})" if is_random else ""
+    say(f"{workload}: {report['milliseconds']:.1f} ms for a first run{given}")
     rows = [
         [role, name, *_cells(summary)]
         for role in ("input", "output")
@@ -177,7 +181,7 @@ def _print_run(job: Job, report: Report) -> None:
             print_table((">Class", ">Score", "Label" * bool(cells[0][2])), cells, title)
     if "timing" in report:
         say()
-        print_timing(job, report["timing"])
+        print_timing(workload, report["timing"])
 
 
 def _cells(summary: Report) -> list[str]:
@@ -199,8 +203,8 @@ def _print_sketches(arrays: Sequence[tuple[str, Array]], layout: str | None) -> 
 
 def _run_folder(runner: _Runner, output: Path | None, as_json: bool) -> None:
     """Run once for each file of the one source that is a folder. A bad file stops no other."""
-    job = runner.job
-    split = [split_source(source, job.session.inputs) for source in job.sources]
+    workload = runner.workload
+    split = [split_source(source, workload.session.inputs) for source in workload.sources]
     (name, folder), *others = [pair for pair in split if pair[1].is_dir()]
     if others:
         raise click.UsageError("Only one input can be a folder; put the others in .npz files.")
@@ -211,10 +215,10 @@ def _run_folder(runner: _Runner, output: Path | None, as_json: bool) -> None:
         claim_in_folder(output, [f"{file.name}.npz" for file in files])
     reports: list[Report] = []
     for file in track(files, "Running"):
-        sources = list(job.sources)
+        sources = list(workload.sources)
         sources[position] = f"{name}={file}" if name else str(file)
         try:
-            outputs, report = runner.run(job.feeds(sources))
+            outputs, report = runner.run(workload.feeds(sources))
         except images.ScaleNeeded:  # no fault of this one file
             raise
         except OpulateError as error:
@@ -224,7 +228,7 @@ def _run_folder(runner: _Runner, output: Path | None, as_json: bool) -> None:
             save_outputs(outputs, output / f"{file.name}.npz")
         reports.append({"file": file.name} | report)
     if as_json:
-        print_json(job.describe() | {"files": reports})
+        print_json(workload.describe() | {"files": reports})
     else:
         print_table(("File", ">ms", "Result"), map(_file_row, reports))
     if failed := [report for report in reports if "error" in report]:

@@ -33,7 +33,7 @@ Reconvert: TypeAlias = Callable[[Mapping[str, Shape]], Model]
 """Makes the model again, for these shapes of its inputs."""
 
 _MOST_BYTES = 512 << 20
-"""Of weights. A larger model is pinned whole, since its twin would double the memory in use."""
+"""A model with more weights than this is pinned whole: its twin would double the memory used."""
 _MADE_UP = re.compile(r"(.*:\d+)?")
 """The names that the importers give, which count nodes and so differ in a twin."""
 

@@ -22,7 +22,7 @@ class Arithmetic:
     """Operands broadcast, and numbers take the tensor's type. `/` truncates integers."""
 
     _graph: Graph | None = None
-    """That of the `Builder` that made this tensor."""
+    """The graph of the `Builder` that made this tensor."""
 
     __array_ufunc__ = None  # so that `array * tensor` comes here
 

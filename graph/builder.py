@@ -99,7 +99,7 @@ class Builder:
 
     @property
     def outputs(self) -> list[Tensor]:
-        """Those of the model that it started from."""
+        """The outputs of the model that the builder started from."""
         return list(self._model.outputs)
 
     def tensor(self, name: str) -> Tensor:

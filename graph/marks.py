@@ -14,7 +14,7 @@ _TAG, _MARKS = 0x6F700000, 0xFFFFF
 """The high bits tell marks from an offset that some other tool has written."""
 _INT64, _SAMPLES = 1 << 19, 1 << 18
 _LAST_AXIS = 17
-"""It stands for all later axes too."""
+"""This axis stands for all later ones too."""
 
 
 def stands_for_int64(tensor: Tensor) -> bool:

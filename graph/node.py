@@ -107,7 +107,7 @@ class Node(Generic[P]):
 def needed_for(
     tensors: Iterable[Tensor], nodes: Sequence[Node], stays: Callable[[Node], bool]
 ) -> list[Node]:
-    """Those of `nodes`, in order, that `tensors` or the nodes that `stays` picks depend on."""
+    """The `nodes`, in order, that `tensors` or the nodes that `stays` picks depend on."""
     wanted, kept = set(tensors), []
     for node in reversed(nodes):
         if stays(node) or not wanted.isdisjoint(node.outputs):

@@ -66,6 +66,6 @@ def first_value(spec: TensorSpec) -> Array:
 
 
 def first_values(inputs: Mapping[str, TensorSpec]) -> dict[str, Array]:
-    """Of those `inputs` that are named as state is."""
+    """The first value of each input that is named as state is."""
     found = {name: spec for name, spec in inputs.items() if name.startswith(STATE_IN)}
     return {name: first_value(spec) for name, spec in found.items() if is_static(spec.shape)}

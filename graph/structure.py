@@ -60,7 +60,7 @@ class Structure:
         self._unkept: tuple[str, ...] = ()
         """What the file held that a save would lose."""
         self._unknown_fields: tuple[str, ...] = ()
-        """Those of them that the schema lacks, and that may change what the model computes."""
+        """The unkept fields that the schema lacks, which may change what the model computes."""
 
     @property
     def inputs(self) -> list[Tensor]:

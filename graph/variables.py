@@ -36,7 +36,7 @@ def variables(model: Structure) -> list[Tensor]:
 
 
 def _inputs(node: Node, positions: Sequence[int]) -> list[Tensor]:
-    """Those that it has: a node that is at fault may have too few."""
+    """The inputs at `positions`, as far as they exist: a faulty node may have too few."""
     return [x for at, x in enumerate(node.inputs) if at in positions]
 
 

@@ -126,7 +126,7 @@ class Plan:
     example: Sizes
     """The sizes at which it was planned, and for which it is tuned."""
     guards: Sequence[Comparison]
-    """What has to hold of other sizes, for the plan to serve them too."""
+    """The conditions on other sizes under which the plan serves them too."""
 
 
 class CompiledStep(Step):

@@ -53,7 +53,7 @@ class Encoding:
         return values
 
     def taken(self, indices: Array, axis: int) -> Encoding:
-        """Those `indices` of `axis`, which are a vector."""
+        """The encoding of the elements at `indices`, a vector, along `axis`."""
         blocks = indices % self.codes.shape[axis] // self.block[axis]
         scales, zero_points = (x.take(blocks, axis) for x in (self.scales, self.zero_points))
         return Encoding(self.codes.take(indices, axis), self.bits, scales, zero_points)

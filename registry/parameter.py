@@ -55,7 +55,7 @@ class OpParameter(pydantic.BaseModel):
             cls.is_foldable, cls.has_side_effects = False, True
 
     def in_training(self, graph: Any, inputs: Sequence[Any], key: Any) -> Sequence[Any] | None:
-        """Its outputs in a training step, then the new `running_inputs`; None if it acts as usual.
+        """A training step's outputs, then the new `running_inputs`; None if it acts as usual.
 
         It adds nodes to `graph`, as a lowering does. `key` is for UniformReal's second input.
         """

@@ -62,7 +62,7 @@ class Site:
     is_quantized: bool = False
     """Whether the node maps quantised integers to quantised integers."""
     position: int = 0
-    """Its place in the order of execution."""
+    """The site's place in the order of execution."""
     context: PlanContext = field(default_factory=PlanContext, repr=False)
 
     _error_field = "node"

@@ -162,7 +162,7 @@ class TensorSpec:
 
     @property
     def is_short(self) -> bool:
-        """Whether it is of a type and a size that a piece of a shape may have."""
+        """Whether it has a type and a size that a shape tensor may have."""
         is_index = self.dtype in (INT32, INT64, BOOL) and is_static(self.shape)
         return is_index and self.size <= _MOST_ELEMENTS
 

@@ -52,7 +52,7 @@ class Arena:
         self._extents, self._numbers = Extents(), list[int]()
         self._slots: dict[Buffer, list[int]] = {}
         self._tables: dict[tuple[Any, ...], tuple[Buffer, list[int]]] = {}
-        """For each that has to be made, its buffer and the extents that it was last made for."""
+        """Each table's buffer, and the extents that it was last made for."""
         self._twins: dict[Buffer, Buffer] = {}
         self._movable: dict[Buffer | None, int] = {None: 0}
         self._words = self._addresses = self._values = np.zeros(0, np.int64)

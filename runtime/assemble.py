@@ -40,9 +40,9 @@ class Assembly:
         self.buffer = Buffer("temporary", 0, "program")
         self.words: list[Word] = []
         self.kernels: list[compiler.Code] = []
-        """They stay loaded for as long as this list lives."""
+        """The kernels' code stays loaded for as long as this list lives."""
         self.returns: dict[int, HostCall | While] = {}
-        """What Python does at each RETURN: a host call, or making room in a loop's stacks."""
+        """Python's work at each RETURN: a host call, or making room in a loop's stacks."""
         self.spans: dict[Operation, tuple[int, int]] = {}
         self._calls, self._last_row, self._threads = calls, last_row, plan.threads
         self._code: list[list[Any]] = []
@@ -135,7 +135,7 @@ class Assembly:
             self._code.append([Opcode.RUN, cycles // threads, records, len(parts), is_shared])
 
     def _parts(self, member: Launch | Chain) -> list[list[Word]]:
-        """For each call of a kernel: its code, its arguments, and its bounds."""
+        """The code, the arguments and the bounds of each call of a kernel."""
         if isinstance(member, Launch):
             call = self._call(member.kernel, member.arguments)
             windows = split(member, self._threads)
@@ -173,7 +173,7 @@ def _cycles(instruction: Launch | Chain | While) -> int:
 
 
 def _helpers(code: Sequence[list[Any]], threads: int) -> list[int]:
-    """For each instruction, how many more threads have work from there to the next RETURN."""
+    """The number of helper threads with work between each instruction and the next RETURN."""
     own = [
         min(threads, line[3]) - 1 if line[0] == Opcode.RUN and (is_open(line[4]) or line[4]) else 0
         for line in code

@@ -35,7 +35,7 @@ _LEAST_SYMBOL = 2
 
 
 class Start(NamedTuple):
-    """Where a partition starts. A watched one is planned for exact shapes, which watchers show."""
+    """The place where a partition starts. A watched one is planned for exact shapes."""
 
     flow: Flow
     position: int
@@ -96,7 +96,7 @@ class _Entry:
 
     recent: OrderedDict[Hashable, SizedPartition] = field(default_factory=OrderedDict)
     variants: list[_Variant] = field(default_factory=list)
-    """From the least recently used to the most."""
+    """The partitions, from the least recently used to the most."""
     first: _Signature | None = None
     seen: dict[tuple[Tensor, _Key], tuple[int, ...]] = field(default_factory=dict)
     varied: set[tuple[Tensor, _Key, int]] = field(default_factory=set)
@@ -142,7 +142,7 @@ class PlanCache:
         self.compiler, self.lock, self.fuse = compiler, lock, fuse
         self._entries: dict[Start, _Entry] = defaultdict(_Entry)
         self._latest: dict[Start, tuple[list[Any], SizedPartition]] = {}
-        """What each start was last asked for, which can be read without the lock."""
+        """The last partition of each start, which can be read without the lock."""
 
     def find(
         self,

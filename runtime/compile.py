@@ -49,7 +49,7 @@ class Options(NamedTuple):
 
 @dataclass
 class Compiler:
-    """What all the plans of a session share."""
+    """The settings and the packed weights that all the plans of a session share."""
 
     constants: Constants
     providers: Sequence[Provider]

@@ -59,7 +59,7 @@ class Executor:
         return list(_owned(found[t] if t in found else _constant(t) for t in self.wanted))
 
     def partitions(self, inputs: Sequence[Any]) -> list[Partition]:
-        """Those that a run on `inputs` goes through."""
+        """The partitions that a run on `inputs` goes through."""
         run = _Run(self, None)
         run.finish(inputs)
         return list(run.partitions)
@@ -79,7 +79,7 @@ class _Frame:
     ) -> None:
         self.flow, self.values, self.position = flow, values, 0
         self.bytes_below = bytes_below
-        """What the frames that wait for this one hold."""
+        """The memory that is held by the frames that wait for this one."""
         self.previous = previous
         """The partition that has run last: its own, or else that of the frame around it."""
 
@@ -103,7 +103,7 @@ class _Run:
         self.executor, self.watcher = executor, watcher
         self.calls = self.planned_bytes = 0
         self.partitions: dict[Partition, int] = {}
-        """Those that have run, with the bytes that each keeps."""
+        """The partitions that have run, with the bytes that each keeps."""
 
     def finish(self, inputs: Sequence[Any]) -> dict[Tensor, Any]:
         flow = self.executor.entry

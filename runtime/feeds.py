@@ -91,7 +91,7 @@ def _layout_hint(shape: Shape, pattern: Shape) -> str:
 
 
 def _loss(array: Array, dtype: DType) -> str | None:
-    """What converting would lose, beyond a float's last digits."""
+    """The loss that converting would cause, beyond a float's last digits."""
     if array.dtype.kind == "c" and dtype.kind != "c":
         return "whose imaginary part would be lost"
     converted = array.astype(dtype)

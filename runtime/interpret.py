@@ -16,7 +16,7 @@ StepWatcher: TypeAlias = Callable[[Operation, Call, Arena], None]
 
 
 class Machine(Protocol):
-    """What the interpreter needs of a linked plan."""
+    """The part of a linked plan that the interpreter needs."""
 
     arena: Arena
 

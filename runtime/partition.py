@@ -28,14 +28,14 @@ class Flow:
         self.graph, self.asked, self.is_entry = graph, wanted, is_entry
         own = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
         self.wanted = [tensor for tensor in wanted if tensor in own]
-        """What it has of the results that the caller of a session asks for."""
+        """The tensors of this flow among the results that a session's caller asks for."""
         self.last_use = {t: at for at, node in enumerate(graph.nodes) for t in node.inputs}
         kept = self.wanted if is_entry else [*self.wanted, *graph.outputs]
         self.last_use.update(dict.fromkeys(kept, len(graph.nodes)))
 
 
 class Partition:
-    """It starts at node `start` of `flow`, and serves every size at which its guards hold."""
+    """The nodes of `flow` from `start` to the next barrier, planned for all sizes within guards."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Partition:
             t: s for t, s in trace.specs.items() if flow.last_use.get(t, -1) >= first_unplanned
         }
         self.live = {t: s for t, s in needed.items() if flow.last_use[t] >= self.end}
-        """What the next partition inherits."""
+        """The tensors that the next partition inherits."""
         self.specs = needed
         self.known = {t: spec for t, spec in needed.items() if is_statically_known(spec)}
         self.barrier_site = None
@@ -62,7 +62,7 @@ class Partition:
             self.barrier_site = trace.inference.site(self.barrier)
             trace.read.update(self.barrier_site.inputs)
         self.read = [t for t, spec in given.items() if spec in trace.read or t in self.known]
-        """Those `given` that it depends on. What it only passes on may have any shape."""
+        """The given tensors that the plan depends on. Those only passed on may have any shape."""
 
         sources = {spec: tensor for tensor, spec in given.items()}
         computed = {t: spec for t, spec in needed.items() if t not in self.known}
@@ -97,7 +97,7 @@ class SizedPartition:
         self.constants: dict[Tensor, Any] = {}
         """The values that were known in advance, and are still needed after the program."""
         self.known: dict[Tensor, Hashable] = {}
-        """Those that later plans may be made for: a shape tensor's elements, or a weight's id."""
+        """The results that later plans may be made for: a shape's elements, or a weight's id."""
         for tensor, spec in partition.known.items():
             value = self.constants[tensor] = at_sizes(spec, sizes).value
             if compiler.constants.holds(value):

@@ -28,7 +28,7 @@ class StepProfile:
     declined: tuple[str, ...]
     """Why the providers ahead of `provider` passed."""
     flops: int
-    """Of one call."""
+    """The floating-point operations of one call."""
     spans: list[tuple[float, float]] = field(default_factory=list, repr=False)
     """When each call started and ended, by `time.perf_counter`. A loop makes several a run."""
 

@@ -54,7 +54,7 @@ class Choice:
 
 
 def can_be_fused(site: Site, providers: Sequence[Provider]) -> bool:
-    """Not if a plugin means to run it: a provider that fused it would bypass the plugin."""
+    """False if a plugin means to run the site: a provider that fused it would bypass the plugin."""
     for provider in providers:
         kernel = find_kernel(site.params, provider.name, site.is_quantized)
         prepare = find_prepare(site.params, provider.name)

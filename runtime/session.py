@@ -128,7 +128,7 @@ class Session:
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
-        """What `run` takes, by key. -1 is any extent."""
+        """The inputs that `run` takes, by key. -1 is any extent."""
         return dict(self._inputs)
 
     @property

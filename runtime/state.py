@@ -18,7 +18,7 @@ from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.schema.dtypes import Array
 
 Carry: TypeAlias = Literal["auto"] | Mapping[str, str] | None
-"""Which outputs feed which inputs, beyond those that the model's own names pair."""
+"""The outputs that feed inputs, beyond those that the model's own names pair."""
 
 
 class CarriedState:

@@ -37,7 +37,7 @@ class Copy:
     source: TensorSpec
     target: TensorSpec
     site: Site | None
-    """Of the branch or the loop that needs it."""
+    """The site of the branch or the loop that needs the copy."""
     source_row: Counter | None = None
     target_row: int | Counter | None = None
 
@@ -93,7 +93,7 @@ class Trace:
         self.nodes: dict[Site, Node] = {}
         self.folded: dict[Node, Sequence[TensorSpec]] = {}
         self.read: set[TensorSpec] = set()
-        """All that any node has looked at."""
+        """The specs that any node has looked at."""
         self.length = 0
         """How many of `nodes` it covers, the barrier included."""
         self.barrier: Node | None = None
@@ -111,7 +111,7 @@ class Trace:
                 break  # only the run will tell their length
 
     def used(self) -> set[TensorSpec | None]:
-        """What the items read as they run."""
+        """The specs that the items read as they run."""
         return {spec for item in each_item(self.items) for spec in reads_of(item)}
 
     def _add(self, node: Node, items: list[Item]) -> None:

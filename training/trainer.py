@@ -71,7 +71,7 @@ class Trainer:
 
     @property
     def learning_rate(self) -> float | None:
-        """That of the first optimiser; None if the graph computes it. Setting it sets them all."""
+        """The first optimiser's rate; None if the graph computes it. Setting it sets them all."""
         value = next(map(self._values.get, self._rates()), None)
         return None if value is None else float(str(value.flat[0]))
 
@@ -159,7 +159,7 @@ class Trainer:
 
     @cached_property
     def _predictor(self) -> tuple[PureSession, list[str], list[Tensor]]:
-        """Its session, the keys of the inputs that it reads, and the state that it reads."""
+        """The predicting session, the keys of the inputs that it reads, and the state it reads."""
         model, twins = self._copy()
         keys = dict(zip(model.inputs, self._inputs, strict=True))
         forward_part(model, [twins[y] for y in self._predictions()])

@@ -87,6 +87,6 @@ def describe(**fields: object) -> str:
 
 
 def settings_of(instance: object) -> dict[str, object]:
-    """Those that 2.0 prints."""
+    """The settings that MindSpore Lite 2.0 prints."""
     settings = [a for a in vars(type(instance)).values() if isinstance(a, Setting)]
     return {s.name: getattr(instance, s.name) for s in settings if s.is_printed}

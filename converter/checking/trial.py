@@ -30,7 +30,7 @@ from opulate.runtime import Session
 from opulate.schema.dtypes import Array
 
 _SEVERAL_THREADS = 3
-"""It divides fewer sizes than 2 or 4, and the faults are in the remainders."""
+"""Three divides fewer sizes than 2 or 4, and the faults are in the remainders."""
 
 
 class Trial(NamedTuple):

@@ -37,7 +37,7 @@ class OutputError:
 
     name: str
     difference: Difference
-    """Of the real values, where the output is quantised."""
+    """The difference in real values, also where the output is quantised."""
     note: str = ""
     must_be_exact: bool = False
     """Whether it holds integers that no rounding reaches, so that no tolerance applies."""

@@ -181,7 +181,7 @@ def _is_truncated(context: Context, node: Node) -> bool:
     severity="risk",
 )
 def rounded_log(editor: Editor, node: Node) -> Replacement:
-    """Its Log1p rounds correctly, and these differences are exact for a power of two."""
+    """MindSpore Lite's Log1p rounds correctly, and these differences are exact at powers of 2."""
     x = node.inputs[0]
     above, below = emit.maximum(x, 1.0), emit.minimum(x, 1.0) + 0.0  # -0 would give NaN
     return emit.log1p(above - 1.0) - emit.log1p((1.0 - below) / below)

@@ -38,7 +38,7 @@ def with_its_own_constants(editor: Editor, node: Node) -> Replacement:
 
 
 def _reads_float32(context: Context, node: Node) -> bool:
-    """These kernels look at the input's type before the partition has cast it."""
+    """Whether the kernel looks at its input's type before the partition has cast it."""
     x = node.inputs[0]
     is_inside = context.producer(x) in context.scheduling.partition(node) and context.is_private(x)
     return runs_in_float16(context, node) and not is_inside

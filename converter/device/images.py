@@ -140,6 +140,6 @@ def resize_then_cut(editor: Editor, node: Node[ResizeParameter]) -> Replacement:
 @silent("PriorBox", "ignores `clip`", lambda n: n.params.clip)
 @silent("PriorBox", "writes far past the end of its boxes", seen_on=PHONE)
 def boxes_as_constant(editor: Editor, node: Node[PriorBoxParameter]) -> Replacement:
-    """They follow from the sizes alone."""
+    """Prior boxes follow from the inputs' sizes alone."""
     sizes = [(emit.fixed_extent(x, 1), emit.fixed_extent(x, 2)) for x in node.inputs]
     return emit.const(prior_box(node.params, *(np.empty((0, *size, 0)) for size in sizes)))

@@ -41,7 +41,7 @@ def _folds_too_early(context: Context, node: Node) -> bool:
 
 
 def _fused_with(context: Context, node: Node) -> list[Node]:
-    """Of a shape that it knows at load, it turns what follows into one float matrix per result."""
+    """The nodes after a static Shape, which MindSpore Lite fuses into float matrices."""
     results, fused = list(node.outputs), list[Node]()
     for tensor in results:
         for reader in context.readers(tensor):

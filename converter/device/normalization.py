@@ -47,7 +47,7 @@ def _has_wide_parameters(node: Node[LayerNormParameter]) -> bool:
 
 
 def _may_get_one_thread(node: Node[LayerNormParameter]) -> bool:
-    """Its cost model gives little work to one thread, which then does only its share of rows."""
+    """MindSpore Lite gives little work to one thread, which then does only its share of rows."""
     shape, axis = node.inputs[0].shape, node.params.begin_norm_axis
     if not is_static(shape[axis:]) or set(shape[:axis]) <= {1} or is_quantized(node):
         return False

@@ -114,7 +114,7 @@ def _overflows_at_six(node: Node) -> bool:
 
 
 def _misreads_channels(context: Context, node: Node) -> bool:
-    """Its fast path for one value a channel counts the channels where the label says they are."""
+    """The fast path for one value a channel counts the channels where the label says they are."""
     is_nchw = "NCHW" in context.loading.labels(node.outputs[0])
     return is_nchw and not context.are_aligned(node.inputs)
 

@@ -94,7 +94,7 @@ def sum_of_terms(editor: Editor, node: Node[ReduceParameter]) -> Replacement:
 
 
 def _ends_after_split(context: Context, node: Node) -> bool:
-    """Its search for Split, sums and Concat to fuse takes for granted that a sum has a reader."""
+    """MindSpore Lite's fusion of Split, sums and Concat assumes that each sum has a reader."""
     return bool(context.producer(node.inputs[0], "Split")) and not context.readers(node.outputs[0])
 
 
@@ -103,7 +103,7 @@ def _is_kept_sum(node: Node[Any]) -> bool:
 
 
 def _is_fused_wrongly(context: Context, node: Node[ReduceParameter]) -> bool:
-    """Of the first sum. The fused kernel sums floats along the Split's axis, once it is resized."""
+    """Whether this is the first sum of a fusion that, once resized, sums along the Split's axis."""
     split = context.producer(node.inputs[0], "Split")
     if not split or node.inputs[0] is not split.outputs[0]:
         return False
@@ -157,7 +157,7 @@ def mean_by_sum(editor: Editor, node: Node[ReduceParameter]) -> Replacement:
 
 
 def _sums_inner_integers(node: Node) -> bool:
-    """Its first layer of sums is left unwritten past the last whole vector."""
+    """MindSpore Lite leaves the first layer of sums unwritten past the last whole vector."""
     is_last = integers(node, 1) in ([-1], [len(node.inputs[0].shape) - 1])
     return has_type(node, "int32") and not is_last
 

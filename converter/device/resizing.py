@@ -48,7 +48,7 @@ def with_a_buffer_of_its_own(editor: Editor, node: Node) -> Replacement:
 
 
 def _unread_results(model: Model) -> list[tuple[Node, Tensor]]:
-    """Those that may grow, as the final states of an LSTM do with its batch."""
+    """The unread results that may grow, as the final states of an LSTM do with its batch."""
     read = {x for node in model.nodes for x in node.inputs}
     read.update(model.outputs, *(graph.outputs for graph in model.subgraphs))
     results = ((node, y) for node in model.nodes if len(node.outputs) > 1 for y in node.outputs)

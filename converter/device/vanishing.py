@@ -19,7 +19,7 @@ class Vanishing:
                 self._follow(node)
 
     def axes(self, tensor: Tensor) -> list[int]:
-        """Those along which `tensor` may be empty."""
+        """The axes along which `tensor` may be empty."""
         shape = self._inference.spec(tensor).shape if self._counts else ()
         return [axis for axis, extent in enumerate(shape) if _is_among(extent, self._counts)]
 

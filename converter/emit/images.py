@@ -89,7 +89,7 @@ def surviving_boxes(
 
 
 def resize_bicubic(x: Tensor, size: Tensor, corners: bool, centres: bool) -> Tensor:
-    """Its weights come from a table with 1,024 steps between two pixels."""
+    """TensorFlow takes the weights from a table with 1,024 steps between two pixels."""
     cubic, transform = -0.5 if centres else -0.75, transform_of(corners, centres)
     method = Interpolation("cubic", transform, "floor", cubic, excludes_outside=centres, steps=1024)
     return resized_to(x, 1, emit.scalars(size), method)

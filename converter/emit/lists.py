@@ -28,12 +28,12 @@ def list_node(op: str, name: str, element_type: DType, *operands: Tensor) -> Nod
 
 @dataclass(frozen=True, eq=False)
 class Items:
-    """It becomes a .ms tensor list only once something is written to it."""
+    """A source's list, which becomes a .ms tensor list only once something is written to it."""
 
     length: Tensor
     dtype: DType
     shape: Shape = UNRANKED
-    """Of an item, as far as is known."""
+    """An item's shape, as far as it is known."""
     rows: Tensor | None = None
     handle: Tensor | None = None
 

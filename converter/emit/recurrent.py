@@ -56,14 +56,14 @@ class Cell:
     bias: Tensor
     state_bias: Tensor | float
     functions: Sequence[Function]
-    """Of the gates, of the candidate, and of an LSTM's cell state; an RNN has just one."""
+    """The activations of the gates, the candidate and an LSTM's cell state. An RNN has one."""
     gate_clip: float | None = None
     resets_late: bool = False
     """Whether a GRU's reset gate multiplies after the product with `r`."""
     couples_gates: bool = False
     """Whether an LSTM forgets as much as it admits."""
     peepholes: Sequence[Tensor] = ()
-    """Of the input, output and forget gates."""
+    """The peephole weights of the input, output and forget gates."""
     norms: Sequence[tuple[Tensor, Tensor]] = ()
     """The gain and the bias of each gate's layer normalisation."""
     cell_clip: float | None = None

@@ -1,7 +1,7 @@
 """Branches and loops over nested tuples of tensors, lists, numbers and other plain values.
 
-Only what differs from one path or turn to another travels through the graph. So a weight that a
-source hands round a loop is still a constant inside it.
+Only what differs from path to path, or iteration to iteration, travels through the graph. So a
+weight that a source hands round a loop is still a constant inside it.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ def branch(condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], A
 
 
 class _Widened(Exception):
-    """A turn has changed more of the state than was assumed."""
+    """An iteration has changed more of the state than was assumed."""
 
 
 def loop(test: Callable[..., Tensor], body: Callable[..., Any], initial: Sequence[Any]) -> Any:
@@ -92,7 +92,7 @@ def loop(test: Callable[..., Tensor], body: Callable[..., Any], initial: Sequenc
     def state_of(carried: Sequence[Tensor]) -> Any:
         return _with(start, dict(zip(places, carried, strict=True)))
 
-    def turn(*carried: Tensor) -> list[Tensor]:
+    def iterate(*carried: Tensor) -> list[Tensor]:
         state = state_of(carried)
         updated = body(*state)
         for at, (old, new) in enumerate(zip(state, updated, strict=True)):
@@ -109,7 +109,7 @@ def loop(test: Callable[..., Tensor], body: Callable[..., Any], initial: Sequenc
     while True:
         firsts = [emit.as_tensor(leaves(start)[at]) for at in places]
         try:
-            return state_of(loops.while_loop(lambda *x: test(*state_of(x)), turn, firsts))
+            return state_of(loops.while_loop(lambda *x: test(*state_of(x)), iterate, firsts))
         except _Widened:
             while written:
                 at, items = written.popitem()

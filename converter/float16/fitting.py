@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from opulate.base.errors import ConversionError
 from opulate.converter.float16.forecast import errors_against_float32, find_overflows, wrong_outputs
-from opulate.converter.float16.plan import Plan
 from opulate.converter.float16.ranges import Ranges
 from opulate.converter.float16.rescale import rescale
+from opulate.converter.float16.shifts import ShiftPlan
 from opulate.converter.hints import annotate
 from opulate.graph import Model
 from opulate.graph.infer.calls import infer_model
@@ -18,7 +18,7 @@ from opulate.schema.dtypes import Array
 
 def fit_to_float16(model: Model, samples: Sequence[Sequence[Array]]) -> bool:
     """Rescale the model in place, and say whether it had to be. Float32 results stay the same."""
-    plan = Plan(model, Ranges(model, samples), infer_model(model))
+    plan = ShiftPlan(model, Ranges(model, samples), infer_model(model))
     if plan.is_needed:
         rescale(model, plan, annotate(model))
     return plan.is_needed

@@ -14,8 +14,8 @@ from opulate.converter.checking.verdict import (
     output_errors,
     random_nodes,
 )
-from opulate.converter.float16.plan import Plan
 from opulate.converter.float16.ranges import Overflow, Ranges
+from opulate.converter.float16.shifts import ShiftPlan
 from opulate.graph import Model, Node
 from opulate.graph.infer.calls import infer_model
 from opulate.runtime import Session
@@ -48,7 +48,7 @@ def find_overflows(
     """Each overflow, and why no scale mends it, if none does. An NPU has only float16."""
     ranges, inference = Ranges(model, samples), infer_model(model)
     nodes: Collection[Node] = set(model.nodes) if on_npu else float16_nodes(model, inference)
-    plan = Plan(model, ranges, inference)
+    plan = ShiftPlan(model, ranges, inference)
     return {overflow: plan.obstacle(overflow) for overflow in ranges.overflows(nodes)}
 
 

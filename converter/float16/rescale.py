@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opulate.converter.float16.degrees import Degrees, Term, has_weight, is_clipped
-from opulate.converter.float16.plan import ROOM, Plan, shift_for
+from opulate.converter.float16.shifts import ROOM, ShiftPlan, shift_for
 from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.graph import Model, Node, Tensor, quantization
 from opulate.graph.infer.inference import Inference
@@ -29,7 +29,7 @@ class _Scaled(NamedTuple):
     shift: int
 
 
-def rescale(model: Model, plan: Plan, inference: Inference) -> None:
+def rescale(model: Model, plan: ShiftPlan, inference: Inference) -> None:
     for editor in editors(model, inference):
         editor.sweep(_Rescaler(plan).rewrite)
 
@@ -40,7 +40,7 @@ class _Rescaler:
     A reader that can take the scale looks through that product, which goes once all have.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ShiftPlan) -> None:
         self._plan = plan
         self._scaled: dict[Tensor, _Scaled] = {}
         self._peaks = plan.peaks.copy()

@@ -38,9 +38,9 @@ def judge_float16(
     seen = _device_errors(official, model, feeds, data) if official else []
     found = replace(forecast(model, feeds, on_npu=on_npu), device_errors=seen)
     wrong = wrong_outputs(model, seen or found.errors, tolerance)
-    is_foreseen = bool(wrong and wrong_outputs(model, found.errors, tolerance))
-    findings = overflow_findings(found.obstacles, is_foreseen)
-    if is_foreseen and found.first_nan and not found.overflows:
+    is_predicted = bool(wrong and wrong_outputs(model, found.errors, tolerance))
+    findings = overflow_findings(found.obstacles, is_predicted)
+    if is_predicted and found.first_nan and not found.overflows:
         text = "is the first to give NaN with float16, as when a tiny divisor rounds to 0"
         findings.append(_silent(finding_at(found.first_nan, "run", text, True)))
     for node in random_nodes(model)[:1]:
@@ -49,7 +49,7 @@ def judge_float16(
     version = f"{official.version} with float16 enabled" if official else None
     if wrong:
         findings.append(_silent(Finding("run", _describe(wrong, bool(seen)), seen_on=version)))
-    if official and (not seen or (wrong and not is_foreseen)):  # a kernel is at fault
+    if official and (not seen or (wrong and not is_predicted)):  # a kernel is at fault
         trial = try_on(official, model, feeds, data=data, tolerance=tolerance, float16=True)
         text = trial.problem or f"fails on {_THREADS} threads"
         if trial.problem or not seen:

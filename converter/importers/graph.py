@@ -17,9 +17,9 @@ from opulate.schema.dtypes import INT32
 
 class Imported(NamedTuple):
     model: Model
-    """Its control flow is structured."""
+    """The model, with structured control flow."""
     inference: Inference
-    """That which wrote the model's hints, for the passes to carry on with."""
+    """The inference that wrote the model's hints, for the passes to carry on with."""
 
 
 class ImportGraph(Emitter):

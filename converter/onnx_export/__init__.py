@@ -24,11 +24,11 @@ from opulate.converter.onnx_export import (  # noqa: F401 (they register the bui
     ops_shapes,
     ops_spatial,
 )
+from opulate.converter.onnx_export.exporter import Exporter
 from opulate.converter.onnx_export.graph import OnnxGraph, Value
 from opulate.converter.onnx_export.inference import OPSET
 from opulate.converter.onnx_export.lists import without_passing_lists
 from opulate.converter.onnx_export.table import reg_onnx_export
-from opulate.converter.onnx_export.walk import Exporter
 from opulate.graph import Model
 from opulate.graph.names import unique_names
 from opulate.graph.validate import require_known_fields

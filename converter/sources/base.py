@@ -20,7 +20,7 @@ from opulate.schema.dtypes import UNRANKED, Array, DType, Shape
 Inputs: TypeAlias = Mapping[str, Array] | Sequence[Array]
 
 
-class Step(NamedTuple):
+class OutlineNode(NamedTuple):
     """A node, with its tensors by key."""
 
     name: str
@@ -42,7 +42,7 @@ class Outline:
 
     inputs: dict[str, Port] = field(default_factory=dict)
     outputs: list[str] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    nodes: list[OutlineNode] = field(default_factory=list)
     quant: dict[str, Quantization] = field(default_factory=dict)
 
 
@@ -73,7 +73,7 @@ class SourceFormat(ABC):
     """As `file_kind` says it, and the name of any extra that installs its runtime."""
     title: str
     layout: str
-    """That of its images, as a rule."""
+    """The usual layout of this format's images."""
     runtime: str
     runtime_module: str
     choosable: Sequence[str] = ()
@@ -128,7 +128,7 @@ class SourceFormat(ABC):
         """The computed tensors and the outputs, by their keys in the outline, a few at a time."""
         outline, values = self.outline(data), self.run(data, path, inputs, True, False)
         yield from zip(outline.outputs, values.values(), strict=False)
-        for key in (key for step in outline.steps for key in step.outputs):
+        for key in (key for node in outline.nodes for key in node.outputs):
             if key in values and key not in outline.outputs:
                 yield key, values.pop(key)
 

@@ -17,7 +17,7 @@ from opulate.converter.sources.base import (
     Inputs,
     Narrowness,
     Outline,
-    Step,
+    OutlineNode,
     in_order,
     ports_of,
 )
@@ -47,8 +47,8 @@ class Caffe(Framework):
     def outline(self, data: bytes) -> Outline:
         net = _net(data)
         outputs = net.outputs(self.choices.output_names)
-        steps = [Step(x.name, x.type, x.bottoms, x.tops) for x in net.layers_for(outputs)]
-        return Outline(ports_of(net.inputs), outputs, steps)
+        nodes = [OutlineNode(x.name, x.type, x.bottoms, x.tops) for x in net.layers_for(outputs)]
+        return Outline(ports_of(net.inputs), outputs, nodes)
 
     def narrowness(self, data: bytes) -> Narrowness:
         return Narrowness()

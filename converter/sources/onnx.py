@@ -16,9 +16,9 @@ from opulate.converter.sources.base import (
     Inputs,
     Narrowness,
     Outline,
+    OutlineNode,
     Port,
     SourceFormat,
-    Step,
     in_order,
 )
 from opulate.converter.sources.onnx_pieces import run_in_pieces
@@ -64,8 +64,10 @@ class Onnx(SourceFormat):
                     shape if declared.HasField("shape") else None, dtype
                 )
         outline.outputs = [v.name for v in graph.output if v.type.HasField("tensor_type")]
-        outline.steps = [
-            Step(node.name, node.op_type, [*filter(None, node.input)], [*filter(None, node.output)])
+        outline.nodes = [
+            OutlineNode(
+                node.name, node.op_type, [*filter(None, node.input)], [*filter(None, node.output)]
+            )
             for node in graph.node
         ]
         return outline

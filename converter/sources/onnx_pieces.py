@@ -36,7 +36,7 @@ def run_in_pieces(
 
 
 def _names_read(node: Any) -> Iterator[str]:
-    """Its inputs, and whatever its subgraphs may take from around them."""
+    """A node's inputs, and whatever its subgraphs may take from around them."""
     yield from node.input
     for attribute in node.attribute:
         for graph in (attribute.g, *attribute.graphs):

@@ -15,7 +15,7 @@ from opulate.converter.sources.base import (
     Inputs,
     Narrowness,
     Outline,
-    Step,
+    OutlineNode,
     in_order,
     ports_of,
 )
@@ -48,12 +48,12 @@ class Tensorflow(Framework):
         graph, wanted = _graph(data), self.choices.output_names
         inputs = ports.inputs_of(graph, self.choices.input_names, wanted)
         outputs = ports.outputs_of(graph, wanted)
-        steps = [
-            Step(node.name, node.op, list(map(str, node.inputs)), [node.name])
+        nodes = [
+            OutlineNode(node.name, node.op, list(map(str, node.inputs)), [node.name])
             for node in ports.nodes_between(graph, list(inputs), outputs)
         ]
         named = {str(ref): port for ref, port in inputs.items()}
-        return Outline(ports_of(named), list(map(str, outputs)), steps)
+        return Outline(ports_of(named), list(map(str, outputs)), nodes)
 
     def narrowness(self, data: bytes) -> Narrowness:
         graph = _graph(data)
@@ -68,7 +68,7 @@ class Tensorflow(Framework):
         config.graph_options.rewrite_options.disable_meta_optimizer = not optimized
         with tf.Graph().as_default() as graph, tf.Session(config=config) as session:
             tf.import_graph_def(tf.GraphDef.FromString(data), name="")
-            keys = [*outline.inputs, *outline.outputs, *(step.name for step in outline.steps)]
+            keys = [*outline.inputs, *outline.outputs, *(node.name for node in outline.nodes)]
             tensors = {k: graph.get_tensor_by_name(k if ":" in k else f"{k}:0") for k in keys}
             wanted = {key: tensors[key] for key in outline.outputs}
             if intermediates:

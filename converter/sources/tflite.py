@@ -19,9 +19,9 @@ from opulate.converter.sources.base import (
     Inputs,
     Narrowness,
     Outline,
+    OutlineNode,
     Port,
     SourceFormat,
-    Step,
     in_order,
 )
 from opulate.registry import Quantization
@@ -84,7 +84,7 @@ class Tflite(SourceFormat):
             op = file.code_of(operator)
             inputs, outputs = keys_of(operator["inputs"]), keys_of(operator["outputs"])
             # TFLite's operators have no names. This is the one that MindSpore Lite makes up.
-            outline.steps.append(Step(f"{op}-{index}", op, inputs, outputs))
+            outline.nodes.append(OutlineNode(f"{op}-{index}", op, inputs, outputs))
         return outline
 
     def narrowness(self, data: bytes) -> Narrowness:

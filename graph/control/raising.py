@@ -111,9 +111,9 @@ class _Raiser:
         self.graphs, self.blocks = model.subgraphs, list(map(_block_of, model.subgraphs))
         self.origins: dict[Node, Node] = {}
         self.arguments: dict[Tensor, Tensor] = {}
-        """What has taken the place of each input of a block."""
+        """The tensor that has taken the place of each input of a block."""
         self.headers: list[int] = []
-        """Of the loops that are being raised, the innermost last."""
+        """The headers of the loops that are being raised, the innermost last."""
         reached = self._reached_from([0])
         self.ways_in = Counter(jump.target for at in reached for jump in self.blocks[at].jumps)
         written = [y for at in reached for node in self.blocks[at].nodes for y in node.outputs]
@@ -230,7 +230,7 @@ def _variable(like: Tensor) -> Tensor:
 
 
 def _can_stand_for(argument: Tensor, parameter: Tensor) -> bool:
-    """Not if the call would dequantise the argument, or give its integers another scale."""
+    """False if the call would dequantise the argument, or give its integers another scale."""
     if argument.is_constant and (has_scale(argument) or is_clustered(argument)):
         return False
     scales = ([entry[:2] for entry in x.quant] for x in (argument, parameter))

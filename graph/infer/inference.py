@@ -43,9 +43,9 @@ class Inference:
         self.constants, self.trusts_hints = constants, trusts_hints
         self.specs = {} if specs is None else specs
         self.sites: dict[Node, Site] = {}
-        """Of the nodes that a shape rule has accepted."""
+        """The site of each node that a shape rule has accepted."""
         self.faults: dict[Node, OpulateError] = {}
-        """Of the nodes that fail at every size."""
+        """The error of each node that fails at every size."""
         self.guards: dict[Node, list[Condition]] = {}
         """What a node asks of the open extents. Its outputs are as inferred wherever these hold."""
         self.guessed: set[Tensor] = set()

@@ -82,7 +82,7 @@ def encode_fse(symbols: Array, values: Array) -> Array:
 
 
 def _low_bits(numbers: Array, widths: Array) -> Array:
-    """That many bits of each, highest first, in a row."""
+    """The low `widths` bits of each number, highest first, in a row."""
     bits = np.unpackbits(numbers.astype(">u2").view(np.uint8)).reshape(-1, 16)
     return np.asarray(bits[np.arange(16, 0, -1) <= widths[:, None]])
 

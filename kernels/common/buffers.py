@@ -30,7 +30,7 @@ class Buffer:
     nbytes: int
     name: str = ""
     alias: Pointer | None = None
-    """Where it lies inside another buffer, if it has no memory of its own."""
+    """The buffer's place inside another, if it has no memory of its own."""
     contents: Array | Table | None = None
     """A constant's."""
 

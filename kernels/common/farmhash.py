@@ -33,7 +33,7 @@ def fingerprint(data: bytes) -> int:
 
 
 def fingerprint_of_ends(head: Word, tail: Word, size: int) -> Word:
-    """Of 8 to 16 bytes, given their first and last eight."""
+    """The fingerprint of 8 to 16 bytes, given their first and last eight."""
     factor, a = _K2 + 2 * size, head + _K2
     u: Word = _rotate(tail, 37) * factor + a
     v: Word = (_rotate(a, 25) + tail) * factor

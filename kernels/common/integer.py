@@ -27,7 +27,7 @@ class Factor(NamedTuple):
 
     steps: Array
     scale: Array
-    """Of the rank of `steps`, with extent 1 along the summed axes."""
+    """The scale has the rank of `steps`, with extent 1 along the summed axes."""
     is_whole: bool
     """If not, the steps are the reals themselves, and the scale is 1."""
 

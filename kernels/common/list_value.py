@@ -30,7 +30,7 @@ class TensorList:
 
     length: int = 0
     element_shape: Shape | None = None
-    """Of slots that are not set. -1 is an unknown extent, and None an unknown rank."""
+    """The shape of slots that are not set. -1 is an unknown extent, and None an unknown rank."""
     element_dtype: DType | None = None
     can_grow: bool = True
     _items: _Trie = field(default_factory=dict, repr=False)

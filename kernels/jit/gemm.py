@@ -30,7 +30,7 @@ from opulate.schema.dtypes import Array
 _WORD = 4
 """Bytes of each operand that one product consumes: a float, or two or four integers."""
 _BLOCK_BYTES = 96 << 10
-"""Of weights. Two blocks, one in use and one on its way, must fit the second-level cache."""
+"""A block of weights. Two, one in use and one on its way, must fit the second-level cache."""
 _FEW_ROWS = 4
 _STREAMS = 8
 _MOST_PREFETCHES = 4
@@ -66,14 +66,14 @@ def _own_scratch(f: Function) -> Value:
 class GemmKernel:
     product: Product
     rows: tuple[int, ...]
-    """Of each form of tile, the tallest first."""
+    """The height of each form of tile, the tallest first."""
     vectors: int
     tail: Tail
     """Columns of the last panel, if that is not whole."""
     unroll: int
-    """Words of depth in one turn of the inner loop."""
+    """Words of depth in one iteration of the inner loop."""
     prefetches: int
-    """Cache lines of later weights that one turn asks for."""
+    """Cache lines of later weights that one iteration asks for."""
     streams: int
     """Into how many parts it cuts the depth, to read them side by side."""
     finish: Finish

@@ -15,7 +15,7 @@ class Product:
 
     weight_dtype: Literal["float32", "int16", "int8"]
     source_dtype: str = "float32"
-    """Of the left operand, as it is stored."""
+    """The type in which the left operand is stored."""
     left_offset: int = 0
     """Added to the left operand, because VNNI takes its bytes unsigned, and sdot signed."""
     narrow: str | None = None

@@ -161,7 +161,7 @@ class RowKernel:
         line.write_each(lambda _, at: (kept + at * stride).load(FLOAT, f.lanes) * share)
 
     def _position(self, line: _Line) -> Value:
-        """Of the first extreme element, or the first NaN. It is a float, and so below 2^24."""
+        """The index of the first extreme element or NaN, as a float, and so below 2^24."""
         f, best = line.f, line.fold(self.statistic.removeprefix("arg"))
         lanes = f.lane_numbers(f.lanes).convert(FLOAT) if self.is_along_lanes else f.vector(0)
 

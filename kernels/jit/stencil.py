@@ -21,7 +21,7 @@ from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import Array
 
 WIDEST = 32
-"""Of a window, whose rows are unrolled."""
+"""The widest window that is compiled, since its rows are unrolled."""
 
 _MAX_STRIP = 8
 _CACHE_BYTES = 1 << 19

@@ -43,7 +43,7 @@ class Opcode(IntEnum):
     JUMP_UNLESS_LESS = 3
     """destination, a, b: compares `*a` with `*b`."""
     RETURN = 4
-    """To Python, which does its part and resumes after this instruction."""
+    """Return to Python, which does its part and resumes after this instruction."""
 
 
 INSTRUCTION_WORDS = 8

@@ -17,7 +17,7 @@ _TALL = 8
 
 
 def panel_vectors(columns: int, product: Product, target: Target) -> int:
-    """It follows from the columns alone, so that packed weights serve every input shape."""
+    """A panel's width follows from the columns alone, so packed weights serve every input shape."""
     return 2 if is_open(columns) else _panel_vectors(columns, product, target)
 
 

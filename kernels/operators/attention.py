@@ -34,7 +34,7 @@ class AttentionParameter(OpParameter):
     head_size: NonNegative = 0
     cross: bool = False
     scale: Annotated[float, Field(allow_inf_nan=False)] = 0
-    """Of the logits. 0 means 1 / sqrt(head_size)."""
+    """The factor on the logits. 0 means 1 / sqrt(head_size)."""
 
     def flops(self, site: Site) -> int:
         q, k, *_ = site.inputs
@@ -48,7 +48,7 @@ class _Operands(NamedTuple):
     heads: int
     head_size: int
     weights: Sequence[Array]
-    """Of q, k, v and the output; as are `biases`."""
+    """The weights of q, k, v and the output. `biases` has the same order."""
     biases: Sequence[Array | None]
     position_bias: Array | None = None
     mask: Array | None = None

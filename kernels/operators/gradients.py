@@ -101,7 +101,7 @@ def neg_grad(params: NegGradParameter, graph: Graph, dy: Value) -> Value:
 
 @reg_populate("PowerGrad")
 class PowerGradParameter(OpParameter):
-    """Of (scale * x + shift) ** power."""
+    """The gradient of (scale * x + shift) ** power."""
 
     power: float = 0.0
     scale: float = 0.0

@@ -73,7 +73,7 @@ class _ConvGradParameter(OpParameter):
         return max(self.group, 1)
 
     def sliding(self, x: Shape, weight: Shape, y: Shape) -> Sliding:
-        """That of the convolution from `x` to `y`. All three shapes have to agree."""
+        """The sliding of the convolution from `x` to `y`. All three shapes have to agree."""
         pads: Any = None if self.pad_mode == "SAME" else self.pad_list or (0,) * 4
         require(
             pads is None or (len(pads) == 4 and min(pads) >= 0),

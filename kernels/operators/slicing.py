@@ -47,7 +47,7 @@ class SlicingParameter(MovementParameter):
     """The result is `x[params.index(x.shape, *other_inputs)]`."""
 
     def index(self, shape: Shape, *operands: TensorSpec) -> Index:
-        """It covers every axis, and ends in an ellipsis so that the result is always an array."""
+        """An index that covers every axis, and ends in an ellipsis so that it gives an array."""
         raise NotImplementedError
 
     def keeps_samples_apart(self, site: Site) -> bool:

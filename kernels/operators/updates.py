@@ -121,7 +121,7 @@ def adam(
 
 @reg_populate("AdamWeightDecay")
 class AdamWeightDecayParameter(OpParameter):
-    """It does not correct the bias of its moments."""
+    """Adam with weight decay, which does not correct the bias of its moments."""
 
     variable_inputs = (0, 1, 2)
     learning_rate_input = 3

@@ -142,7 +142,7 @@ class _Convolution:
 
     @property
     def _staged_shape(self) -> Shape:
-        """Of a copy that widens quantised pixels, and repeats a channel for each of its filters."""
+        """The shape of a copy that widens quantised pixels, and repeats a channel per filter."""
         if not self.x.quant and self.copies == 1:
             return (0,)
         (batch, height, width, channels), (top, right, bottom, left) = self.x.shape, self.border

@@ -104,7 +104,7 @@ class DepthwisePass(Pass):
 
     @property
     def _takes_whole_rows(self) -> bool:
-        """They make a long inner loop, however few the channels, but need the taps repeated."""
+        """Whole rows make a long inner loop, however few the channels, but repeat the taps."""
         return self.sliding.stride[1] == 1 and self.filters[0].size <= _MOST_TAPS_TO_REPEAT
 
     @cached_property

@@ -44,7 +44,7 @@ def _both_ways(transform: Array) -> Array:
 
 
 class WinogradPass(Pass):
-    """Its `filters` are [point, in, out]."""
+    """A pass whose `filters` are [point, in, out]."""
 
     @staticmethod
     def packed(filters: Array) -> Array:

@@ -34,7 +34,7 @@ class _Reach(NamedTuple):
         return self.first(steps.start), self.first(last) + self.size
 
     def within(self, steps: Dimension, low: int, high: int) -> Dimension:
-        """Those of `steps` that touch nothing outside `low:high`."""
+        """The `steps` that touch nothing outside `low:high`."""
         skipped = bisect.bisect_left(steps.positions, low, key=self.first)
         stop = bisect.bisect_right(steps.positions, high - self.size, skipped, key=self.first)
         start, end = (min(steps.start + n * steps.step, steps.end) for n in (skipped, stop))

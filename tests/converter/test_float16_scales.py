@@ -5,9 +5,9 @@ import pytest
 
 import opulate
 from opulate.converter.float16.forecast import find_overflows
-from opulate.converter.float16.plan import Plan
 from opulate.converter.float16.ranges import Ranges
 from opulate.converter.float16.rescale import rescale
+from opulate.converter.float16.shifts import ShiftPlan
 from opulate.converter.hints import annotate
 from support.faults import after_a_branch
 from support.sketch import FLOAT_KINDS, Sketch, sketch
@@ -28,7 +28,7 @@ def rescaled(model, feeds):
     """Without the device rules, which have ways of their own with norms."""
     twin = model.copy()
     inference = annotate(twin)
-    rescale(twin, Plan(twin, Ranges(twin, [feeds]), inference), inference)
+    rescale(twin, ShiftPlan(twin, Ranges(twin, [feeds]), inference), inference)
     return opulate.load(twin.to_bytes())
 
 

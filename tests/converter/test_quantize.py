@@ -148,7 +148,7 @@ def test_integer_ports_hold_the_same_numbers(net, dtype):
 
 @pytest.fixture(scope="module")
 def language_model():
-    """Its embedding is tied, and the layer "spiky" reads one channel that dwarfs the others."""
+    """The embedding is tied, and the layer "spiky" reads one channel that dwarfs the others."""
     b, random = Builder(), np.random.default_rng(1)
     table = opulate.Tensor.constant(random.standard_normal((200, 128), np.float32))
     gains = np.float32([300] + [1] * 127)

@@ -23,19 +23,19 @@ def summing_loop():
     )
 
 
-@pytest.mark.parametrize("turns", [0, 1, 7, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_a_loop(turns):
-    assert run(summing_loop(), turns) == -2 * turns
+@pytest.mark.parametrize("iterations", [0, 1, 7, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_a_loop(iterations):
+    assert run(summing_loop(), iterations) == -2 * iterations
 
 
 def test_a_loop_runs_in_constant_memory():
     session = opulate.Session(summing_loop(), "numpy")
     session.run([3000])  # fills Python's own pools of spare objects
 
-    def peak(turns):
+    def peak(iterations):
         tracemalloc.start()
         try:
-            session.run([turns])
+            session.run([iterations])
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -95,7 +95,7 @@ def test_the_memory_limit_covers_calls_that_wait():
         run(model, np.zeros(1000), max_memory_bytes=100_000)
 
 
-def test_the_memory_limit_covers_all_stages_together():
+def test_the_memory_limit_covers_all_partitions_together():
     f = Function("main", x := Tensor("x", (1000,)), row := Tensor("row", (), np.int32))
     for _ in range(20):
         rows = f.add("TensorListFromTensor", f.add("Reshape", x, [1, -1]))
@@ -152,9 +152,9 @@ def collecting_loop():
     )
 
 
-@pytest.mark.parametrize("turns", [1, 65, 4200])
-def test_a_loop_fills_a_list(turns):
-    assert_array_equal(run(collecting_loop(), turns), np.outer(range(turns), [1, -1]))
+@pytest.mark.parametrize("iterations", [1, 65, 4200])
+def test_a_loop_fills_a_list(iterations):
+    assert_array_equal(run(collecting_loop(), iterations), np.outer(range(iterations), [1, -1]))
 
 
 @pytest.mark.parametrize("iterations", [1, 65])

@@ -15,7 +15,7 @@ ATTENTION = """
 
 
 def decoder(*shape):
-    """Its cache has `shape`, where None is the length."""
+    """A decoder whose cache has `shape`, where None is the length."""
     rank, axis = len(shape), shape.index(None)
     text = ATTENTION.format(axis=axis, turned=[*range(rank - 2), rank - 1, rank - 2])
     example = floats(*(n or 2 for n in shape))

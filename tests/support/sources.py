@@ -14,7 +14,7 @@ def run(model, *inputs):
 
 
 def mindir_model(shape, *nodes, parameters=()):
-    """Its input is `x`. A node is (output, op, inputs, *attributes); the last is the result."""
+    """A model of input `x`. A node is (output, op, inputs, *attributes); the last is the result."""
     graph = {
         "name": "g",
         "inputs": [{"name": "g:x", "tensors": [{"dims": shape, "data_type": 1}]}],

@@ -14,7 +14,7 @@ from opulate.converter.checking.compare.match import Matcher
 from opulate.converter.checking.compare.result import ComparisonResult, TensorComparison
 from opulate.converter.checking.compare.sides import ModelSide, Side, open_side
 from opulate.converter.checking.verdict import TOLERANCE
-from opulate.converter.sources.base import SourceFile, Step
+from opulate.converter.sources.base import OutlineNode, SourceFile
 from opulate.graph import Model
 from opulate.graph.control.raising import CALLING
 from opulate.graph.difference import Difference
@@ -86,7 +86,7 @@ def compare_sides(
     return Comparison(theirs.label, own.label, tolerance, isolate, rows, missing)
 
 
-def _places(side: ModelSide) -> Iterator[tuple[str, Step, int]]:
+def _places(side: ModelSide) -> Iterator[tuple[str, OutlineNode, int]]:
     """Each computed tensor and output, with its node and depth."""
     depths: dict[str, int] = {}
     for step in side.steps:
@@ -96,10 +96,14 @@ def _places(side: ModelSide) -> Iterator[tuple[str, Step, int]]:
                 depths[key] = depth
                 yield key, step, depth
     last = max(depths.values(), default=0)
-    yield from ((key, Step("", "", (), ()), last) for key in side.outputs if key not in depths)
+    yield from (
+        (key, OutlineNode("", "", (), ()), last) for key in side.outputs if key not in depths
+    )
 
 
-def _row(matcher: Matcher, key: str, step: Step, depth: int, isolate: bool) -> TensorComparison:
+def _row(
+    matcher: Matcher, key: str, step: OutlineNode, depth: int, isolate: bool
+) -> TensorComparison:
     side, match = matcher.candidate, matcher.matches.get(key)
     value = side.values.get(key)
     shape = None if value is None else value.shape

@@ -24,7 +24,7 @@ from opulate.converter.checking.compare.layouts import (
 )
 from opulate.converter.checking.compare.shelf import Shelf
 from opulate.converter.checking.compare.sides import ModelSide, Side
-from opulate.converter.sources.base import Step
+from opulate.converter.sources.base import OutlineNode
 from opulate.graph.difference import INCOMPARABLE, Difference, int8_range, measure
 from opulate.registry import Quantization
 from opulate.schema.dtypes import Array, DType, Shape
@@ -170,7 +170,7 @@ class Matcher:
             moved = value.shape != stored.shape and self._closest(key, value, [other], by)
             self.matches[key] = moved or plain
 
-    def _visit(self, step: Step, key: str, value: Array) -> Array:
+    def _visit(self, step: OutlineNode, key: str, value: Array) -> Array:
         origins = list(dict.fromkeys(o for x in step.inputs for o in self._origins.get(x, ())))
         self._origins[key] = origins[-_SHORTLIST:]
         if self.candidate.runs[key] != 1:
@@ -184,7 +184,7 @@ class Matcher:
         self._taken.add(match.key)
         return match.in_place_of(value)
 
-    def _find(self, step: Step, key: str, value: Array, origins: list[str]) -> Match | None:
+    def _find(self, step: OutlineNode, key: str, value: Array, origins: list[str]) -> Match | None:
         namesake, named = self._namesakes.get(key), None
         if namesake is not None:
             plain = self._closest(key, value, [namesake], "name")

@@ -16,7 +16,7 @@ from opulate.base.files import Source, read_source
 from opulate.converter.checking.compare.shelf import Shelf
 from opulate.converter.checking.exact import exact_tensors
 from opulate.converter.sources import find_format
-from opulate.converter.sources.base import Outline, Port, SourceFile, Step
+from opulate.converter.sources.base import Outline, OutlineNode, Port, SourceFile
 from opulate.converter.sources.running import source_tensors
 from opulate.graph import Model, Node, load
 from opulate.graph.infer.inference import declared_spec
@@ -34,7 +34,7 @@ class Side(ABC):
     """A model, and after `record` the values of its tensors."""
 
     def __init__(self, label: str, outline: Outline) -> None:
-        self.label, self.steps, self.quant = label, outline.steps, outline.quant
+        self.label, self.steps, self.quant = label, outline.nodes, outline.quant
         self.inputs, self.outputs = outline.inputs, outline.outputs
         self.values = Shelf()
 
@@ -77,7 +77,7 @@ class ModelSide(Side):
         super().__init__(f"{name} on {self.session.backend}", Outline())
         keys = {tensor: key for key, tensor in model.tensors_by_name().items()}
         self._steps = {
-            node: Step(
+            node: OutlineNode(
                 key, node.op, [keys[t] for t in node.inputs], [keys[t] for t in node.outputs]
             )
             for key, node in zip(unique_names(model.nodes, "node"), model.nodes, strict=True)
@@ -93,7 +93,9 @@ class ModelSide(Side):
         self.runs: Counter[str] = Counter()
         """How many times each tensor was computed."""
 
-    def watch(self, feeds: Sequence[Array], visit: Callable[[Step, str, Array], Array]) -> None:
+    def watch(
+        self, feeds: Sequence[Array], visit: Callable[[OutlineNode, str, Array], Array]
+    ) -> None:
         """Run with each computed array replaced by what `visit` returns for it."""
 
         def on_node(node: Node, outputs: list[Any]) -> list[Any]:
@@ -106,7 +108,7 @@ class ModelSide(Side):
         self.session.run(feeds, on_node=on_node)
 
     def record(self, feeds: Sequence[Array]) -> None:
-        def keep(step: Step, key: str, value: Array) -> Array:
+        def keep(step: OutlineNode, key: str, value: Array) -> Array:
             self.runs[key] += 1
             if self.runs[key] == 1:
                 self.values[key] = value

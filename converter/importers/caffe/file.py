@@ -140,7 +140,7 @@ class Net:
         """In bytes, with the weights once those are loaded."""
 
     def outputs(self, names: Sequence[str] = ()) -> list[str]:
-        """Those named, or else the blobs that nothing reads after their last writing."""
+        """The blobs named, or else those that nothing reads after their last writing."""
         unread: dict[str, None] = {}
         for layer in self.layers:
             for name in (*layer.bottoms, *layer.tops):

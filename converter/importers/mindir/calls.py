@@ -69,9 +69,9 @@ class _Path:
     """What is asked of the calls that a function ends with."""
 
     headers: frozenset[str] = frozenset()
-    """Of the loops that are under way."""
+    """The headers of the loops that are under way."""
     endings: frozenset[str] = frozenset([_RETURN])
-    """Those that a path may have. An arm that has none of them is left out."""
+    """The endings that a path may have. An arm that has none of them is left out."""
     tested: str | None = None
     """If set, the result is only whether the path ends by calling this header."""
 

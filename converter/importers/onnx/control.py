@@ -77,7 +77,7 @@ def _with_sequences(
     """
     start, seen = list(initial), list(initial)
 
-    def packed_turn(
+    def iterate_packed(
         index: Tensor, flag: Tensor, carried: list[Tensor]
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         state = _restored(start, carried)
@@ -90,7 +90,7 @@ def _with_sequences(
 
     while True:
         with emit.graph().block() as steps:
-            finals, stacks = loops.for_loop(count, condition, _carried(start), packed_turn)
+            finals, stacks = loops.for_loop(count, condition, _carried(start), iterate_packed)
         looser = [at for at, x in enumerate(start) if _item_shape(x) != _item_shape(seen[at])]
         if not looser:
             emit.graph().steps += steps

@@ -23,7 +23,7 @@ class OnnxNode(SourceNode):
     opset: int
     """The version at which the model imports the operator's domain."""
     outputs: Sequence[str]
-    """Their names. One that the model does not want has an empty name."""
+    """The outputs' names. An output that the model does not want has an empty name."""
 
     def wants(self, position: int) -> bool:
         return position < len(self.outputs) and bool(self.outputs[position])

@@ -242,7 +242,7 @@ def _shape(proto: Message) -> Shape:
 
 
 def _constant(proto: Message) -> Tensor:
-    """Its elements are raw bytes, or a list whose last one repeats, or else zeros."""
+    """A constant's elements are raw bytes, or a list whose last one repeats, or else zeros."""
     shape, dtype = _shape(proto.shape), _dtype(proto.dtype)
     if dtype == OBJECT or dtype.kind == "c":
         raise ConversionError("a .ms model cannot compute with strings, handles or complex numbers")

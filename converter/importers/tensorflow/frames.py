@@ -17,7 +17,7 @@ SWITCHES = ("Switch", "RefSwitch", "_SwitchN")
 _ENTERS = ("Enter", "RefEnter")
 
 
-class Loop(NamedTuple):
+class LoopFrame(NamedTuple):
     condition: Ref
     switches: list[Node]
     """One for each variable. Its first input is the variable's Merge."""
@@ -63,7 +63,7 @@ class Frames:
         self.loop = functools.cache(self._loop)
         self.branch = functools.cache(self._branch)
 
-    def loop_of(self, way_out: Node) -> Loop:
+    def loop_of(self, way_out: Node) -> LoopFrame:
         return self.loop(self.graph[way_out.inputs[0].node].inputs[1])
 
     def is_enclosed(self, name: str) -> bool:
@@ -80,7 +80,7 @@ class Frames:
                 switches[node.inputs[1]].append(node)
         return switches
 
-    def _loop(self, condition: Ref) -> Loop:
+    def _loop(self, condition: Ref) -> LoopFrame:
         graph = self.graph
         if graph[condition.node].op != "LoopCond":
             raise ConversionError("it leaves no loop")
@@ -97,7 +97,9 @@ class Frames:
             return node.op in _ENTERS and node.attrs["frame_name"] == frame
 
         ways_in = self._upstream([condition, *updated], is_way_in)
-        return Loop(condition, switches, initial, updated, [Ref(node.name) for node in ways_in])
+        return LoopFrame(
+            condition, switches, initial, updated, [Ref(node.name) for node in ways_in]
+        )
 
     def _branch(self, name: str) -> Branch:
         arms = self.graph[name].inputs

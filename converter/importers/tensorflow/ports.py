@@ -26,7 +26,7 @@ _TESTS = ("Equal", "Less", "Greater", "Logical", "Is", "NotEqual")
 
 
 def outputs_of(graph: FrozenGraph, names: Sequence[str]) -> list[Ref]:
-    """Those named, or else every output of the nodes that nothing reads."""
+    """The outputs named, or else every output of the nodes that nothing reads."""
     if names:
         return _named(graph, names)
     nodes, frames = graph.nodes.values(), Frames(graph)
@@ -38,7 +38,7 @@ def outputs_of(graph: FrozenGraph, names: Sequence[str]) -> list[Ref]:
 def inputs_of(
     graph: FrozenGraph, names: Sequence[str], outputs: Sequence[str]
 ) -> dict[Ref, Tensor]:
-    """Those named, then the Placeholders. If the graph is cut, only those that are still needed."""
+    """The inputs named, then the Placeholders. A graph that is cut keeps only those it needs."""
     refs = _named(graph, names)
     needed = _upstream(graph, refs, outputs_of(graph, outputs)) if names or outputs else graph.nodes
     ports = {ref: _port(graph, ref) for ref in refs}
@@ -56,7 +56,7 @@ def inputs_of(
 
 
 def nodes_between(graph: FrozenGraph, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> list[Node]:
-    """Those that compute something once in every run, in the order of the file."""
+    """The nodes that compute something once in every run, in the order of the file."""
     needed, frames = _upstream(graph, inputs, outputs), Frames(graph)
     nodes = [node for name, node in graph.nodes.items() if name in needed and node.inputs]
     is_flow = ("Switch", "SwitchN", "Enter", "Merge", "NextIteration", "LoopCond")

@@ -24,7 +24,7 @@ class TfliteImport(Walker):
     def __init__(self, source_bytes: int, allow_custom: bool) -> None:
         super().__init__(source_bytes, allow_custom)
         self.channel_axes: dict[Tensor, int | None] = {}
-        """Of the constants that have a scale for each channel."""
+        """The axis of each constant that has a scale for each channel."""
         self._weights: dict[Tensor, Tensor] = {}
 
     def insert(self, node: Node, *, folds: bool = True) -> list[Tensor]:

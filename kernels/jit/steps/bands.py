@@ -66,7 +66,7 @@ class _Layer:
         return None
 
     def rows_read(self, rows: range) -> range:
-        """Of the input, to make `rows` of the output. Some may be padding."""
+        """The input rows that make `rows` of the output. Some may be padding."""
         stride, top = self.sliding.stride[0], self.sliding.pads.top
         return range(rows[0] * stride - top, rows[-1] * stride - top + self.sliding.span[0])
 

@@ -26,7 +26,7 @@ from opulate.registry import Decline, Site, Step
 from opulate.schema.dtypes import FLOAT32, Array
 
 _SCORE_BYTES = 1 << 17
-"""Of the scores that are worked on at once, and again of their softmax."""
+"""The room for the scores that are worked on at once. Their softmax takes as much again."""
 _MAX_SLICES = 512
 
 

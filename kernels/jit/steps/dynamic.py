@@ -76,7 +76,7 @@ def dynamic_product_step(
     shape = *y.shape[:-1], 1
 
     def word(position: int, dtype: type) -> Operand:
-        """Of the first element of each row."""
+        """One word of the first element of each row."""
         return Operand(x, shape, lambda x: reshape(x.view(dtype)[..., position], shape))
 
     zero_point = formula.add(word(0, np.int32)).apply("shift_right", np.array(16, INT32))

@@ -23,7 +23,7 @@ from opulate.registry import Decline, Site, Step
 from opulate.schema.dtypes import FLOAT32, Array
 
 _SLAB_BYTES = 1 << 18
-"""Of the panel of dy that one product reads again for each tile, which has to stay in cache."""
+"""The panel of dy that one product reads again for each tile, which has to stay in cache."""
 _MOST_TAPS = 25
 
 

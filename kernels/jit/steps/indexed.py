@@ -76,7 +76,7 @@ def _addressed(binding: Binding, table: Array, runs: Array) -> tuple[Array, list
 
 
 def _shapes(x: TensorSpec, indices: TensorSpec) -> tuple[Shape, Shape]:
-    """Of `x` as a table of runs, and of the runs that `indices` address."""
+    """The shapes of `x` as a table of runs, and of the runs that `indices` address."""
     _require_indices(indices)
     columns = math.prod(x.shape[indices.shape[-1] :])
     return (*x.shape[: indices.shape[-1]], columns), (math.prod(indices.shape[:-1]), columns)

@@ -62,7 +62,7 @@ class Weighted:
         return codes, gain[first], shift[first]
 
     def right(self, group: int = 1, taps: tuple[slice, ...] = ()) -> gemm.Right:
-        """Those `taps` of the filters, as a matrix for each group."""
+        """The filters' `taps`, as a matrix for each group."""
         filters = (self.narrow[0] if self.narrow else self.filters())[(slice(None), *taps)]
         initial = self.initial(filters, self.product.left_offset).reshape(group, -1)
         matrices = filters.reshape(group, len(filters) // group, -1).swapaxes(1, 2)

@@ -120,7 +120,7 @@ def large_int8_pool(d):
 
 
 def moving_slice(d):
-    def turn(at, total):
+    def iterate(at, total):
         window = emit.add("SliceFusion", x, emit.vector([at, 1]), [1, 2])
         return [at + 1, total + emit.reduce("Sum", window, [0, 1], keep=True)]
 
@@ -129,20 +129,20 @@ def moving_slice(d):
     with graph.active():
         x = graph.input(Tensor("x", (3, 4)))
         initial = [emit.const(0), emit.const([[0.0]])]
-        y = loops.while_loop(lambda at, total: at < 3, turn, initial)[1] * 2
+        y = loops.while_loop(lambda at, total: at < 3, iterate, initial)[1] * 2
         flatten(model := graph.finish([x], [y]).model)
     return model, [d.values([3, 4])]
 
 
 def growing_state(d):
-    def turn(at, rows):
+    def iterate(at, rows):
         return [at + 1, emit.concat([rows, emit.real(emit.add("Shape", rows))], 0)]
 
     graph = ImportGraph()
     graph.label = "loop"
     with graph.active():
         x = graph.input(Tensor("x", (2,)))
-        y = loops.while_loop(lambda at, rows: at < 3, turn, [emit.const(0), x])[1] * 2
+        y = loops.while_loop(lambda at, rows: at < 3, iterate, [emit.const(0), x])[1] * 2
         flatten(model := graph.finish([x], [y]).model)
     return model, [d.values([2])]
 
@@ -301,7 +301,7 @@ CASES = {
     "sometimes: exclusive int32": lambda d: d.add(
         "CumSum", d.x([3, 4, 17], "int32"), [1], exclusive=True
     ),
-    "an open end: turn out to be out of range": lambda d: d.add(
+    "an open end: iterate out to be out of range": lambda d: d.add(
         "StridedSlice", opened(d.x([1, 3]), 0), [0], [9], [1]
     ),
     "limit to the total": limited_classes,

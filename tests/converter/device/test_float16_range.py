@@ -10,7 +10,7 @@ from support.passes import ops
 RANDOM = np.random.default_rng(0)
 LOWEST = np.finfo(np.float32).min
 PADDING = np.int64([[0, 0, 0, 1, 1, 1, 1, 1], [0] * 8, [1] * 8]).reshape(3, 1, 1, 8)
-"""It leaves whole rows hidden: those of an empty sample, and early ones under a causal mask."""
+"""This mask hides whole rows: those of an empty sample, and early ones under a causal mask."""
 CAUSAL = np.tri(8, dtype=bool)
 SCORES = RANDOM.normal(0, 4, (3, 2, 8, 8)).astype(np.float32)
 

@@ -185,7 +185,7 @@ def test_integers_whose_scale_is_chosen_in_the_run_are_not_blamed():
 
 @needs_device
 def test_a_fault_that_only_a_beginning_has_is_not_blamed():
-    """It cannot load a model that ends in arithmetic on a fixed shape."""
+    """MindSpore Lite cannot load a model that ends in arithmetic on a fixed shape."""
     builder = opulate.Builder()
     x = builder.add("Abs", builder.input("x", BRIGHT.shape))
     x = builder.add("Reshape", x, builder.add("Shape", x) + 3 - 2 - 1)

@@ -20,7 +20,7 @@ def test_code_for_windows_may_be_any_distance_from_what_it_refers_to():
 
 
 def test_code_for_windows_has_no_unwind_tables():
-    """Their 32-bit offsets make the linker abort if sections are far apart, or out of order."""
+    """The tables' 32-bit offsets make the linker abort if sections are far apart or unordered."""
     windows = target.describe("x86_64-pc-windows-msvc", "znver3", "", {"avx2", "fma"})
     assert ".seh_proc" not in listing_for(windows)
 

@@ -1,4 +1,4 @@
-"""`Plan`: by how much each node has to scale its values down, worked out from the last node back.
+"""`ShiftPlan`: by how much each node scales its values down, worked out from the last node back.
 
 A *shift* of n means that a tensor holds its true values divided by 2**n.
 """
@@ -29,11 +29,11 @@ def shift_for(peak: float) -> int:
     return math.ceil(math.log2(peak / ROOM)) if peak else _LOWEST_SHIFT
 
 
-class Plan:
+class ShiftPlan:
     def __init__(self, model: Model, ranges: Ranges, inference: Inference) -> None:
         self.peaks, self._inside = ranges.peaks, ranges.inside
         self.degrees: dict[Node, Degrees] = {}
-        """Of the nodes that can work on scaled values."""
+        """The degrees of the nodes that can work on scaled values."""
         self.result_shifts: dict[Node, int] = {}
         self.input_shifts: dict[Node, int] = defaultdict(int)
         """For the first input of a norm or a convolution, whose sums it enters unweighted."""
