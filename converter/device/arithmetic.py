@@ -164,7 +164,8 @@ def _is_truncated(context: Context, node: Node) -> bool:
     pending = list(context.readers(node.outputs[0]))
     while pending:
         reader = pending.pop()
-        if reader.op == "Floor" or (reader.op == "Cast" and reader.outputs[0].dtype.kind == "i"):
+        is_cast = reader.op == "Cast" and reader.outputs[0].dtype.kind in "iu"
+        if is_cast or reader.op in ("Floor", "Ceil"):
             return True
         is_linear = reader.op in ("MulFusion", "DivFusion", "AddFusion", "SubFusion")
         if is_linear and any(x.is_constant for x in reader.inputs):
@@ -185,6 +186,27 @@ def rounded_log(editor: Editor, node: Node) -> Replacement:
     x = node.inputs[0]
     above, below = emit.maximum(x, 1.0), emit.minimum(x, 1.0) + 0.0  # -0 would give NaN
     return emit.log1p(above - 1.0) - emit.log1p((1.0 - below) / below)
+
+
+def _multiplies_by_reciprocal(node: Node) -> bool:
+    """The kernel for one divisor a row does so for whole vectors. A power of 2 stays exact."""
+    divisor, y = node.inputs[1], node.outputs[0]
+    is_exact = abs(math.frexp(number(divisor) or 0)[0]) == 0.5 or emit.known_size(y) in range(4)
+    is_broadcast = divisor.shape[-1:] in ((), (1,)) and divisor.shape != y.shape
+    return has_type(node, "float32") and is_broadcast and not is_exact
+
+
+@silent(
+    "DivFusion RealDiv",
+    "multiplies by the reciprocal, so a quotient that should be whole is cut to its neighbour",
+    _multiplies_by_reciprocal,
+    given=_is_truncated,
+    severity="risk",
+    seen_on=PHONE,
+)
+def divide_element_by_element(editor: Editor, node: Node) -> Replacement:
+    a, b = node.inputs
+    return editor.redo(node, [a, emit.expand(b, emit.shape_of(a))])
 
 
 @loud("Round Floor Ceil", "has no int32 kernel", lambda n: has_type(n, "int32"))

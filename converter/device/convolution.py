@@ -137,6 +137,23 @@ def _is_too_small(context: Context, node: Node[Conv2DParameter]) -> bool:
     return False
 
 
+def _misfits_3x3_kernel(context: Context, node: Node[Conv2DParameter]) -> bool:
+    """With no shape at load, the test for this kernel passes on extents of 0."""
+    p, weight = node.params, node.inputs[1].shape
+    is_plain = weight[1:3] == (3, 3) and p.stride == p.dilation == (1, 1) and not weight[0] % 8
+    is_chosen = is_plain and p.pad_mode == "PAD" and p.pad_list[::2] == (1, 1)
+    fits = min(node.inputs[0].shape[1:3], default=-1) > 1 and p.pad_list[1::2] == (1, 1)
+    return is_chosen and not fits and is_quantized(node) and is_late(context, node)
+
+
+@silent(
+    "Conv2DFusion",
+    "runs an int8 3x3 depthwise kernel that is wrong for an image of one row or column",
+    is_depthwise,
+    given=_misfits_3x3_kernel,
+    severity="risk",
+    seen_on=PHONE,
+)
 @silent(
     "Conv2DFusion", "is wrong where the padding is as wide as the kernel", _has_window_in_padding
 )

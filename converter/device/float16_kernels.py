@@ -24,8 +24,10 @@ from opulate.converter.device.helpers import (
     unflattened,
     unfused,
 )
+from opulate.converter.device.quantized import WHOLE
 from opulate.converter.device.rules import in_float16
 from opulate.converter.device.types import COMPARISONS, cast_result
+from opulate.converter.emit import functions
 from opulate.converter.emit.recurrent import Cell, parts
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized
@@ -79,10 +81,23 @@ def cast_by_other_means(editor: Editor, node: Node) -> Replacement:
     return emit.const(x.data, "float32") if x.is_constant else emit.cast(x, cast_result(node))
 
 
+@in_float16(
+    "Cast",
+    "fails on a cast from float to uint8",
+    lambda n: cast_result(n).name == "uint8",
+    given=runs_in_float16,
+    is_silent=False,
+)
+def quantize_to_bytes(editor: Editor, node: Node) -> Replacement:
+    whole = functions.truncated(node.inputs[0]) % 256.0  # a cast wraps, where quantising saturates
+    steps = emit.quantize(whole, WHOLE, "uint8")
+    return editor.redo(node, [steps, *node.inputs[1:]])
+
+
 in_float16(
     "Cast",
-    "fails on a cast from float to 8 or 16 bits",
-    lambda n: cast_result(n).name in ("uint8", "int16"),
+    "fails on a cast from float to int16",
+    lambda n: cast_result(n).name == "int16",
     given=runs_in_float16,
     is_silent=False,
     is_said_once=True,

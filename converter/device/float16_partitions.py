@@ -92,10 +92,29 @@ def _widens_bytes(context: Context, node: Node) -> bool:
     return is_widening and not has_kernel and context.scheduling.is_among_float16(node)
 
 
+def _widens_an_input(context: Context, node: Node) -> bool:
+    is_cast = node.op in ("Cast", "QuantDTypeCast")
+    return is_cast and node.inputs[0] in context.model.inputs and _widens_bytes(context, node)
+
+
+@in_float16(
+    "Cast QuantDTypeCast",
+    "crashes where an input of 8-bit integers becomes floats after a float16 node",
+    given=_widens_an_input,
+    is_silent=False,
+)
+def widen_first(editor: Editor, node: Node) -> Replacement:
+    (y,) = editor.redo(node)
+    editor.compute_first(y)
+    return y
+
+
 in_float16(
     "Cast QuantDTypeCast MatMulFusion Gather",
     "can fail, or be wrong, where 8-bit integers become floats after a float16 node",
-    given=_widens_bytes,
+    given=lambda context, node: (
+        _widens_bytes(context, node) and not _widens_an_input(context, node)
+    ),
     is_said_once=True,
 )
 

@@ -19,6 +19,7 @@ from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized, is_unfused, scale_of
 from opulate.graph import Node, Tensor
 from opulate.graph.tensor import has_scale
+from opulate.graph.weights.storage import QuantParam
 from opulate.kernels.operators.matmul import MatMulParameter
 from opulate.kernels.operators.pool import PoolParameter
 from opulate.kernels.operators.reduce import ReduceParameter
@@ -34,6 +35,7 @@ _HAVE_INT8_KERNELS = """
     SpaceToBatchND Split Sqrt Square Squeeze StridedSlice SubFusion Transpose Unsqueeze
 """
 _TAKE_ANY_TYPE = ("QuantDTypeCast", "DynamicQuant", "PartialFusion", "Shape")
+WHOLE = QuantParam(scale=1.0, zero_point=0)
 _KERNELS = frozenset(_HAVE_INT8_KERNELS.split())
 _MOST_SUMMED = 128
 
@@ -63,6 +65,8 @@ def _rescales(node: Node) -> bool:
 def _lacks_kernel(node: Node) -> bool:
     if node.op in _TAKE_ANY_TYPE or node.primitive.is_custom:
         return False
+    if node.op == "Cast" and node.inputs[0].quant == (WHOLE,) and node.outputs[0].dtype == UINT8:
+        return False  # it copies the bytes, which are their own values
     has_uint8 = any(t.dtype == UINT8 and has_scale(t) for t in node.inputs)
     return node.op not in _KERNELS or (has_uint8 and node.op != "DetectionPostProcess")
 

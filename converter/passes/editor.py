@@ -144,6 +144,10 @@ class Editor(Emitter):
         self._anchor = node
         self._fresh.clear()
 
+    def compute_first(self, tensor: Tensor) -> None:
+        """Move the node that writes `tensor` as near to the start as its inputs allow."""
+        self._positions[self._producers[tensor]], self._order = -1, None
+
     def replace(self, node: Node, results: Sequence[Tensor]) -> bool:
         """Put `results` in place of the node's first outputs, unless an output's name forbids."""
         pairs = list(zip(node.outputs, results, strict=False))

@@ -301,7 +301,7 @@ CASES = {
     "sometimes: exclusive int32": lambda d: d.add(
         "CumSum", d.x([3, 4, 17], "int32"), [1], exclusive=True
     ),
-    "an open end: iterate out to be out of range": lambda d: d.add(
+    "an open end: turn out to be out of range": lambda d: d.add(
         "StridedSlice", opened(d.x([1, 3]), 0), [0], [9], [1]
     ),
     "limit to the total": limited_classes,

@@ -187,8 +187,18 @@ def resized(d):
     return finished(d, y), *([d.values([rows, 3])] for rows in (2, 5, 3))
 
 
+def late_int8_depthwise(*image, pads=(1, 1, 1, 1)):
+    def make(d):
+        x = opened(d.q([2, *image, 16]), 0)
+        operands = d.weights(x, [16, 3, 3, 1], 0)
+        attrs = {"group": 16, "in_channel": 16, "pad_mode": "PAD", "pad_list": pads}
+        return d.int8("Conv2DFusion", x, *operands, quant=d.scale(0.2), **attrs)
+
+    return make
+
+
 def bytes_second(d):
-    return -d.x([9]) + d.add("Cast", d.x([9], "uint8"), [43])
+    return -d.x([9]) + d.add("Cast", d.add("TileFusion", d.x([3], "uint8"), [3]), [43])
 
 
 NINE = [[COUNTS - limit] for limit in (5, 2, 11, 6)]
@@ -197,6 +207,8 @@ IN_FLOAT32 = {
     "a multiplier: only the first image": conv([2, 5, 6, 4], [8, 3, 3, 1], group=4),
     "a row: fewer rows than": depthwise([1, 1, 20, 16], [1, 3]),
     "an image: fewer rows than": depthwise([1, 4, 5, 24], [2, 3], stride=2, pad_mode="SAME"),
+    "of one row or column": late_int8_depthwise(1, 5),
+    "uneven: of one row or column": late_int8_depthwise(4, 5, pads=(1, 0, 1, 0)),
     "after the first batch": int8_product([3, 4, 17]),
     "int8 DepthToSpace": lambda d: d.int8("DepthToSpace", d.q([1, 2, 3, 8]), block_size=2),
     "Concat of bools": lambda d: d.add("Concat", d.x([3, 5], "bool"), d.x([3, 2], "bool"), axis=1),
@@ -230,6 +242,9 @@ IN_FLOAT32 = {
         )
         + d.x([1])
     ),
+    "multiplies by the reciprocal": lambda d: d.add(
+        "Floor", d.feed(np.arange(48.0, dtype="f4") * 47) / 47
+    ),
     "every number for finite": lambda d: d.add("IsFinite", d.feed(np.float32([1, np.inf, np.nan]))),
     "sign of the first": lambda d: d.add("PowFusion", d.feed(COUNTS + 1), d.feed(COUNTS % 5 - 2)),
     "a slice: bounds of the first run": in_turn(sliced_by_input, [3], [6], [2]),
@@ -241,6 +256,10 @@ IN_FLOAT16 = {
     "a number: 255 for true": lambda d: d.add("Cast", d.x([17]) > 0, [43]),
     "to bool: cast from float to bool": lambda d: d.add("Cast", d.feed(COUNTS), [30]),
     "to float: cast from float to bool": lambda d: d.add("Cast", -d.x([9]), [43]),
+    "an input of 8-bit integers": lambda d: (
+        -d.x([16]) + d.add("Cast", d.feed(np.arange(16, dtype="u1")), [43])
+    ),
+    "float to uint8": lambda d: d.add("Cast", d.feed(COUNTS.repeat(3) * 30.25), [37]),
     "softmax's mask": masked,
     "product with 0 is NaN": lambda d: d.add("Maximum", d.feed(COUNTS % 2) * LOWEST, -9.0),
     "layer: variance of values": layer_norm(300),
@@ -284,7 +303,7 @@ WITH_ADVICE = {
     ),
     "float16: weights come as one": packed_lstm,
     "float32: with branches or loops": sliced_after_a_branch,
-    "float16: to 8 or 16 bits": lambda d: d.add("Cast", d.feed(COUNTS), [37]),
+    "float16: to int16": lambda d: d.add("Cast", d.feed(COUNTS), [33]),
     "float16: 8-bit integers become floats": bytes_second,
     "float16: a model that has run is resized": resized,
 }
@@ -298,6 +317,7 @@ SOUND = {
     "float32: four rows": depthwise([1, 5, 6, 24], [2, 3]),
     "float32: a 3 by 3 kernel": depthwise([1, 3, 6, 24], [3, 3]),
     "float32: one element of an open shape": one_element,
+    "float32: int8 depthwise of two rows": late_int8_depthwise(2, 2),
     "float32: one int8 batch": int8_product([1, 4, 17]),
     "float32: a depth of 5": after_infinity(5),
     "float16: a choice by a comparison": lambda d: d.add("Where", d.x([17]) > 0, d.x([17]), 0.0),
