@@ -23,7 +23,7 @@ import numbers
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -184,6 +184,23 @@ class Dim(_Integer):
 def symbol(name: str = "", *, low: float = 0, high: float = math.inf) -> int:
     """A new unknown, equal to no other. One with no name stands for what only a run can tell."""
     return _polynomial([((_Variable(name, (), low, high),), 1)])
+
+
+def moment() -> int:
+    """A mark in time, for `has_symbol_since`."""
+    return next(_serials)
+
+
+def has_symbol_since(extent: int, mark: int) -> bool:
+    variables = (v for monomial, _ in _terms(extent) for v in monomial if v.serial > mark)
+    return any(
+        not v.operands or any(has_symbol_since(e, mark) for e in v.operands) for v in variables
+    )
+
+
+def key_of(extents: Iterable[int]) -> Hashable:
+    """A dictionary key, which a `Dim` cannot be. Equal keys mean equal extents at every size."""
+    return tuple([e.terms if type(e) is Dim else e for e in extents])
 
 
 def maximum(*extents: int) -> int:

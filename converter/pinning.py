@@ -21,7 +21,7 @@ from opulate.graph.edit.batch import only_counts_samples
 from opulate.graph.edit.changes import forget_shapes
 from opulate.graph.infer.calls import infer_model
 from opulate.graph.infer.constants import SMALL
-from opulate.graph.marks import is_pinned, mark_folded_batch, pin
+from opulate.graph.marks import has_folded_batch, is_pinned, mark_folded_batch, pin
 from opulate.graph.names import unique_names
 from opulate.graph.node import needed_for
 from opulate.registry import TensorSpec
@@ -40,17 +40,22 @@ _MADE_UP = re.compile(r"(.*:\d+)?")
 
 def pin_folded_extents(model: Model, reconvert: Reconvert) -> None:
     """Pin each fixed extent of the inputs, unless `model` is seen to be right at any other."""
+    if any(-1 in x.shape for x in model.inputs):
+        for x in model.inputs:  # beside open extents, a vector of fixed length holds settings
+            pin(x, [0] * (len(x.shape) == 1 and x.shape[0] >= 0))
     fixed = {
         (position, axis)
         for position, x in enumerate(model.inputs)
         for axis, extent in enumerate(x.shape)
-        if extent >= 0 and not is_pinned(x, axis)
+        if extent >= 0 and not is_pinned(x, axis) and (axis or not has_folded_batch(x))
     }
     rows = [(at, x.shape[0]) for at, x in enumerate(model.inputs) if len(x.shape) > 1]
     batch = {(at, 0) for at, extent in rows if extent == rows[0][1]} & fixed
     free, samples = set[Axis](), set[Axis]()
     if fixed and sum(t.stored.raw.size for t in model.tensors if t.stored) <= _MOST_BYTES:
-        opened = fixed - _required(model, fixed, batch)
+        # An earlier round has pinned the axes that the nodes require.
+        is_later = any(is_pinned(x, axis) for x in model.inputs for axis in range(1, len(x.shape)))
+        opened = fixed if is_later else fixed - _required(model, fixed, batch)
         twin = _twin(model, opened, reconvert)
         if twin is None and opened != batch:
             twin = _twin(model, opened := batch, reconvert)

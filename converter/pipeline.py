@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opulate.base.collector import collector_paused
 from opulate.base.errors import (
     in_file,
     within_memory,
@@ -147,7 +148,7 @@ def convert(
 
 def run(source: SourceFile | Model, options: Options, checks: Checks) -> Model:
     """Every conversion goes through here: those of `convert`, of the command and of `compat`."""
-    with checks.step("converting"), within_memory("converting"):
+    with checks.step("converting"), within_memory("converting"), collector_paused():
         model, faults, ports = (
             _adapted(source, options) if isinstance(source, Model) else _imported(source, options)
         )
@@ -213,7 +214,7 @@ def _imported(source: SourceFile, options: Options) -> tuple[Model, list[Fault],
     def build_again(shapes: Mapping[str, Shape]) -> Model:
         if options.input_layout and options.input_layout != kind.layout:
             shapes = boundary.shapes_before_layout(shapes, options.input_layout)
-        return build({name: shapes[name] for name in kind.input_names(data)})[0]
+        return build({name: x for name, x in shapes.items() if not name.startswith(STATE_IN)})[0]
 
     with in_file(path):
         model, inference, ports = build(options.input_shapes)

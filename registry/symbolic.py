@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opulate.base.cases import explore, merged
-from opulate.base.dims import Condition, Undecided, is_same, maximum, symbol
+from opulate.base.dims import Condition, Undecided, is_same, key_of, maximum, symbol
 from opulate.base.errors import KernelError, OpulateError
 from opulate.base.limits import current_limits
 from opulate.registry.dispatch import evaluate, infer, inherited
@@ -23,11 +23,36 @@ from opulate.schema.dtypes import INT32, OBJECT, UNRANKED, Array
 
 Outputs: TypeAlias = tuple[TensorSpec, ...]
 
+_MOST_COMPARED = 1024
+_ENOUGH_RANKS = 4
+"""A rule that gives one rank of result for so many ranks of input does so for all."""
+
 
 def has_own_rule(params: OpParameter) -> bool:
     """Whether the operator's shape rule is a built-in one."""
     rule = inherited(params, SHAPE_RULES.get)
     return rule is not None and rule.owner == BUILT_IN
+
+
+def site_key(site: Site) -> Hashable:
+    """All that a built-in shape rule can see of `site`. None if that cannot be compared."""
+    if not has_own_rule(site.params) or any(spec.dtype == OBJECT for spec in site.inputs):
+        return None
+    labels = [(y.dtype, y.quant, y.format, y.shape) for y in site.outputs]
+    key = site.op, site.params, site.is_quantized, *map(_spec_key, site.inputs), *labels
+    try:
+        hash(key)
+    except (TypeError, Undecided):
+        return None
+    return key
+
+
+def _spec_key(spec: TensorSpec) -> tuple[object, ...]:
+    value: object = None
+    if spec.is_constant:
+        value = spec.value.tobytes() if spec.size <= _MOST_COMPARED else spec
+    elements = None if spec.elements is None else key_of(spec.elements.flat)
+    return key_of(spec.shape), spec.dtype, spec.quant, spec.format, value, elements
 
 
 def infer_symbolically(site: Site) -> tuple[Outputs | None, list[Condition]]:
@@ -71,6 +96,7 @@ def _at_every_size(site: Site) -> tuple[Outputs, list[Condition]]:
 def _at_every_rank(site: Site) -> Outputs:
     """The types; and the shapes of an operator, such as a convolution, that decides their rank."""
     found: Outputs = ()
+    fitting = 0
     for rank in range(current_limits().max_rank + 1):
         inputs = [
             spec.with_shape([symbol() for _ in range(rank)]) if spec.shape == UNRANKED else spec
@@ -79,7 +105,8 @@ def _at_every_rank(site: Site) -> Outputs:
         with suppress(OpulateError):
             outputs, _ = _at_every_size(replace(site, inputs=tuple(inputs)))
             found = tuple(map(_covering, found or outputs, outputs))
-        if found and all(spec.shape == UNRANKED for spec in found):
+            fitting += 1
+        if fitting == _ENOUGH_RANKS or (found and all(spec.shape == UNRANKED for spec in found)):
             break
     if not found:
         raise Undecided  # several inputs may need different ranks

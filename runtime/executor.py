@@ -52,9 +52,10 @@ class Executor:
 
     def run(self, inputs: Sequence[Any], watcher: Watcher | None = None) -> list[Array]:
         """The wanted values, as arrays that share memory with nothing."""
-        if watcher is None and (sized := self.plan(inputs)).partition.is_whole:
-            assert sized.partition.program
-            return sized.partition.program.run(inputs, sized.sizes)[0]
+        if watcher is None:
+            sized = self.cache.find(self._starts[0], self.entry.graph.inputs, inputs, None)
+            if sized.partition.is_whole and (program := sized.partition.program):
+                return program.run(inputs, sized.sizes)[0]
         found = _Run(self, watcher).finish(inputs)
         return list(_owned(found[t] if t in found else _constant(t) for t in self.wanted))
 

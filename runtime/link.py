@@ -16,7 +16,7 @@ from opulate.base.sizes import Example, Extents, Sizes, typical
 from opulate.kernels.common.aligned import aligned_zeros
 from opulate.kernels.common.buffers import Buffer
 from opulate.kernels.common.views import View, pointer_to, workspace
-from opulate.kernels.jit.team import Span, Team
+from opulate.kernels.jit.team import Team
 from opulate.kernels.plan import HostCall, If, Launch, Operation, Plan, While, walk
 from opulate.registry import Buffers
 from opulate.registry.dispatch import blame
@@ -28,8 +28,6 @@ from opulate.runtime.interpret import StepWatcher, interpret
 from opulate.schema.dtypes import INT64, UINT8, Array
 
 _FLOPS_THAT_BLAS_THREADS = 1 << 18
-_CYCLES_PER_CALL = 1 << 27
-"""About a tenth of a second. Python handles signals, such as Ctrl-C, only between native calls."""
 _FIRST_STACK_BYTES = 1 << 16
 
 _CALLS, _LAST_ROW = 0, 1
@@ -111,7 +109,6 @@ class Linked:
         self._team = Team(start, max(assembly.helpers) + 1, (assembly.kernels, self.arena))
         self._returns, self._helpers = assembly.returns, assembly.helpers
         self._spans, self._length = assembly.spans, assembly.length
-        self._span = Span(0, 0, _CYCLES_PER_CALL)
 
     def run(
         self,
@@ -233,11 +230,10 @@ class Linked:
                 self._call(cast(HostCall, call))
 
     def _run_native(self, at: int, end: int) -> None:
-        team, span = cast(Team, self._team), self._span
+        assert self._team
         while at < end:
             if at not in self._returns:
-                span[0], span[1] = at, end
-                at = team.run(span, self._helpers[at])
+                at = self._team.run(at, end, self._helpers[at])
                 if self._loop_site:
                     self.count_calls(0)
                 continue

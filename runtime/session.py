@@ -175,7 +175,7 @@ class Session:
                         raise InputError(f"input {name!r} has {fault}")
             is_plain = outputs is None and inspector is None
             executor = self._plain if is_plain else self._executor(wanted, fuse=inspector is None)
-            return dict(zip(wanted, executor.run(values, inspector), strict=False))
+            return dict(zip(wanted, executor.run(values, inspector)))  # noqa: B905 (it is slow)
 
     def profile(self, inputs: Feeds, *, runs: int = 10) -> list[StepProfile]:
         """Time each step over `runs` runs, after one to warm up."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from opulate.base.errors import ConversionError
@@ -151,10 +150,13 @@ def _faults(model: Model, inference: Inference, rules: Rules) -> Iterator[Fault]
     }
     for node in model.nodes:
         for rule in by_op[node.op] if node.outputs and node not in inference.faults else ():
-            with suppress(*tolerated(node, inference)):
-                if rule not in said and rule.matches(context, node):
-                    said.update([rule] * rule.is_said_once)
-                    yield Fault(node, rule)
+            try:
+                if not rule.matches(context, node) or rule in said:
+                    continue
+            except tolerated(node, inference):
+                continue
+            said.update([rule] * rule.is_said_once)
+            yield Fault(node, rule)
     yield from (Fault(None, f) for f in rules if isinstance(f, FileRule) and f.when(model))
 
 

@@ -29,7 +29,7 @@ from opulate.kernels.operators.activation import (
     ClipParameter,
 )
 from opulate.kernels.operators.unary import ExpParameter
-from opulate.schema.dtypes import BOOL, FLOAT32, computed_as
+from opulate.schema.dtypes import BOOL, FLOAT32, UNRANKED, computed_as
 
 
 @silent("SubFusion DivFusion", "ignores the fused activation", lambda n: not is_unfused(n))
@@ -159,13 +159,21 @@ def is_finite(editor: Editor, node: Node) -> Replacement:
     return emit.absolute(node.inputs[0]) < math.inf
 
 
+def _keeps_fraction(context: Context, cut: Node) -> bool:
+    """Rounding and interpolating also use x - floor(x), which makes up for a small error in x."""
+    readers = context.readers(cut.inputs[0])
+    clipped = [n.outputs[0] for n in readers if n.op in ("Activation", "Clip")]
+    readers = [*readers, *(n for x in clipped for n in context.readers(x))]
+    return any(n.op == "SubFusion" and context.producer(n.inputs[1], "Floor") for n in readers)
+
+
 def _is_truncated(context: Context, node: Node) -> bool:
     """Whether the result, scaled and shifted by constants, is cut to a whole number."""
     pending = list(context.readers(node.outputs[0]))
     while pending:
         reader = pending.pop()
         is_cast = reader.op == "Cast" and reader.outputs[0].dtype.kind in "iu"
-        if is_cast or reader.op in ("Floor", "Ceil"):
+        if (is_cast or reader.op in ("Floor", "Ceil")) and not _keeps_fraction(context, reader):
             return True
         is_linear = reader.op in ("MulFusion", "DivFusion", "AddFusion", "SubFusion")
         if is_linear and any(x.is_constant for x in reader.inputs):
@@ -206,7 +214,8 @@ def _multiplies_by_reciprocal(node: Node) -> bool:
 )
 def divide_element_by_element(editor: Editor, node: Node) -> Replacement:
     a, b = node.inputs
-    return editor.redo(node, [a, emit.expand(b, emit.shape_of(a))])
+    is_row = a.shape != UNRANKED and a.shape[-1] > 1
+    return editor.redo(node, [a, emit.expand(b, a.shape[-1:] if is_row else emit.shape_of(a))])
 
 
 @loud("Round Floor Ceil", "has no int32 kernel", lambda n: has_type(n, "int32"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Protocol
 
 from opulate.converter import emit
@@ -14,7 +15,7 @@ from opulate.graph.edit.emit import Operand
 from opulate.graph.quantization import channel_axis, float_values
 from opulate.graph.tensor import has_scale
 from opulate.kernels.operators.reduce import ReduceParameter
-from opulate.schema.dtypes import BOOL, FLOAT32, INT32, UNRANKED, computed_as
+from opulate.schema.dtypes import BOOL, FLOAT32, INT32, UNRANKED, DType, computed_as
 
 
 class Producers(Protocol):
@@ -48,7 +49,12 @@ def rank_is_not(node: Node, *ranks: int) -> bool:
 
 
 def has_type(node: Node, *names: str, position: int = 0) -> bool:
-    return computed_as(node.inputs[position].dtype).name in names
+    return _computed_name(node.inputs[position].dtype) in names
+
+
+@cache
+def _computed_name(dtype: DType) -> str:
+    return computed_as(dtype).name  # which numpy works out anew each time
 
 
 def is_computed(node: Node, *positions: int) -> bool:

@@ -151,7 +151,7 @@ loud(
     ANY,
     "has no float64 kernel",
     lambda n: (
-        n.op not in (*_TAKES, "Cast", "PartialFusion") and n.inputs and has_type(n, "float64")
+        n.inputs and has_type(n, "float64") and n.op not in (*_TAKES, "Cast", "PartialFusion")
     ),
 )
 

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import copy
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from opulate.base.dims import JUDGE, Condition, Dim, is_static, maximum, minimum, symbol
+from opulate.base.dims import (
+    JUDGE,
+    Condition,
+    Dim,
+    has_symbol_since,
+    is_static,
+    maximum,
+    minimum,
+    moment,
+    symbol,
+)
 from opulate.base.errors import LimitError, ModelError, OpulateError, located
 from opulate.base.sizes import Example
 from opulate.graph import quantization
@@ -22,7 +33,7 @@ from opulate.graph.tensor import Tensor, has_scale
 from opulate.registry import Site, TensorSpec
 from opulate.registry.dispatch import find_kernel, infer, labelled
 from opulate.registry.specs import DYNAMIC_INT8
-from opulate.registry.symbolic import has_own_rule, infer_symbolically, with_elements
+from opulate.registry.symbolic import has_own_rule, infer_symbolically, site_key, with_elements
 from opulate.schema.dtypes import INT8, OBJECT, UINT8, UNRANKED, Shape, computed_as
 
 
@@ -51,6 +62,7 @@ class Inference:
         self.guessed: set[Tensor] = set()
         """Tensors that follow from a hint rather than from a rule. No node is faulted for them."""
         self._visited: dict[Node, tuple[Any, ...]] = {}
+        self._answers: dict[Hashable, tuple[Sequence[TensorSpec] | None, Any]] = {}
 
     def site(self, node: Node) -> Site:
         """`node` with what is known of its inputs, and with its outputs as they are declared."""
@@ -256,6 +268,21 @@ class Inference:
         return [tensor for tensor in outputs if self.specs[tensor].shape != UNRANKED]
 
     def _outputs(self, node: Node, site: Site) -> Sequence[TensorSpec] | None:
+        """A model's layers repeat, so an answer is kept for the next node that asks the same."""
+        question = site_key(site)
+        if question not in self._answers:
+            mark = moment()
+            outputs = self._by_rule(node, site)
+            extents = (extent for spec in outputs or () for extent in spec.shape)
+            if question is None or any(has_symbol_since(extent, mark) for extent in extents):
+                return outputs  # a new unknown is this node's alone
+            self._answers[question] = outputs, self.guards.get(node)
+        outputs, guards = self._answers[question]
+        if guards is not None:
+            self.guards[node] = guards
+        return outputs and [copy.copy(spec) for spec in outputs]
+
+    def _by_rule(self, node: Node, site: Site) -> Sequence[TensorSpec] | None:
         outputs = None
         if all(is_static(spec.shape) and spec.elements is None for spec in site.inputs):
             outputs = infer(site)

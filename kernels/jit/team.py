@@ -30,6 +30,9 @@ from opulate.kernels.jit.ir import BIT, I8, I64, POINTER, Function, Type, Value,
 from opulate.kernels.jit.launches import Entry
 from opulate.kernels.jit.target import current_target
 
+_CYCLES_PER_CALL = 1 << 27
+"""About a tenth of a second. Python handles signals, such as Ctrl-C, only between native calls."""
+
 
 class Opcode(IntEnum):
     """An instruction is a cache line of words: one of these, its cost in cycles, and operands."""
@@ -60,7 +63,6 @@ _SPINS_PER_YIELD = 128
 _YIELDS_BEFORE_SLEEP = 48
 """A few tenths of a millisecond: enough to catch the next run, or the rest of this one."""
 
-Span = ctypes.c_int64 * 3
 """The first instruction, the one to stop at, and the cycles after which to return early."""
 
 
@@ -70,7 +72,10 @@ def _word(record: Value, index: int) -> Value:
 
 @dataclass(frozen=True)
 class ProgramKernel:
-    """Runs a `Span` of instructions. A chain does that within one part, and shares nothing."""
+    """Runs a span of instructions: from, to, and the most cycles.
+
+    A chain does that within one part, and shares nothing.
+    """
 
     is_chain: bool
 
@@ -210,17 +215,19 @@ class Team:
         self._lead, self.help = Entry(loaded[0].address), Entry(loaded[-1].address)
         block = aligned_zeros((24,), np.int64)
         self._block, self._kept = block.data, (loaded, memory)
-        self.arguments = (ctypes.c_int64 * len(_ARGUMENTS))(
-            code, block.ctypes.data, threads, _latest.ctypes.data, _yield_address()
-        )
+        addresses = block.ctypes.data, threads, _latest.ctypes.data, _yield_address()
+        words = np.array([code, *addresses, 0, 0, _CYCLES_PER_CALL], np.int64)
+        self._span, self.arguments = words[-3:].data, words.ctypes.data
+        self._span_address = words[-3:].ctypes.data
 
-    def run(self, span: ctypes.Array[ctypes.c_int64], helpers: int) -> int:
-        """Run until the span ends, its cycles are spent or a RETURN comes. Return the place."""
-        serial, block = next(_serials), self._block
+    def run(self, start: int, end: int, helpers: int) -> int:
+        """Run until the end, a RETURN, or a tenth of a second of work. Return the place."""
+        serial, block, span = next(_serials), self._block, self._span
+        span[0], span[1] = start, end
         try:
             if helpers:
                 _pool.invite(self, helpers, serial * _TICKETS_PER_RUN)
-            self._lead(self.arguments, span, serial * _TICKETS_PER_RUN)
+            self._lead(self.arguments, self._span_address, serial * _TICKETS_PER_RUN)
         finally:
             block[_FINISHED] = serial  # releases the workers even if Ctrl-C came before the call
         return block[_NEXT]

@@ -89,9 +89,9 @@ assert np.array_equal(session.run([x])["y"], np.roll(x, 100, 1))
 
 def test_a_program_taken_in_stretches_gives_the_same():
     run("""
-from opulate.runtime import link
+from opulate.kernels.jit import team
 
-link._CYCLES_PER_CALL = 1
+team._CYCLES_PER_CALL = 1
 session = opulate.Session(builder.finish(y=y), "jit", threads=4)
 assert all(is_right() for _ in range(10))
 with ThreadPoolExecutor(1) as pool:
