@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +24,9 @@ def bind_inputs(expected: Mapping[str, TensorSpec], feeds: Feeds) -> list[Array]
     values = feeds if is_listed else _in_order(expected, feeds)
     return [
         x
-        if type(x) is np.ndarray and x.shape == spec.shape and x.dtype is spec.dtype is not OBJECT
+        if type(x) is np.ndarray
+        and x.dtype is spec.dtype is not OBJECT
+        and (x.shape == spec.shape or fits(x.shape, spec.shape))
         else _convert(name, spec, x)
         for x, (name, spec) in zip(values, expected.items())  # noqa: B905 (a keyword is slow)
     ]
@@ -75,6 +78,7 @@ def _convert(name: str, spec: TensorSpec, value: Any) -> Array:
     return array
 
 
+@lru_cache(maxsize=256)
 def fits(shape: Shape, pattern: Shape) -> bool:
     return shape == pattern or (
         len(shape) == len(pattern)

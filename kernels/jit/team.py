@@ -63,8 +63,6 @@ _SPINS_PER_YIELD = 128
 _YIELDS_BEFORE_SLEEP = 48
 """A few tenths of a millisecond: enough to catch the next run, or the rest of this one."""
 
-"""The first instruction, the one to stop at, and the cycles after which to return early."""
-
 
 def _word(record: Value, index: int) -> Value:
     return record + 8 * index

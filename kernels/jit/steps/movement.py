@@ -83,12 +83,16 @@ def prepare_slice(params: slicing.SlicingParameter, site: Site) -> Step:
 @compiled(transpose.FormatTransposeParameter, transpose.TransposeParameter)
 def prepare_transpose(params: Any, site: Site) -> Step:
     require_known(site.inputs[1:])
-    return viewing_step(site, lambda x: [x.transpose(params.axes(*site.inputs))])
+    axes, shape = params.axes(*site.inputs), site.inputs[0].shape
+    moved = [axis for axis in axes if (shape[axis] == 1) is not True]
+    step = viewing_step(site, lambda x: [x.transpose(axes)])
+    return replace(step, only_reshapes=moved == sorted(moved))
 
 
 @compiled(join.BroadcastToParameter)
 def prepare_broadcast(params: join.BroadcastToParameter, site: Site) -> Step:
-    return viewing_step(site, lambda x: [broadcast_to(x, site.outputs[0].shape)])
+    step = viewing_step(site, lambda x: [broadcast_to(x, site.outputs[0].shape)])
+    return replace(step, only_reshapes=(site.inputs[0].size == site.outputs[0].size) is True)
 
 
 @compiled(join.SplitParameter, join.SplitWithOverlapParameter)
