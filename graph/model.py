@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy.typing as npt
 
+from opulate.base.collector import collector_paused
 from opulate.base.errors import OpulateError
 from opulate.base.files import PathLike, Source
 from opulate.base.limits import Limits, current_limits
@@ -116,4 +117,5 @@ def load_leniently(
 ) -> tuple[Model, list[OpulateError]]:
     """As much of the model as can be read, and all that is wrong with it."""
     model = Model()
-    return model, read_into(model, source, limits or current_limits())
+    with collector_paused():
+        return model, read_into(model, source, limits or current_limits())

@@ -34,7 +34,7 @@ class Launch:
     def __init__(
         self,
         kernel: Hashable,
-        arguments: Mapping[str, int | Array],
+        arguments: Mapping[str, int | Array | Pointer],
         window: Window,
         cycles: int,
         split_order: Sequence[int] | None = None,
@@ -129,8 +129,12 @@ class Plan:
     """The conditions on other sizes under which the plan serves them too."""
 
 
+@dataclass(frozen=True, eq=False)
 class CompiledStep(Step):
     """A step whose `bind` is given `View`s, and returns instructions in place of a call."""
+
+    absorbed: Sequence[Site] = ()
+    """Sites that only prepare its operands, and whose inputs it reads in their place."""
 
 
 def walk(body: Iterable[Instruction]) -> Iterator[Instruction]:

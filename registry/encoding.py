@@ -29,8 +29,18 @@ class Encoding:
     @classmethod
     def of(cls, codes: Array, bits: int, scales: Any = 1, zero_points: Any = 0) -> Encoding:
         """From scales and zero points that broadcast against the codes."""
-        pair = np.broadcast_arrays(scales, zero_points, np.empty((1,) * codes.ndim))[:2]
-        return cls(codes, bits, *(x.astype(FLOAT32) for x in pair))
+        pair = (np.asarray(x, FLOAT32) for x in (scales, zero_points))
+        return cls(codes, bits, *np.broadcast_arrays(*pair, np.empty((1,) * codes.ndim))[:2])
+
+    @cached_property
+    def fits_4_bits(self) -> bool:
+        return self.bits <= 4 and bool(self.codes.min() >= -8 and self.codes.max() < 8)
+
+    @cached_property
+    def common_zero_point(self) -> float | None:
+        first = self.zero_points.flat[0]
+        is_common = not any(self.zero_points.strides) or (self.zero_points == first).all()
+        return float(first) if is_common else None
 
     @property
     def block(self) -> Shape:
@@ -55,8 +65,9 @@ class Encoding:
     def taken(self, indices: Array, axis: int) -> Encoding:
         """The encoding of the elements at `indices`, a vector, along `axis`."""
         blocks = indices % self.codes.shape[axis] // self.block[axis]
-        scales, zero_points = (x.take(blocks, axis) for x in (self.scales, self.zero_points))
-        return Encoding(self.codes.take(indices, axis), self.bits, scales, zero_points)
+        before: Any = (slice(None),) * axis  # `take` would copy all of an array that has gaps
+        scales, zero_points = (x[(*before, blocks)] for x in (self.scales, self.zero_points))
+        return Encoding(self.codes[(*before, indices)], self.bits, scales, zero_points)
 
     def transposed(self, axes: Sequence[int]) -> Encoding:
         scales, zero_points = self.scales.transpose(axes), self.zero_points.transpose(axes)

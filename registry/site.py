@@ -41,8 +41,8 @@ class PlanContext:
     """False where shapes may differ on every run, so that costly preparation would not pay."""
     readers: Mapping[TensorSpec, Sequence[Site]] = field(default_factory=dict)
     cache: dict[Hashable, tuple[object, Any]] = field(default_factory=dict)
-    writers: Mapping[TensorSpec, Any] = field(default_factory=dict)
-    """The parameters of the node that computes each tensor."""
+    writers: Mapping[TensorSpec, Site] = field(default_factory=dict)
+    """The site that computes each tensor, unless it is part of a fused step or a plugin's."""
 
 
 @dataclass(eq=False)
@@ -79,6 +79,10 @@ class Site:
     def readers(self, tensor: TensorSpec) -> Sequence[Site] | None:
         """The sites that read `tensor`, or None if it must be stored and cannot be fused away."""
         return self.context.readers.get(tensor)
+
+    def sole_writer(self, tensor: TensorSpec) -> Site | None:
+        """The site that computes `tensor`, if it does so for this one alone."""
+        return self.context.writers.get(tensor) if self.readers(tensor) == [self] else None
 
     def packed(self, constant: Array, key: Hashable, pack: Callable[[], T]) -> T:
         """`pack()`, computed once for `constant` and `key`, however many plans ask."""

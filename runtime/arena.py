@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,10 @@ from opulate.kernels.common.aligned import aligned_zeros
 from opulate.kernels.common.buffers import Buffer, Pointer, Table
 from opulate.kernels.common.views import View, is_open
 from opulate.kernels.plan import Plan
-from opulate.schema.dtypes import UINT8, Array
+from opulate.schema.dtypes import UINT8, Array, Shape
+
+Layout: TypeAlias = tuple[int, ...]
+"""The places, among a plan's extents, of a view's offset, shape and strides."""
 
 _SPARE_SHARE = 16
 """The slots of an arena keep at most this fraction of the memory limit beyond their needs."""
@@ -57,11 +60,10 @@ class Arena:
         self._movable: dict[Buffer | None, int] = {None: 0}
         self._words = self._addresses = self._values = np.zeros(0, np.int64)
         self._relocations = self._borrowings = np.zeros((3, 0), np.intp)
+        self._layouts: dict[View, tuple[Buffer, Layout]] = {}
+        self._laid_out: dict[Layout, tuple[int, Shape, Shape]] = {}
         for view in views:
-            buffer, offset = Pointer(view.buffer, view.offset).resolved()
-            self._admit(buffer)
-            for extent in (*view.shape, *view.strides, offset):
-                self._extents.place(extent)
+            self._admit(self._note(view))
         self._sized = {
             buffer: list(map(self._extents.place, sizes)) for buffer, sizes in plan.storage.items()
         }
@@ -116,7 +118,7 @@ class Arena:
     def resize(self, sizes: Sizes) -> None:
         """Grow the slots, make the tables, and fill in every word that depends on the sizes."""
         self.sizes, self._numbers = None, self._extents(sizes)
-        number = self._numbers.__getitem__
+        number, self._laid_out = self._numbers.__getitem__, {}
         if len(self._addresses) < len(self._movable):
             held = (self._memory.get(buffer) if buffer else None for buffer in self._movable)
             self._addresses = np.array([0 if x is None else x.ctypes.data for x in held], np.int64)
@@ -170,8 +172,23 @@ class Arena:
         """`view` at the present sizes."""
         if not isinstance(view, View):
             return view
-        (buffer, offset), number = Pointer(view.buffer, view.offset).resolved(), self.number
-        shape, strides = list(map(number, view.shape)), list(map(number, view.strides))
+        buffer, offset, shape, strides = self.place_of(view)
         if 0 in shape:  # it has no memory for its offset to lie in
             return np.empty(shape, view.dtype)
-        return np.ndarray(shape, view.dtype, self.memory(buffer), number(offset), strides)
+        return np.ndarray(shape, view.dtype, self.memory(buffer), offset, strides)
+
+    def place_of(self, view: View) -> tuple[Buffer, int, Shape, Shape]:
+        """The buffer of `view`, and its offset, shape and strides at the present sizes."""
+        if view not in self._layouts:  # a watcher's, whose plan is for exact shapes
+            return *Pointer(view.buffer, view.offset).resolved(), view.shape, view.strides
+        buffer, layout = self._layouts[view]
+        if layout not in self._laid_out:  # a decoder's many caches have one layout
+            offset, *numbers = map(self._numbers.__getitem__, layout)
+            self._laid_out[layout] = offset, (*numbers[: view.ndim],), (*numbers[view.ndim :],)
+        return buffer, *self._laid_out[layout]
+
+    def _note(self, view: View) -> Buffer:
+        buffer, offset = Pointer(view.buffer, view.offset).resolved()
+        places = tuple(map(self._extents.place, (offset, *view.shape, *view.strides)))
+        self._layouts[view] = buffer, places
+        return buffer

@@ -105,9 +105,12 @@ class _Entry:
     def note(self, signature: _Signature, previous: SizedPartition | None) -> None:
         """Remember which numbers of `signature` vary, or probably will."""
         specs = previous.partition.specs if previous else {}
+        is_decoder = any(given.key.is_state for given in signature.values())
         for tensor, (key, numbers, _) in signature.items():
             earlier = self.seen.setdefault((tensor, key), numbers)
             changed = [at for at, number in enumerate(numbers) if number != earlier[at]]
+            if is_decoder and len(tensor.shape) == len(numbers):  # no two calls will be alike
+                changed += [at for at, extent in enumerate(tensor.shape) if extent < 0]
             if spec := specs.get(tensor):  # what was open before will vary here too
                 extents = spec.shape if spec.elements is None else spec.elements.flat
                 changed += [at for at, extent in enumerate(extents) if isinstance(extent, Dim)]

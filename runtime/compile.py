@@ -118,14 +118,16 @@ class Compiler:
         """Give the sites their context. Without `outputs`, all is needed and nothing is fused."""
         sites = [item for item in each_item(items) if isinstance(item, Site)]
         readers = {} if outputs is None else self._readers(items, outputs)
-        writers = {spec: site.params for site in sites for spec in site.outputs}
+        plain = (site for site in sites if can_be_fused(site, self.providers))
+        writers = {spec: site for site in plain for spec in site.outputs}
         context = PlanContext(self.threads, shapes_repeat, readers, self.packed, writers)
         for position, site in enumerate(sites):
             site.position, site.context = position, context
         try:
             yield readers
         finally:
-            readers.clear()  # a cycle through the sites, which would delay freeing the plan
+            readers.clear()  # cycles through the sites, which would delay freeing the plan
+            writers.clear()
             # Constants that follow from one set of shapes must not outlive their plan.
             for key, (constant, _) in list(self.packed.items()):
                 if not self.constants.holds(constant):
@@ -165,8 +167,10 @@ class Compiler:
                 choice = self._choice(item, is_late=item in late)
                 chosen.update(dict.fromkeys(choice.sites))
                 chosen[choice.sites[-1]] = choice
-                for spec in (spec for fused in choice.step.fused for spec in fused.inputs):
+                for spec in (x for site in choice.sites if site is not item for x in site.inputs):
                     readers.pop(spec, None)  # no other step may fuse its way into this one
+                for spec in choice.outputs if choice.sites[1:] else ():
+                    cast(Any, item.context.writers).pop(spec, None)  # nor absorb its end
         return [item for item in chosen.values() if item]
 
     def _choice(self, site: Site, *, is_late: bool) -> Choice:

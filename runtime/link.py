@@ -91,6 +91,8 @@ class Linked:
         self._bound: dict[HostCall, Call] = {}
         self._borrowers = [c for c in self._callers if not all(map(self._holds, _views_of(c)))]
         """The host calls on memory that changes from run to run: copies, and those on state."""
+        self._held_inputs = [(at, x) for at, x in enumerate(plan.inputs) if self._holds(x)]
+        self._held_outputs = [y if self._holds(y) else None for y in plan.outputs]
         self._inputs: list[tuple[int, Array]] = []
         self._outputs: list[Any] = []
 
@@ -137,9 +139,8 @@ class Linked:
         self._bound.clear()
         self._inputs, self._outputs, array = [], [], self.arena.array
         self.arena.resize(sizes)
-        inputs = enumerate(self.plan.inputs)
-        self._inputs = [(at, array(x)) for at, x in inputs if self._holds(x)]
-        self._outputs = [array(y) if self._holds(y) else None for y in self.plan.outputs]
+        self._inputs = [(at, array(x)) for at, x in self._held_inputs]
+        self._outputs = [y if y is None else array(y) for y in self._held_outputs]
 
     def _holds(self, view: View) -> bool:
         return pointer_to(view).resolved().buffer not in self._borrowed
@@ -155,7 +156,7 @@ class Linked:
                 arrays[home] = self._state_memory(x, cast(StateArray, value), home)
         for at, y in enumerate(self.plan.outputs):
             if is_borrowed(y.buffer) and y.buffer not in self._stacks:
-                shape = list(map(self.arena.number, y.shape))
+                shape = self.arena.place_of(y)[2]
                 fits = into and into[at].flags.c_contiguous
                 arrays[y.buffer] = into[at] if fits else np.empty(shape, y.dtype)
         self.arena.borrow(arrays)
@@ -163,8 +164,7 @@ class Linked:
 
     def _state_memory(self, view: View, value: StateArray, home: Buffer) -> Array:
         """The memory that `value` lies in, or if that has no room, new memory with a copy of it."""
-        number = self.arena.number
-        size, strides = number(home.nbytes), tuple(map(number, view.strides))
+        size, strides = self.arena.number(home.nbytes), self.arena.place_of(view)[3]
         if value.memory is not None and (value.memory.size, value.strides) == (size, strides):
             return value.memory
         memory = aligned_zeros((size,), UINT8)

@@ -11,6 +11,7 @@ import numpy as np
 
 from opulate.base.dims import Undecided
 from opulate.base.errors import KernelError, UnsupportedError
+from opulate.kernels.plan import CompiledStep
 from opulate.registry import Buffers, Decline, Provider, Site, Step, TensorSpec
 from opulate.registry.dispatch import (
     Runner,
@@ -42,7 +43,8 @@ class Choice:
 
     @property
     def sites(self) -> tuple[Site, ...]:
-        return (self.site, *self.step.fused)
+        absorbed = self.step.absorbed if isinstance(self.step, CompiledStep) else ()
+        return (*absorbed, self.site, *self.step.fused)
 
     @property
     def inputs(self) -> Sequence[TensorSpec]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -11,6 +10,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from opulate.base.cores import usable_cores
 from opulate.base.errors import (
     InputError,
     OpulateError,
@@ -115,7 +115,7 @@ class Session:
             self._inputs = dict(zip(unique_names(inputs, "input"), specs, strict=True))
             self._state = CarriedState(self._model, self._inputs, carry)
             self._plain = self._new_executor(tuple(self._outputs.values()), fuse=True)
-            self._plan_if_static()
+            self._plan_if_static(self._inputs)
 
     @property
     def backend(self) -> str:
@@ -203,6 +203,10 @@ class Session:
     def _admit(self) -> None:
         refuse_training(self._model, "a Session does not run")
 
+    def _plan_for(self, inputs: Mapping[str, TensorSpec]) -> None:
+        with _Running(self._model):
+            self._plan_if_static(inputs)
+
     def _round_to_float16(self) -> None:
         from opulate.runtime.precision import float16_nodes, rounding  # it imports many operators
 
@@ -213,14 +217,14 @@ class Session:
         """Have the session's own nodes count as the user's nodes that they come from."""
         self._originals |= {new: self._originals[old] for new, old in origins.items()}
 
-    def _plan_if_static(self) -> None:
+    def _plan_if_static(self, inputs: Mapping[str, TensorSpec]) -> None:
         """Plan now where shapes allow, so that faults show early and the first run is quick."""
-        if any(-1 in spec.shape for spec in self._inputs.values()):
+        if any(-1 in spec.shape for spec in inputs.values()):
             return
-        for name, spec in self._inputs.items():
+        for name, spec in inputs.items():
             with located(f"input {name!r}"):
                 self._model.limits.check_tensor(spec.shape, spec.dtype.itemsize)
-        blanks = [np.broadcast_to(np.zeros((), s.dtype), s.shape) for s in self._inputs.values()]
+        blanks = [np.broadcast_to(np.zeros((), s.dtype), s.shape) for s in inputs.values()]
         self._plain.plan(blanks)
 
     def _executor(self, wanted: Mapping[str, Tensor], *, fuse: bool) -> Executor:
@@ -299,8 +303,7 @@ def _restore(
 
 def _checked_threads(threads: int | None) -> int:
     if threads is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, _MAX_DEFAULT_THREADS)
+        return min(usable_cores(), _MAX_DEFAULT_THREADS)
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     return int(threads)

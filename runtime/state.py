@@ -84,10 +84,10 @@ class CarriedState:
         if not self.is_left_out(feeds):
             return feeds
         given = bind_inputs(self._others, feeds)
-        state = self.values(next((len(x) for x in given if x.ndim), 1))
+        state = dict(self.values(next((len(x) for x in given if x.ndim), 1)))
         for name, value in state.items():
             if self._axes[name] is not None and not (in_place and type(value) is StateArray):
-                state = state | {name: StateArray.of(value)}
+                state[name] = StateArray.of(value)
         return dict(zip(self._others, given, strict=True)) | state
 
     def advance(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
@@ -23,6 +23,8 @@ from opulate.compat._tensor import (
     layout_cause,
     make_tensor,
 )
+from opulate.graph.tensor import checked_shape
+from opulate.runtime.feeds import bind_inputs, fits
 from opulate.runtime.session import MAX_THREADS
 from opulate.schema.dtypes import Array
 
@@ -33,7 +35,7 @@ class ModelType(Enum):
 
 
 class _Built:
-    """A session, and the model from which to make another when the inputs are resized."""
+    """A model, the present shapes of its inputs, and a session that takes those."""
 
     def __init__(self, path: PathLike, context: Context | None) -> None:
         context = Context() if context is None else context
@@ -41,47 +43,59 @@ class _Built:
         if devices := [device for device in context.target if device.lower() != "cpu"]:
             warnings.warn(f"opulate runs on the CPU, not on {devices[0]}", stacklevel=3)
         self.threads = min(context.cpu.thread_num, MAX_THREADS) or None
-        self.model = self.resized = opulate.load(path)
-        self.session = opulate.Session(self.model, threads=self.threads)
+        self.model = opulate.load(path)
+        self.session = self._own_session = opulate.Session(self.model, threads=self.threads)
+        self.inputs = self.session.inputs
 
     def blank_inputs(self) -> list[Tensor]:
-        specs = self.session.inputs.items()
+        specs = self.inputs.items()
         return [make_tensor(name, spec.shape, spec.dtype, spec.format) for name, spec in specs]
 
     def outputs(self) -> tuple[TensorMeta, ...]:
         from opulate.converter.hints import annotate, forget_unknown_hints
 
-        model = self.resized.copy()
+        model = self._resized(self.inputs)
         annotate(model)  # the file's own hints may be stale or absent
         forget_unknown_hints(model)
         pairs = zip(self.session.output_names, model.outputs, strict=True)
         return tuple(TensorMeta._of(make_tensor(name, y.shape, y.dtype)) for name, y in pairs)
 
     def resize(self, shapes: list[list[int]]) -> None:
-        names = list(self.session.inputs)
+        """Open extents need no new session, which would pack the weights again."""
         self._require_count(len(shapes))
-        if [list(spec.shape) for spec in self.session.inputs.values()] != shapes:
-            model = self.model.copy()
-            with self._explaining_layouts(shapes):
-                for name, x, shape in zip(names, model.inputs, shapes, strict=True):
-                    if is_nchw_of(shape, x.shape):  # it could fit, where C equals W
-                        raise InputError(f"input {name!r} has the shape {list(x.shape)}")
-                model.set_input_shapes(dict(zip(names, shapes, strict=True)))
-                self.session, self.resized = opulate.Session(model, threads=self.threads), model
+        if [list(spec.shape) for spec in self.inputs.values()] == shapes:
+            return
+        session, declared = self._own_session, self._own_session.inputs
+        with self._explaining_layouts(shapes):
+            inputs = {}
+            for (name, spec), shape in zip(declared.items(), shapes, strict=True):
+                if is_nchw_of(shape, spec.shape):  # it could fit, where C equals W
+                    raise InputError(f"input {name!r} has the shape {list(spec.shape)}")
+                inputs[name] = spec.with_shape(checked_shape(shape))
+            if all(fits(inputs[name].shape, spec.shape) for name, spec in declared.items()):
+                session._plan_for(inputs)
+            else:
+                session = opulate.Session(self._resized(inputs), threads=self.threads)
+        self.session, self.inputs = session, inputs
+
+    def _resized(self, inputs: Mapping[str, opulate.TensorSpec]) -> opulate.Model:
+        model = self.model.copy()
+        model.set_input_shapes({name: spec.shape for name, spec in inputs.items()})
+        return model
 
     def predict(self, inputs: Sequence[Tensor | Array]) -> list[Tensor]:
         self._require_count(len(inputs))
         arrays = [
             _data_of(x, name) if isinstance(x, Tensor) else _as_input(x, name, spec)
-            for x, (name, spec) in zip(inputs, self.session.inputs.items(), strict=True)
+            for x, (name, spec) in zip(inputs, self.inputs.items(), strict=True)
         ]
         with self._explaining_layouts([x.shape for x in arrays]):
-            results = self.session.run(arrays)
+            results = self.session.run(bind_inputs(self.inputs, arrays))
         return [make_tensor(name, y.shape, y.dtype, data=y) for name, y in results.items()]
 
     def _require_count(self, count: int) -> None:
-        if count != len(self.session.inputs):
-            raise InputError(f"the model takes {len(self.session.inputs)} inputs, found {count}")
+        if count != len(self.inputs):
+            raise InputError(f"the model takes {len(self.inputs)} inputs, found {count}")
 
     @contextmanager
     def _explaining_layouts(self, shapes: Sequence[Sequence[int]]) -> Iterator[None]:

@@ -10,7 +10,7 @@ from opulate.converter import emit
 from opulate.graph import Node, QuantParam, Tensor
 from opulate.graph.edit.emit import make_node
 from opulate.graph.quantization import store_integers
-from opulate.schema.dtypes import FLOAT32, Array
+from opulate.schema.dtypes import FLOAT32, Array, Shape
 
 DYNAMIC = "QUANT_DYNAMIC"
 
@@ -23,11 +23,15 @@ def mark_dynamic(steps: Iterable[object]) -> None:
             node.quant_type = DYNAMIC
 
 
-def widened(steps: Array, scale: Array, zero_point: Array, name: str = "") -> Tensor:
+def widened(
+    steps: Array, scale: Array, zero_point: Array, name: str = "", shape: Shape | None = None
+) -> Tensor:
     """(steps - zero_point) * scale, from nodes of its own, so that the file holds the integers.
 
     The official Python package loads this, and refuses the same weight in the node that uses it.
     """
+    if shape:
+        return _unfolded("Reshape", widened(steps, scale, zero_point, name), emit.const(shape))
     if np.ptp(zero_point) == 0:
         step = scale.flat[0] if np.ptp(scale) == 0 else 1.0
         y = emit.dequantize(_packed(steps, QuantParam(float(step), int(zero_point.flat[0])), name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from opulate.base.errors import InputError
 from opulate.converter.passes.int8 import weight_axis
 from opulate.converter.passes.storage import with_float_weights
+from opulate.converter.quantize.groups import store_in_groups
 from opulate.converter.quantize.roles import Roles
 from opulate.converter.quantize.scales import float_copy, has_short_channels
 from opulate.graph import Model, Tensor
@@ -44,6 +46,7 @@ def quantize_weights(
     model: Model,
     *,
     bits: int = 8,
+    group_size: int | None = None,
     per_channel: bool = True,
     min_size: int = 256,
     min_channels: int = 1,
@@ -54,6 +57,7 @@ def quantize_weights(
 
     They become floats again on loading. Weights stay float if they have fewer than `min_size`
     elements, or fewer than `min_channels` output channels, or if `skip` names their node.
+    With a `group_size`, so many successive weights of a matrix or a table share a scale.
     With `bits=0`, each takes the bits that it needs for its typical channel to be within
     `weight_error`, and is entropy-coded.
     """
@@ -61,7 +65,11 @@ def quantize_weights(
         raise InputError(f"bits must be from 2 to 16, or 0 for mixed bits; found {bits}")
     if not 0 < weight_error < 1:
         raise InputError(f"weight_error must be between 0 and 1, found {weight_error}")
-    model = float_copy(model, skip)
+    if group_size is not None and (bits not in (4, 8) or group_size < 8 or group_size % 8):
+        raise InputError(
+            f"groups take 4 or 8 bits and a multiple of 8 weights; found {bits} and {group_size}"
+        )
+    model, grouped = float_copy(model, skip), dict[Tensor, int]()
     for tensor, uses in Roles(model).weights():
         values = tensor.data
         assert values is not None
@@ -78,11 +86,18 @@ def quantize_weights(
         if bits == 0:
             _store_mixed(tensor, values, axis, weight_error)
             continue
-        if per_channel and has_short_channels(values, axis, bits):
+        if group_size and values.ndim == 2 and math.gcd(values.shape[1 - axis], group_size) >= 8:
+            grouped[tensor] = axis
             continue
-        store_integers(tensor, *symmetric(values, axis if per_channel else None, bits))
+        # A whole filter needs more than 4 bits.
+        width = 8 if group_size else bits
+        if per_channel and has_short_channels(values, axis, width):
+            continue
+        store_integers(tensor, *symmetric(values, axis if per_channel else None, width))
         for node, _ in uses:
             node.quant_type = "QUANT_WEIGHT"
+    if group_size:
+        store_in_groups(model, grouped, bits, group_size)
     return model
 
 

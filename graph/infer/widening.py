@@ -44,7 +44,9 @@ def _rescaled(site: Site, old: Encoding, operand: TensorSpec) -> Encoding | None
     if not (is_plain and old.bits < 16 and old.broadcasts and old.scales.all()):
         return None
     if site.op == "MulFusion":
-        new = Encoding.of(old.codes, old.bits, old.scales * operand.value, old.zero_points)
+        is_first = old.scales.size == 1 and old.scales.item() == 1
+        scales = operand.value if is_first else old.scales * operand.value
+        new = Encoding.of(old.codes, old.bits, scales, old.zero_points)
     else:
         zero_points = old.zero_points + operand.value / old.scales
         new = Encoding.of(old.codes, old.bits, old.scales, zero_points)

@@ -62,6 +62,13 @@ class _Fields:
 
 
 def unpack(raw: Array, count: int, bits: int, dtype: DType) -> Array:
+    if bits == 4 and raw.size * 2 >= count:  # the usual width of large weights, many times faster
+        pairs = raw[: -(-count // 2)].astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        fields = pairs.view(np.int8)[:count]
+        fields -= 8
+        return fields.astype(dtype, copy=False)
     return _Fields(raw, "little").signed(count, bits, dtype)
 
 

@@ -11,7 +11,7 @@ from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.formula import Formula, Operand
 from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.plan import Chain, CompiledStep, If, Instruction, Launch, Parallel, While
-from opulate.registry import Border, Buffers, Step, TensorSpec
+from opulate.registry import Border, Buffers, Site, Step, TensorSpec
 from opulate.schema.dtypes import Array, Shape
 
 Arrange: TypeAlias = Callable[[Array], Array]
@@ -72,16 +72,19 @@ class FormulaBinding(Binding):
     def __init__(self, buffers: Buffers, formulas: Sequence[Formula]) -> None:
         super().__init__(buffers)
         self.formula, tensors = formulas[-1], _tensors_of(formulas)
+        inner = {formula.output for formula in formulas[:-1]}
         arrays = dict(zip(tensors, self.inputs[len(self.inputs) - len(tensors) :], strict=True))
 
-        def broadcast(operand: Operand, shape: Shape) -> Array:
+        def broadcast(operand: Operand, shape: Shape) -> Any:
             source = operand.source
+            if isinstance(source, TensorSpec) and source in inner:
+                return source
             source = source() if callable(source) else source
             array = arrays[source] if isinstance(source, TensorSpec) else source
             return broadcast_to(self.read(array, operand.part or reshaped(operand.shape)), shape)
 
         self.operands = {f: [broadcast(o, f.shape) for o in f.operands] for f in formulas}
-        """Each in the shape of its formula's result."""
+        """Each in the shape of its formula's result; or a spec, for an earlier formula's result."""
 
     @property
     def scratch_by_thread(self) -> Array:
@@ -112,7 +115,8 @@ def finish_of(
 
 def _tensors_of(formulas: Sequence[Formula]) -> list[TensorSpec]:
     sources = (operand.source for formula in formulas for operand in formula.operands)
-    return list(dict.fromkeys(source for source in sources if isinstance(source, TensorSpec)))
+    specs = dict.fromkeys(source for source in sources if isinstance(source, TensorSpec))
+    return [spec for spec in specs if all(spec is not f.output for f in formulas[:-1])]
 
 
 def formula_step(
@@ -121,6 +125,7 @@ def formula_step(
     phases: Callable[[FormulaBinding], Phases],
     *,
     after: Sequence[Formula] = (),
+    absorbed: Sequence[Site] = (),
     border: Border | None = None,
     scratch_bytes: int = 0,
 ) -> Step:
@@ -136,7 +141,8 @@ def formula_step(
 
     _, *fused = (site for each in formulas for site in each.sites)
     borders = {0: border} if border and any(border) else {}
-    return CompiledStep(bind, [*reads, *_tensors_of(formulas)], fused, borders, scratch_bytes)
+    inputs = [*reads, *_tensors_of(formulas)]
+    return CompiledStep(bind, inputs, fused, borders, scratch_bytes, absorbed=absorbed)
 
 
 def plain_step(

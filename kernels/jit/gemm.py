@@ -8,20 +8,22 @@ bordered image, with no im2col and no edge tests.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from opulate.base.dims import ceil_divide, maximum
+from opulate.base.dims import ceil_divide, is_same, maximum
 from opulate.base.sizes import typical
 from opulate.kernels.common.aligned import ALIGNMENT, aligned_zeros
-from opulate.kernels.common.views import is_open, workspace
+from opulate.kernels.common.views import along, is_open, strided, workspace
 from opulate.kernels.jit.access import Arguments, Tail, offsets, tail_of
+from opulate.kernels.jit.codes import LONGEST_CHUNK, Codes, Panel
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.ir import BYTES, FLOAT, HALF, I8, Function, Lanes, Operand, Value, Variable
 from opulate.kernels.jit.launches import NEXT_WEIGHTS, window_of
-from opulate.kernels.jit.products import Product
+from opulate.kernels.jit.mapping import copy_launch
+from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
 from opulate.kernels.jit.target import current_target
 from opulate.kernels.jit.tiles import MAX_ROWS, MAX_VECTORS, panel_vectors, tile_rows
 from opulate.kernels.plan import Launch
@@ -45,8 +47,6 @@ class _Panel:
     step: Value
     scalar: str
     vectors: int
-    scaling: Sequence[Sequence[Value]] = ()
-    """The gains and the shifts of int8 weights that stand for floats."""
 
     def load(self, at: Value) -> list[Value]:
         lanes = at.f.lanes
@@ -54,12 +54,15 @@ class _Panel:
             (at + v * BYTES[self.scalar] * lanes).load(self.scalar, lanes)
             for v in range(self.vectors)
         ]
-        wide = [x.convert(FLOAT) if self.scalar in (I8, HALF) else x for x in stored]
-        return list(map(Value.fma, wide, *self.scaling)) if self.scaling else wide
+        return [x.convert(FLOAT) if self.scalar == HALF else x for x in stored]
 
 
 def _own_scratch(f: Function) -> Value:
     return f.pointer("scratch") + f.thread * f.integer("scratch.thread")
+
+
+def _scratch_rows(f: Function, count: int) -> list[Value]:
+    return [_own_scratch(f) + f.integer("scratch.row") * i for i in range(count)]
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,14 @@ class GemmKernel:
     """Into how many parts it cuts the depth, to read them side by side."""
     finish: Finish
 
+    widens_blocks: bool
+    """Narrow weights that many rows meet are widened once, into this thread's scratch."""
+
     @property
-    def widens_blocks(self) -> bool:
-        """Narrow weights that many rows meet are widened once, into this thread's scratch."""
-        return bool(self.product.narrow) and (len(self.rows) > 1 or self.rows[0] > _FEW_ROWS)
+    def _read_codes(self) -> Codes | None:
+        """The weights' codes, if the products read those and no widened copy."""
+        narrow = self.product.narrow
+        return narrow if isinstance(narrow, Codes) and not self.widens_blocks else None
 
     def emit(self, f: Function) -> None:
         width = self.vectors * f.lanes
@@ -102,10 +109,19 @@ class GemmKernel:
                 left = [f.pointer("a") + f.pointer("a.rows")[row] for row in rows]
                 if self.product.is_integer:
                     left = self._gather_words(f, left)
+                elif codes := self._read_codes:
+                    sources, left = left, _scratch_rows(f, count)
+                    for source, target in zip(sources, left, strict=True):
+                        codes.prepare(f, source, f.integer("run"), target)
                 with f.loop(start, end, width) as column:
                     initial = self._per_column(f, "initial", batch, column)
-                    panel = self._panel(f, weights, batch, start, column)
-                    sums = self._accumulate(f, left, panel, initial, ahead, pace)
+                    sums = [[Variable(first) for first in initial] for _ in left]
+                    if codes := self._read_codes:
+                        coded = self._coded_panel(f, codes, weights, batch, column)
+                        codes.accumulate(f, left, coded, f.integer("run"), sums)
+                    else:
+                        panel = self._panel(f, weights, start, column)
+                        self._accumulate(f, left, panel, sums, ahead, pace)
                     self._store(f, sums, rows, column)
 
     def _per_column(self, f: Function, name: str, batch: Value, column: Value) -> list[Value]:
@@ -113,28 +129,36 @@ class GemmKernel:
         scalar = self.product.sum_type
         return [(at + v * _WORD * f.lanes).load(scalar, f.lanes) for v in range(self.vectors)]
 
-    def _panel(
-        self, f: Function, weights: Value, batch: Value, start: Value, column: Value
-    ) -> _Panel:
+    def _panel(self, f: Function, weights: Value, start: Value, column: Value) -> _Panel:
         if not self.widens_blocks:
-            return self._stored_panel(f, weights, batch, column)
+            return self._stored_panel(f, weights, column)
         step = f.index(self.vectors * f.lanes * _WORD)
         first = _own_scratch(f) + (column - start) * f.integer("scratch.used")
         return _Panel(first, step, FLOAT, self.vectors)
 
-    def _stored_panel(self, f: Function, weights: Value, batch: Value, column: Value) -> _Panel:
+    def _stored_panel(self, f: Function, weights: Value, column: Value) -> _Panel:
         first = weights + column // (self.vectors * f.lanes) * f.integer("b.panel")
-        scalar = {"int8": I8, "float16": HALF}.get(self.product.narrow or "", self.product.sum_type)
-        scaling = [self._per_column(f, n, batch, column) for n in ("gain", "shift") if scalar == I8]
-        return _Panel(first, f.integer("b.step"), scalar, self.vectors, scaling)
+        scalar = HALF if self.product.narrow else self.product.sum_type
+        return _Panel(first, f.integer("b.step"), scalar, self.vectors)
+
+    def _coded_panel(
+        self, f: Function, codes: Codes, weights: Value, batch: Value, column: Value
+    ) -> Panel:
+        first = self._stored_panel(f, weights, column).first
+        return codes.panel(f, first, batch, column // (self.vectors * f.lanes), self.vectors)
 
     def _widen_block(
         self, f: Function, weights: Value, batch: Value, start: Value, end: Value
     ) -> None:
+        depth = f.integer("scratch.used") // _WORD
         with f.loop(start, end, self.vectors * f.lanes) as column:
-            narrow = self._stored_panel(f, weights, batch, column)
-            wide = self._panel(f, weights, batch, start, column)
-            with f.loop(0, f.integer("scratch.used") // _WORD) as word:
+            wide = self._panel(f, weights, start, column)
+            if isinstance(codes := self.product.narrow, Codes):
+                coded = self._coded_panel(f, codes, weights, batch, column)
+                codes.widen(f, coded, depth, wide.first)
+                return
+            narrow = self._stored_panel(f, weights, column)
+            with f.loop(0, depth) as word:
                 for v, vector in enumerate(narrow.load(narrow.first + word * narrow.step)):
                     (wide.first + (word * wide.step + v * _WORD * f.lanes)).store(vector)
 
@@ -165,8 +189,7 @@ class GemmKernel:
 
     def _gather_words(self, f: Function, rows: Sequence[Value]) -> list[Value]:
         """Join each row's taps in this thread's scratch, in the form that the product takes."""
-        size, pitch = self.product.operand_bytes, f.integer("scratch.row")
-        packed = [_own_scratch(f) + pitch * i for i in range(len(rows))]
+        size, packed = self.product.operand_bytes, _scratch_rows(f, len(rows))
         run, lanes = f.integer("run"), _WORD * f.lanes // size
         with f.loop(0, f.integer("tap_count")) as tap:
             source, target = f.pointer("taps")[tap], tap * run
@@ -182,11 +205,10 @@ class GemmKernel:
         f: Function,
         left: Sequence[Value],
         panel: _Panel,
-        initial: Sequence[Value],
+        sums: list[list[Variable]],
         ahead: Variable,
         pace: Value,
-    ) -> list[list[Variable]]:
-        sums = [[Variable(start) for start in initial] for _ in left]
+    ) -> None:
         weights = Variable(panel.first)
 
         def multiply(start: Value, length: Value, step: Operand) -> None:
@@ -212,7 +234,6 @@ class GemmKernel:
             run, step = f.integer("run"), f.integer("a.step")
             with f.loop(0, f.integer("tap_count")) as tap:
                 multiply(f.pointer("taps")[tap], run * step, step)
-        return sums
 
     def _add_products(
         self, sums: list[list[Variable]], left: Sequence[Value], columns: Sequence[Value]
@@ -265,12 +286,16 @@ class Right:
     step_bytes: int
     initial: Array
     """What the sums start from: (1 or batches, padded columns)."""
-    scaling: Mapping[str, Array] = field(default_factory=dict)
-    """The gain and the shift of narrow int8 weights, each shaped like `initial`."""
+    scaling: Arguments = field(default_factory=dict)
+    """What `Codes` read besides the data."""
+
+
+def panel_width(columns: int, product: Product) -> int:
+    return panel_vectors(columns, product, current_target()) * current_target().lanes
 
 
 def padded_columns(columns: int, product: Product) -> int:
-    width = panel_vectors(columns, product, current_target()) * current_target().lanes
+    width = panel_width(columns, product)
     return ceil_divide(columns, width) * width
 
 
@@ -289,26 +314,33 @@ def pack(
     width, group = vectors * current_target().lanes, _WORD // product.operand_bytes
     panels, words = math.ceil(columns / width), math.ceil(depth / group)
     packed = aligned_zeros(
-        (batches, panels, words, width, group), product.narrow or product.weight_dtype
+        (batches, panels, words, width, group),
+        np.float16 if product.narrow else product.weight_dtype,
     )
     for panel in range(panels):
         block = transform(weights[..., panel * width : (panel + 1) * width])
         for member in range(group):
             source = block[:, member::group]
             packed[:, panel, : source.shape[1], : source.shape[2], member] = source
+    return _right(packed, initial, product, vectors)
+
+
+def pack_codes(codes: Array, gains: Array, zeros: Array, initial: Array, product: Product) -> Right:
+    """As `pack`, from the operands of `Codes.pack`."""
+    assert isinstance(product.narrow, Codes)
+    vectors = panel_vectors(initial.shape[1], product, current_target())
+    packed, scaling = product.narrow.pack(codes, gains, zeros, vectors * current_target().lanes)
+    return replace(_right(packed, initial, product, vectors), scaling=scaling)
+
+
+def _right(packed: Array, initial: Array, product: Product, vectors: int) -> Right:
+    (batches, columns), (_, panels, _, width, *_) = initial.shape, packed.shape
     sums = aligned_zeros((batches, panels * width), np.int32 if product.is_integer else np.float32)
     sums[:, :columns] = initial
     starts = offsets((batches,), (packed[0].nbytes,))
     return Right(
         product, columns, vectors, packed, starts, packed[0, 0].nbytes, packed[0, 0, 0].nbytes, sums
     )
-
-
-def with_scaling(right: Right, gain: Array, shift: Array) -> Right:
-    """`gain` and `shift` are (batches, columns)."""
-    padded = {name: aligned_zeros(right.initial.shape, np.float32) for name in ("gain", "shift")}
-    padded["gain"][:, : right.columns], padded["shift"][:, : right.columns] = gain, shift
-    return replace(right, scaling=padded)
 
 
 def in_place(matrices: Array, columns: int, product: Product) -> Right:
@@ -320,6 +352,36 @@ def in_place(matrices: Array, columns: int, product: Product) -> Right:
     return Right(
         product, columns, vectors, matrices, starts, panel_bytes, matrices.strides[-2], initial
     )
+
+
+def packing_launches(matrices: Array, panels: Array) -> list[Launch]:
+    """Copy (batches..., depth, columns) to (batches..., panels, depth, width), as a run goes.
+
+    What the last panel holds beyond the columns does not matter: those are never stored.
+    """
+    (*batch, depth, columns), (*outer, down, across) = matrices.shape, matrices.strides
+    width, axis = panels.shape[-1], len(batch)
+    whole, rest = columns // width, columns % width
+    source = strided(
+        matrices, (*batch, whole + 1, depth, width), (*outer, across * width, down, across)
+    )
+    pairs = [
+        [along(x, axis, 0, whole) for x in (source, panels)],
+        [along(along(x, axis, whole, 1), axis + 2, 0, rest) for x in (source, panels)],
+    ]
+    return [copy_launch(x, y) for x, y in pairs if (x.size == 0) is not True]
+
+
+def in_panels(panels: Array, columns: int) -> Right:
+    """The right operand that `packing_launches` make."""
+    count, _, width = panels.shape[-3:]
+    starts, initial = (
+        offsets(panels.shape[:-3], panels.strides[:-3]),
+        workspace((1, count * width), np.float32),
+    )
+    vectors = width // current_target().lanes
+    panel_bytes, step_bytes = panels.strides[-3:-1]
+    return Right(FLOAT_PRODUCT, columns, vectors, panels, starts, panel_bytes, step_bytes, initial)
 
 
 @dataclass(frozen=True)
@@ -350,11 +412,14 @@ class Left:
 def scratch_bytes(depth: int, product: Product) -> int:
     """For each thread."""
     if product.narrow:
-        return max(_BLOCK_BYTES, depth * MAX_VECTORS * current_target().lanes * _WORD)
+        line = MAX_VECTORS * current_target().lanes * _WORD
+        return max(_BLOCK_BYTES, depth * line) + LONGEST_CHUNK * line
     return MAX_ROWS * _scratch_row(depth, product) if product.is_integer else 0
 
 
 def _scratch_row(depth: int, product: Product) -> int:
+    if isinstance(codes := product.narrow, Codes):
+        return ceil_divide(depth, codes.chunk) * codes.prepared_bytes
     return (depth * product.operand_bytes // 64 + 2) * 64  # with room for one vector too many
 
 
@@ -377,23 +442,35 @@ def _prefetches(weights: int, height: int, rows: Sequence[int], product: Product
     """Each of the tiles that meet so many `weights` asks for its share of as many later ones."""
     if is_open(height):
         return _MOST_PREFETCHES if len(rows) > 1 else 1
-    size = weights * np.dtype(product.narrow or np.float32).itemsize
+    size = weights * (1 if isinstance(product.narrow, Codes) else 2 if product.narrow else _WORD)
     return min(ceil_divide(size, ceil_divide(height, rows[0]) * ALIGNMENT), _MOST_PREFETCHES)
 
 
 def gemm_launch(
-    left: Left, right: Right, finish: Finish, arguments: Arguments, scratch: Array | None = None
+    left: Left,
+    right: Right,
+    finish: Finish,
+    arguments: Arguments,
+    scratch: Array | None = None,
+    *,
+    most_rows: int = 0,
 ) -> Launch:
     """`finish` and its `arguments` see the result as (batches and rows..., 1, columns).
 
     Integer products and narrow weights need `scratch`, with a row for each thread.
+    `most_rows` is the height of the parts in which it will be called, if that is known.
     """
     product, lanes = right.product, current_target().lanes
     batches, depth = right.batches.size, left.taps.size * left.run
     height, width = left.rows.size // batches, right.vectors * lanes
-    rows = tile_rows(height, right.vectors, product, current_target())
+    is_cut = most_rows and not is_open(height) and height > most_rows
+    rows = tile_rows(most_rows if is_cut else height, right.vectors, product, current_target())
+    is_few = not is_open(height) and height <= _FEW_ROWS
+    if is_coded := isinstance(product.narrow, Codes):
+        is_few = is_few and left.taps.size == 1 and is_same([left.step], [_WORD])
     words = ceil_divide(depth * product.operand_bytes, _WORD)
     unroll = _unroll(words if product.is_integer else left.run, left, product)
+    block = width * maximum(1, _BLOCK_BYTES // (words * width * _WORD))
     prefetches = _prefetches(unroll * width, height, rows, product)
     arguments = arguments | {
         "a": left.data,
@@ -413,7 +490,7 @@ def gemm_launch(
         "batches": batches,
         "height": height,
         "columns": right.columns,
-        "block": width * maximum(1, _BLOCK_BYTES // (words * width * _WORD)),
+        "block": right.columns if is_coded and is_few else block,
         "scratch": 0 if scratch is None else scratch,
         "scratch.thread": 0 if scratch is None else scratch.shape[1],
         "scratch.row": _scratch_row(depth, product),
@@ -427,8 +504,9 @@ def gemm_launch(
             tail_of(right.columns, width),
             unroll,
             prefetches,
-            _streams(left, right, height, words),
+            1 if is_coded else _streams(left, right, height, words),
             finish,
+            widens_blocks=bool(product.narrow) and not is_few,
         ),
         arguments,
         window_of((batches, height, right.columns), (1, rows[0], width)),

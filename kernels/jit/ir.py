@@ -10,7 +10,7 @@ Integers are signed, and pointers count in bytes.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -102,6 +102,10 @@ class Value:
 
     def __rshift__(self, other: Operand) -> Value:
         return self._binary("", "ashr", other)
+
+    def shift_in_zeros(self, bits: int) -> Value:
+        """As `>>`, for an unsigned integer."""
+        return self._binary("", "lshr", bits)
 
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
@@ -261,6 +265,7 @@ class Function:
         self.thread = Value(self, Type(I64), "%thread")
         self._arguments = list(arguments)
         self._declarations: dict[str, None] = {}
+        self._callees: list[str] = []
         self._entry: list[str] = []
         self._body: list[str] = []
         self._count = 0
@@ -313,6 +318,24 @@ class Function:
         self.statement(f"call void @{name}({given})")
         return self.index(0)
 
+    def call_kernel(
+        self, emit: Callable[[Function], None], words: Mapping[str, Value], bounds: Sequence[Value]
+    ) -> None:
+        """Call the kernel that `emit` writes, with those arguments.
+
+        It stays a function of its own, since what it reads is fixed only for the length of a call.
+        """
+        callee, name = Function(self.target, list(words)), self._fresh("kernel")
+        callee._declarations = self._declarations
+        emit(callee)
+        self._callees.append(callee._definition(f"internal void @{name}"))
+        blocks = []
+        for values in words.values(), bounds:
+            blocks.append(block := self.allocate(Type(f"[{len(values)} x {I64}]")))
+            for at, value in enumerate(values):
+                (block + 8 * at).store(value)
+        self.statement(f"call void @{name}({blocks[0]}, {blocks[1]}, {self.thread})")
+
     def _word(self, block: str, position: int, scalar: str) -> Value:
         return (Value(self, Type(POINTER), block) + 8 * position).load(scalar, is_fixed=True)
 
@@ -359,9 +382,11 @@ class Function:
             again.value = following < stop
 
     def module(self) -> str:
+        entry = self._definition(f"void @{self.NAME}")
+        return "\n".join([*self._declarations, *self._callees, entry])
+
+    def _definition(self, name: str) -> str:
         # Without the width, LLVM may split 512-bit vectors in two.
-        attributes = f'nounwind "min-legal-vector-width"="{32 * self.lanes}"'
-        header = (
-            f"define void @{self.NAME}(ptr %arguments, ptr %bounds, i64 %thread) {attributes} {{"
-        )
-        return "\n".join([*self._declarations, header, *self._entry, *self._body, "ret void", "}"])
+        attributes = f'nounwind noinline "min-legal-vector-width"="{32 * self.lanes}"'
+        header = f"define {name}(ptr %arguments, ptr %bounds, i64 %thread) {attributes} {{"
+        return "\n".join([header, *self._entry, *self._body, "ret void", "}"])

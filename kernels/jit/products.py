@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from opulate.kernels.jit.codes import Codes
 from opulate.kernels.jit.ir import FLOAT, I8, I16, I32, Value
 from opulate.kernels.jit.target import Target, current_target
 
@@ -18,8 +19,8 @@ class Product:
     """The type in which the left operand is stored."""
     left_offset: int = 0
     """Added to the left operand, because VNNI takes its bytes unsigned, and sdot signed."""
-    narrow: str | None = None
-    """The type, int8 or float16, that float weights are kept in and widened from."""
+    narrow: Codes | Literal["float16"] | None = None
+    """The form that float weights are kept in, and widened from."""
 
     @classmethod
     def for_integers(cls, source_dtype: str, *, fit_int8: bool) -> Product:

@@ -110,6 +110,8 @@ class RowKernel:
     finish: Finish
     constant: float
     """What softmax multiplies its input by, or what standardising adds to the variance."""
+    is_spent: bool = False
+    """Whether softmax may write over its input, and on to the end of the last vector."""
 
     def emit(self, f: Function) -> None:
         for line in self._lines(f):
@@ -150,7 +152,7 @@ class RowKernel:
             line.write_each(lambda x, _: weight(x) * share)
             return
         f = line.f
-        kept = f.array(_SHORT_LINE_BYTES // (4 * f.lanes))
+        kept = line.start if self.is_spent else f.array(_SHORT_LINE_BYTES // (4 * f.lanes))
         stride = 4 if self.is_along_lanes else 4 * f.lanes
 
         def keep(x: Value, at: Value) -> Value:
@@ -187,7 +189,13 @@ def along_lanes(view: Array) -> Array:
 
 
 def row_launch(
-    statistic: Statistic, x: Array, finish: Finish, arguments: Arguments, constant: float = 0.0
+    statistic: Statistic,
+    x: Array,
+    finish: Finish,
+    arguments: Arguments,
+    constant: float = 0.0,
+    *,
+    is_spent: bool = False,
 ) -> Launch:
     """`finish` sees the result as `along_lanes` views it."""
     lanes, rows, (length, columns) = current_target().lanes, math.prod(x.shape[:-2]), x.shape[-2:]
@@ -196,7 +204,7 @@ def row_launch(
     access = Access.of("x", walked[..., :1, :], arguments)
     line_bytes = 4 * length * (1 if columns == 1 else lanes)
     is_short = statistic == "softmax" and (
-        None if is_open(line_bytes) else line_bytes <= _SHORT_LINE_BYTES
+        is_spent or (None if is_open(line_bytes) else line_bytes <= _SHORT_LINE_BYTES)
     )
     kernel = RowKernel(
         statistic,
@@ -206,6 +214,7 @@ def row_launch(
         access,
         finish,
         constant,
+        is_spent,
     )
     effort = {"softmax": 20, "standardize": 6}.get(statistic, 2)
     cycles = effort * x.size // lanes + 30 * rows

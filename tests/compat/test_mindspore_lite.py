@@ -172,6 +172,17 @@ def test_get_outputs_follows_a_resize(tmp_path):
     assert isinstance(y, mslite.TensorMeta) and y.dtype == mslite.DataType.FLOAT32
 
 
+def test_open_extents_are_resized_in_the_same_session(tmp_path):
+    model = built(tmp_path, (1, -1, -1, 3))
+    session = model._built.session
+    for size in 4, 5, 9:
+        model.resize(model.get_inputs(), [(1, size, 6, 3)])
+        (y,) = model.predict([np.ones((1, size, 6, 3), np.float32)])
+        assert y.get_data_to_numpy().sum() == size * 18 and model._built.session is session
+    with pytest.raises(RuntimeError, match=r"has shape \[1, 9, 6, 3\]"):
+        model.predict([np.ones((1, 4, 6, 3), np.float32)])
+
+
 def test_wrong_arguments_of_the_later_interface(tmp_path):
     model = built(tmp_path)
     for kind, words, call in [

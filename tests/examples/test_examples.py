@@ -104,9 +104,11 @@ def test_generating_with_a_cache_gives_what_reading_the_whole_text_does():
         text, dynamic=True, x=ids, x1=ids, x2=ids, x3=floats(1, 1, 8), table=table, w=w
     )
     source.graph.input[3].type.tensor_type.shape.dim[2].dim_value = 8
-    generate = runpy.run_path(str(EXAMPLES / "generate.py"))["generate"]
+    decoder = runpy.run_path(str(EXAMPLES / "generate.py"))["Decoder"](convert(source))
     tokens = [3, 1, 4]
-    for token in itertools.islice(generate(opulate.Session(convert(source)), tokens[:]), 12):
-        states = table[tokens] + table[: len(tokens)]
-        assert token == ((states[-1] + states.mean(0)) @ w).argmax()
-        tokens.append(token)
+    for change in [], [7, 7], None:  # a first message, a reply, and another text
+        tokens = [9, 2] if change is None else tokens + change
+        for token in itertools.islice(decoder.generate(tokens[:]), 8):
+            states = table[tokens] + table[: len(tokens)]
+            assert token == ((states[-1] + states.mean(0)) @ w).argmax()
+            tokens.append(token)

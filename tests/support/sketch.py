@@ -177,6 +177,33 @@ def attention(s):
     return s.add("MatMulFusion", s.add("Softmax", masked), s.input(*batch, length, s.channels()))
 
 
+def grouped_attention(s):
+    """A few queries, or many, of heads that share their keys and values."""
+    (heads, group), length = s.between(1, 3, 2), s.between(1, 90)
+    rows, depth = s.pick(1, 1, 4, 37), s.pick(16, 48, 80, 10)
+    keys, values = (s.input(heads, 1, length, depth) for _ in "kv")
+    keys = s.add("MulFusion", s.add("Transpose", keys, [0, 1, 3, 2]), depth**-0.5)
+    scores = s.add("MatMulFusion", s.input(heads, group, rows, depth), keys)
+    peak = s.add("ReduceFusion", scores, [3], mode="ReduceMax", keep_dims=True)
+    shares = s.add("Softmax", s.add("Minimum", scores, s.input(rows, length)), axis=[3])
+    return s.add("MatMulFusion", s.add("MulFusion", shares, s.add("Sin", peak)), values)
+
+
+def grouped_weights(s):
+    """Widened by nodes, with a scale and perhaps a zero point for each group."""
+    size, bits, columns = s.pick(8, 16, 32, 64), s.pick(4, 8), s.between(170, 200)
+    shape, half = (columns, 256 // size + s.between(0, 1), size), 2 ** (bits - 1)
+    codes = Tensor("codes")
+    integers = s.random.integers(-half, half, shape).astype(np.int8)
+    store_integers(codes, integers, (QuantParam(1, s.between(0, 1), num_bits=bits, inited=True),))
+    weight = s.add("QuantDTypeCast", codes, src_t=32, dst_t=43)
+    if s.pick(False, True):
+        weight = s.add("SubFusion", weight, s.normal(*shape[:2], 1))
+    weight = s.add("MulFusion", weight, s.normal(*shape[:2], 1) / (16 * half))
+    x = s.input(s.pick(1, 2, 4, s.between(5, 30)), shape[1] * size)
+    return s.add("MatMulFusion", x, s.add("Reshape", weight, [columns, -1]), transpose_b=True)
+
+
 def full_connection(s):
     x = s.image(s.pick(s.between(1, 5), 64))
     depth, columns = int(np.prod(x.shape[1:])), s.channels()
@@ -416,7 +443,7 @@ def integer_join(s):
 FLOAT_KINDS = [
     convolution, winograd, depthwise, expansion, transposed_convolution, matrix_product,
     attention, lstm, full_connection, pooling, resize, along_an_axis, element_wise, movement,
-    gru, indexed, logic, narrow_weights,
+    gru, indexed, logic, narrow_weights, grouped_attention, grouped_weights,
 ]  # fmt: skip
 INTEGER_KINDS = [
     integer_convolution,

@@ -1,33 +1,29 @@
-"""Products of two computed operands, and the two of them around a softmax that make attention."""
+"""Products of two computed operands."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from opulate.base.dims import is_same
+from opulate.base.dims import ceil_divide, is_same
 from opulate.kernels.common.aligned import aligned_size
 from opulate.kernels.common.fused import activation_bounds
-from opulate.kernels.common.views import along, broadcast_to, is_open, laid_over
-from opulate.kernels.jit import gemm
+from opulate.kernels.common.views import broadcast_to, is_open, laid_over
+from opulate.kernels.jit import few_rows, gemm
+from opulate.kernels.jit.access import Arguments
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
+from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.formula import Formula
 from opulate.kernels.jit.fusion import with_readers
-from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import require_addressable
-from opulate.kernels.jit.rowwise import along_lanes, row_launch
+from opulate.kernels.jit.target import current_target
 from opulate.kernels.operators.matmul import MatMulParameter
-from opulate.kernels.operators.softmax import SoftmaxParameter
-from opulate.kernels.plan import Chain, Launch
-from opulate.kernels.windows.window import Window
-from opulate.registry import Decline, Site, Step
-from opulate.schema.dtypes import FLOAT32, Array
-
-_SCORE_BYTES = 1 << 17
-"""The room for the scores that are worked on at once. Their softmax takes as much again."""
-_MAX_SLICES = 512
+from opulate.kernels.operators.transpose import TransposeParameter
+from opulate.kernels.plan import Launch
+from opulate.registry import Decline, Site, Step, TensorSpec
+from opulate.schema.dtypes import FLOAT32, Array, Shape
 
 
 def turned(matrices: Array, is_turned: bool) -> Array:
@@ -38,130 +34,131 @@ def by_row(result: Array) -> Array:
     return result[..., None, :]
 
 
-class _Product:
-    """A MatMul whose right operand is read where it is, or from a padded copy in scratch."""
+@dataclass(frozen=True)
+class _Matrices:
+    """A right operand, in terms of the tensor that it is made from."""
 
-    def __init__(self, site: Site) -> None:
+    source: TensorSpec
+    is_turned: bool
+    group: int = 1
+    """How many successive matrices of the operand each of the source's stands for."""
+    scale: float = 1
+    sites: tuple[Site, ...] = ()
+    """The sites that would make the operand of the source."""
+
+    def before(self, site: Site) -> _Matrices | None:
+        """The same from the input of `site`, if that only reshapes, repeats, turns or scales."""
+        x, y = site.inputs[0], site.outputs[0]
+        if x.is_constant or x.dtype != FLOAT32 or x.ndim < 2 or len(site.outputs) > 1:
+            return None
+        moved = replace(self, source=x, sites=(site, *self.sites))
+        if isinstance(site.params, TransposeParameter) and site.inputs[1].is_constant:
+            swaps = site.params.axes(*site.inputs) == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+            return replace(moved, is_turned=not self.is_turned) if swaps else None
+        if not is_same(x.shape[-2:], y.shape[-2:]):
+            return None
+        if site.params.only_reshapes:
+            return moved
+        if site.op == "BroadcastTo" and (group := _repeats(x.shape[:-2], y.shape[:-2])):
+            return replace(moved, group=self.group * group)
+        if site.op == "MulFusion" and site.params.activation_type == "NO_ACTIVATION":
+            factor = site.inputs[1]
+            if factor.is_constant and factor.size == 1 and factor.dtype == FLOAT32:
+                return replace(moved, scale=self.scale * factor.value.item())
+        return None
+
+
+def _repeats(batch: Shape, wanted: Shape) -> int | None:
+    """How often each index of `batch` comes in a row in `wanted`, if only its last axes stretch."""
+    batch = (*[1] * (len(wanted) - len(batch)), *batch)
+    kept = next((n for n in range(len(wanted), -1, -1) if is_same(batch[:n], wanted[:n])), 0)
+    stretches = is_same(batch[kept:], [1] * (len(wanted) - kept)) and not is_open(*wanted[kept:])
+    return math.prod(wanted[kept:]) if stretches else None
+
+
+def _seen_through(site: Site, batch: Shape) -> _Matrices | None:
+    """The right operand of `site`. None if its matrices do not meet the left's in order."""
+    group = _repeats(site.inputs[1].shape[:-2], batch)
+    found, reader = _Matrices(site.inputs[1], site.params.transpose_b, group or 1), site
+    while group and (writer := reader.sole_writer(found.source)):
+        if not (earlier := found.before(writer)):
+            break
+        found, reader = earlier, writer
+    return found if group else None
+
+
+class BatchedProduct:
+    """A MatMul whose right operand is packed in scratch, unless only a few rows meet it.
+
+    Matrices of the left operand that meet the same right one, as grouped heads do, count as one.
+    The product may stand for several `sites`, and then has `a` in place of its own left operand.
+    """
+
+    def __init__(self, site: Site, a: TensorSpec | None = None, sites: Sequence[Site] = ()) -> None:
         if type(site.params) is not MatMulParameter:
             raise Decline("it is no matrix product")
-        self.params, (self.a, self.b, *bias) = site.params, site.inputs
-        if any(x.dtype != FLOAT32 or x.ndim < 2 or not x.size for x in (self.a, self.b)):
-            raise Decline(f"it multiplies a computed {self.a} by {self.b}")
-        formula = Formula(site)
-        total = formula.own + formula.real(bias[0], (bias[0].size,)) if bias else formula.own
+        self.params, (own, b, *bias) = site.params, site.inputs
+        self.a, sites = a or own, sites or [site]
+        if any(x.dtype != FLOAT32 or x.ndim < 2 or not x.size for x in (self.a, b)):
+            raise Decline(f"it multiplies a computed {self.a} by {b}")
+        formula = Formula(sites[-1])
+        formula.sites, (*self._batch, rows, self.columns) = list(sites), formula.shape
+        in_order = None if b in (own, *bias) else _seen_through(site, tuple(self._batch))
+        self.b, self._is_spread = in_order or _Matrices(b, self.params.transpose_b), not in_order
+        self.height = self.b.group * rows
+        self.batches = math.prod(self._batch) // self.b.group
+
+        total = formula.own if self.b.scale == 1 else formula.own * self.b.scale
+        total = total + formula.real(bias[0], (bias[0].size,)) if bias else total
         formula.define(formula.output, total.clip(*activation_bounds(self.params.activation_type)))
         self.formula = with_readers(formula)
-        *batch, depth, self.columns = self.params.oriented(self.a.shape, self.b.shape)[1]
-        self.padded = *batch, depth, gemm.padded_columns(self.columns, FLOAT_PRODUCT)
-        needs_copy = self.params.transpose_b or not is_same(self.padded[-1:], [self.columns])
-        self.scratch_bytes = aligned_size(4 * math.prod(self.padded)) * needs_copy
+
+        depth, lanes = self.params.oriented(own.shape, b.shape)[1][-2], current_target().lanes
+        length = self.b.source.shape[-1]
+        is_short = not is_open(self.height, length) and self.height <= few_rows.MOST_ROWS
+        self._streams = is_short and not length % lanes and not self.params.transpose_a
+        width = gemm.panel_width(self.columns, FLOAT_PRODUCT)
+        self._panels = *self.b.source.shape[:-2], ceil_divide(self.columns, width), depth, width
+        self.scratch_bytes = 0 if self._streams else aligned_size(4 * math.prod(self._panels))
         require_addressable(self.scratch_bytes)
 
     def left(self, a: Array) -> Array:
         return self._for_each_batch(turned(a, self.params.transpose_a))
 
-    def right(self, b: Array, scratch: Array) -> tuple[Array, list[Launch]]:
+    def right(self, source: Array, scratch: Array) -> tuple[Array, list[Launch]]:
         """The operand, and the launches that put it there."""
-        if not self.scratch_bytes:
-            return self._for_each_batch(b), []
-        # What the padding holds does not matter: its columns are never stored.
-        padded = laid_over(scratch, self.padded, FLOAT32)
-        copy = copy_launch(
-            turned(b, self.params.transpose_b), along(padded, padded.ndim - 1, 0, self.columns)
-        )
-        return self._for_each_batch(padded), [copy]
+        if self._streams:
+            return self._for_each_batch(source) if self._is_spread else source, []
+        panels, source = laid_over(scratch, self._panels, FLOAT32), turned(source, self.b.is_turned)
+        copies = gemm.packing_launches(source, panels)
+        return broadcast_to(
+            panels, (*self._batch, *panels.shape[-3:])
+        ) if self._is_spread else panels, copies
 
-    def operands(self, left: Array, right: Array) -> tuple[gemm.Left, gemm.Right]:
-        return gemm.Left.of(left), gemm.in_place(right, self.columns, FLOAT_PRODUCT)
+    def launch(
+        self, a: Array, b: Array, finish: Finish, arguments: Arguments, most_rows: int = 0
+    ) -> Launch:
+        """`a` and `b` are as `left` and `right` give them."""
+        if self._streams:
+            operands = a, b, self.height, finish, arguments
+            return few_rows.few_rows_launch(*operands, is_turned=self.b.is_turned)
+        right = gemm.in_panels(b, self.columns)
+        return gemm.gemm_launch(gemm.Left.of(a), right, finish, arguments, most_rows=most_rows)
 
     def _for_each_batch(self, matrices: Array) -> Array:
-        return broadcast_to(matrices, (*self.formula.shape[:-2], *matrices.shape[-2:]))
+        return broadcast_to(matrices, (*self._batch, *matrices.shape[-2:]))
 
 
-def batched_step(site: Site) -> Step:
-    product = _Product(site)
-    with suppress(Decline):
-        return _Attention(product).step()
-
+def batched_step(product: BatchedProduct) -> Step:
     def phases(binding: FormulaBinding) -> Phases:
         right, copies = product.right(binding.inputs[1], binding.scratch)
         yield copies
-        operands = product.operands(product.left(binding.inputs[0]), right)
-        yield [gemm.gemm_launch(*operands, *binding.finish(by_row))]
+        yield [product.launch(product.left(binding.inputs[0]), right, *binding.finish(by_row))]
 
-    reads = [product.a, product.b]
-    return formula_step(product.formula, reads, phases, scratch_bytes=product.scratch_bytes)
-
-
-class _Attention:
-    """softmax(Q K) V, for a few rows of one head at a time, so that the scores stay in cache."""
-
-    def __init__(self, scores: _Product) -> None:
-        softmax, shape = scores.formula.sole_reader(), scores.formula.shape
-        if is_open(*shape, *scores.padded):
-            raise Decline("its slices are not known")
-        if not softmax or type(softmax.params) is not SoftmaxParameter:
-            raise Decline("no softmax follows")
-        if softmax.params.along % len(shape) != len(shape) - 1 or softmax.is_quantized:
-            raise Decline("the softmax is not along the rows")
-        shares = Formula(softmax)
-        shares.define(shares.output, shares.own)
-        self.scores, self.shares = scores, with_readers(shares)
-        if not (reader := self.shares.sole_reader()):
-            raise Decline("the shares are needed whole")
-        self.mix = _Product(reader)
-        if (
-            reader.is_open
-            or self.mix.params.transpose_a
-            or self.mix.formula.shape[:-1] != shape[:-1]
-        ):
-            raise Decline("the second product does not keep the rows")
-        self.threads, rows = softmax.context.threads, max(1, _SCORE_BYTES // (4 * shape[-1]))
-        self.slices = Window.over(shape[:-1], [*[1] * (len(shape) - 2), rows])
-        if (
-            not self.threads <= self.slices.count <= _MAX_SLICES
-            or 4 * math.prod(shape) < _SCORE_BYTES
-        ):
-            raise Decline("there are too few or too many slices")
-        self.slice_bytes = aligned_size(4 * min(rows, shape[-2]) * shape[-1])
-
-    def step(self) -> Step:
-        operand_bytes = self.scores.scratch_bytes + self.mix.scratch_bytes
-        return formula_step(
-            self.mix.formula,
-            [self.scores.a, self.scores.b, self.mix.b],
-            self._phases,
-            after=[self.scores.formula, self.shares],
-            scratch_bytes=operand_bytes + self.threads * 2 * self.slice_bytes,
-        )
-
-    def _phases(self, binding: FormulaBinding) -> Phases:
-        for_keys, for_values = binding.scratch, binding.scratch[self.scores.scratch_bytes :]
-        for_slices = for_values[self.mix.scratch_bytes :]
-        queries = self.scores.left(binding.inputs[0])
-        keys, key_copies = self.scores.right(binding.inputs[1], for_keys)
-        values, value_copies = self.mix.right(binding.inputs[2], for_values)
-        yield key_copies + value_copies
-
-        def launches(indices: list[tuple[slice, ...]], scratch: Array) -> Iterator[Launch]:
-            for index in indices:
-                rows, head, result = queries[index], index[:-1], binding.outputs[0][index]
-                shape = *rows.shape[:-1], self.scores.columns
-                scores, shares = (laid_over(half, shape, FLOAT32) for half in scratch)
-                finish = binding.finish_part(self.scores.formula, index, scores, by_row)
-                yield gemm.gemm_launch(*self.scores.operands(rows, keys[head]), *finish)
-                finish = binding.finish_part(self.shares, index, shares, _as_lines)
-                yield row_launch("softmax", scores[..., None], *finish, 1.0)
-                finish = binding.finish_part(self.mix.formula, index, result, by_row)
-                yield gemm.gemm_launch(*self.mix.operands(shares, values[head]), *finish)
-
-        indices = list(self.slices.tiles())
-        parts = Window.over([len(indices)]).split(0, self.threads)
-        scratches = for_slices.reshape(self.threads, 2, -1)
-        yield [
-            Chain(launches(indices[p.index[0]], s)) for p, s in zip(parts, scratches, strict=True)
-        ]
-
-
-def _as_lines(result: Array) -> Array:
-    return along_lanes(result[..., None])
+    return formula_step(
+        product.formula,
+        [product.a, product.b.source],
+        phases,
+        absorbed=product.b.sites,
+        scratch_bytes=product.scratch_bytes,
+    )

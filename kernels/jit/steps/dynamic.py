@@ -101,7 +101,7 @@ def _require_one_scale_for_each_row(
     params: MatMulParameter | FullConnectionParameter, site: Site
 ) -> None:
     (x, weight, *_), y = site.inputs, site.outputs[0]
-    source = site.context.writers.get(x)
+    source = writer.params if (writer := site.context.writers.get(x)) else None
     is_by_row = isinstance(source, DynamicQuantParameter) and x.ndim - 1 in source.shared_axes(
         x.ndim
     )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 
 from opulate.kernels.jit import gemm
 from opulate.kernels.jit.binding import Arrange, FormulaBinding, Phases, formula_step, reshaped
 from opulate.kernels.jit.provider import compiled
-from opulate.kernels.jit.steps.batched import batched_step, by_row, turned
+from opulate.kernels.jit.steps.attention import attention_step
+from opulate.kernels.jit.steps.batched import BatchedProduct, batched_step, by_row, turned
 from opulate.kernels.jit.steps.dynamic import dynamic_product_step
 from opulate.kernels.jit.steps.weighted import Weighted
 from opulate.kernels.operators.matmul import FullConnectionParameter, MatMulParameter
@@ -27,12 +29,15 @@ def prepare_matmul(params: MatMulParameter, site: Site) -> Step:
         raise Decline("an operand is a vector")
     is_one_matrix = b.is_constant and math.prod(b.shape[:-2]) == 1
     if not is_one_matrix or a.is_constant or any(not spec.is_constant for spec in bias):
-        return batched_step(site)
+        product = BatchedProduct(site)
+        with suppress(Decline):
+            return attention_step(product)
+        return batched_step(product)
     return _dense_step(
         params,
         site,
         lambda x: turned(x, params.transpose_a),
-        lambda w: turned(w.reshape(b.shape[-2:]), not params.transpose_b),
+        lambda w: turned(w.reshape(w.shape[-2:]), not params.transpose_b),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from opulate.kernels.common.views import is_open
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step, reshaped
@@ -31,12 +32,25 @@ _FOLDS: dict[str, Statistic] = {
 }
 
 
+class Line(NamedTuple):
+    """A node's result as a formula over a statistic of its input, along adjacent axes."""
+
+    statistic: Statistic
+    formula: Formula
+    axes: Sequence[int]
+    constant: float = 0
+
+
 @compiled(SoftmaxParameter)
 def prepare_softmax(params: SoftmaxParameter, site: Site) -> Step:
+    return _rows_step(softmax_line(site))
+
+
+def softmax_line(site: Site) -> Line:
     x, formula = site.inputs[0], Formula(site)
     # The zero point drops out, with the maximum.
     gain = float(x.quant.scale[0]) if x.quant else 1.0
-    return _step("softmax", formula.own, [params.along % x.ndim], gain)
+    return _line("softmax", formula.own, [site.params.along % x.ndim], gain)
 
 
 @compiled(LayerNormParameter)
@@ -49,9 +63,8 @@ def prepare_layer_norm(params: LayerNormParameter, site: Site) -> Step:
         real = real.apply(
             operation, formula.real(weight, params.weight_shape(x.shape, weight.shape))
         )
-    return _step(
-        "standardize", real, range(params.begin_norm_axis % x.ndim, x.ndim), params.epsilon
-    )
+    axes = range(params.begin_norm_axis % x.ndim, x.ndim)
+    return _rows_step(_line("standardize", real, axes, params.epsilon))
 
 
 @compiled(InstanceNormParameter)
@@ -64,7 +77,7 @@ def prepare_instance_norm(params: InstanceNormParameter, site: Site) -> Step:
     real, shape = formula.own, (x.shape[channel], *[1] * (x.ndim - 1 - channel))
     for weight, operation in zip(weights, ("multiply", "add"), strict=False):
         real = real.apply(operation, formula.real(weight, shape))
-    return _step("standardize", real, axes, params.epsilon)
+    return _rows_step(_line("standardize", real, axes, params.epsilon))
 
 
 @compiled(ArgExtremeParameter)
@@ -76,11 +89,16 @@ def prepare_arg_extreme(params: ArgExtremeParameter, site: Site) -> Step:
     if x.shape[axis] > 2**24 or (x.quant and not x.quant.scale[0] > 0):
         raise Decline("its indices or its scale do not suit floats")
     formula.stored[formula.output] = formula.own.position
-    return _rows_step("argmax" if params.op == "ArgMaxFusion" else "argmin", formula, [axis])
+    return _rows_step(Line("argmax" if params.op == "ArgMaxFusion" else "argmin", formula, [axis]))
 
 
 @compiled(ReduceParameter)
 def prepare_reduce(params: ReduceParameter, site: Site) -> Step:
+    return _rows_step(reduce_line(site))
+
+
+def reduce_line(site: Site) -> Line:
+    params: ReduceParameter = site.params
     x, axes = site.inputs[0], params.reduced_axes(site.inputs[0].ndim, *site.inputs[1:])
     if params.mode not in _FOLDS or (params.mode == "ReduceL2" and x.dtype.kind != "f"):
         raise Decline(f"it has no vector form of {params.mode}")
@@ -90,18 +108,17 @@ def prepare_reduce(params: ReduceParameter, site: Site) -> Step:
     real = Formula(site).own.dequantized(x, count if statistic == "sum" else 1)
     if params.mode == "ReduceMean":
         real /= real.formula.extent(count) if is_open(count) else count
-    return _step(statistic, real if params.factor == 1 else real * params.factor, axes)
+    return _line(statistic, real if params.factor == 1 else real * params.factor, axes)
 
 
-def _step(statistic: Statistic, real: Expression, axes: Sequence[int], constant: float = 0) -> Step:
+def _line(statistic: Statistic, real: Expression, axes: Sequence[int], constant: float = 0) -> Line:
     """`real` is the node's result, in terms of the statistic over the adjacent `axes`."""
     real.formula.define(real.formula.output, real)
-    return _rows_step(statistic, real.formula, axes, constant)
+    return Line(statistic, real.formula, axes, constant)
 
 
-def _rows_step(
-    statistic: Statistic, formula: Formula, axes: Sequence[int], constant: float = 0
-) -> Step:
+def _rows_step(line: Line) -> Step:
+    statistic, formula, axes, constant = line
     x = formula.sites[0].inputs[0]
     require_numbers(x)
     rows, columns = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])

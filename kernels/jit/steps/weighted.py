@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from opulate.kernels.common import integer
 from opulate.kernels.common.checks import FusedActivation
 from opulate.kernels.common.fused import activation_bounds
 from opulate.kernels.jit import gemm
+from opulate.kernels.jit.codes import LONGEST_CHUNK, Codes
 from opulate.kernels.jit.formula import Expression, Formula, require_numbers
 from opulate.kernels.jit.fusion import with_readers
 from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
@@ -41,35 +43,54 @@ class Weighted:
             raise Decline("it multiplies quantised integers by floats")
         self.bias: Array | None = bias[0].value if bias else None
         self.encoding = self.weight.encoding if isinstance(self.weight, EncodedSpec) else None
-        self.narrow = self._narrow_parts()
-        self.product = replace(FLOAT_PRODUCT, narrow=self.narrow and self.narrow[0].dtype.name)
+        self.product = replace(FLOAT_PRODUCT, narrow=self._narrow_form())
         self.rescale: integer.Rescale | None = None
         self.reach = 0.0
         """No integer sum, whole or partial, is larger."""
         if site.is_quantized:
             self.product, self.rescale, self.reach = self.packed("scales", self._integer_arithmetic)
 
-    def _narrow_parts(self) -> tuple[Array, Array, Array] | None:
-        """The filters as they are stored, and each one's gain and shift, if it has just one."""
-        encoding = self.encoding
-        if not encoding or not encoding.broadcasts:
+    def _narrow_form(self) -> Codes | Literal["float16"] | None:
+        """The form in which a product can read the weight without widening all of it."""
+        if not (encoding := self.encoding):
             return None
-        parts = encoding.codes, encoding.scales, -encoding.zero_points * encoding.scales
-        codes, gain, shift = (self.as_filters(np.broadcast_to(x, self.weight.shape)) for x in parts)
-        if any(gain.strides[1:]) or (encoding.bits == 16 and not current_target().widens_halves):
+        if encoding.bits == 16:
+            return "float16" if current_target().widens_halves else None
+        if (gains := self._by_filter(encoding.scales)) is None:
             return None
-        first: Any = (slice(None), *[0] * (codes.ndim - 1))
-        return codes, gain[first], shift[first]
+        depth, bits = encoding.codes.size // len(gains), 4 if encoding.fits_4_bits else 8
+        block = depth // gains.shape[1] if gains.shape[1] > 1 else LONGEST_CHUNK
+        zero = encoding.common_zero_point
+        codes = Codes(
+            bits, math.gcd(block, LONGEST_CHUNK), zero if zero is None else zero + 2 ** (bits - 1)
+        )
+        return codes if codes.chunk >= codes.fields else None
+
+    def _by_filter(self, labels: Array) -> Array | None:
+        """Scales or zero points as (filters, blocks), if their blocks lie along the depth."""
+        assert self.encoding
+        if self.encoding.broadcasts:
+            spread = self.as_filters(np.broadcast_to(labels, self.weight.shape))
+            first: Any = (slice(None), *[0] * (spread.ndim - 1))
+            if not any(spread.strides[1:]):
+                return np.asarray(spread[first])[:, None]
+        if labels.ndim != 2:
+            return None
+        blocks = self.as_filters(labels)
+        return blocks if len(blocks) == len(self.as_filters(self.encoding.codes)) else None
 
     def right(self, group: int = 1, taps: tuple[slice, ...] = ()) -> gemm.Right:
         """The filters' `taps`, as a matrix for each group."""
-        filters = (self.narrow[0] if self.narrow else self.filters())[(slice(None), *taps)]
+        encoding = self.encoding if self.product.narrow else None
+        filters = self.as_filters(encoding.codes) if encoding else self.filters()
+        filters = filters[(slice(None), *taps)]
         initial = self.initial(filters, self.product.left_offset).reshape(group, -1)
-        matrices = filters.reshape(group, len(filters) // group, -1).swapaxes(1, 2)
-        right = gemm.pack(matrices, initial, self.product)
-        if self.narrow:
-            return gemm.with_scaling(right, *(x.reshape(group, -1) for x in self.narrow[1:]))
-        return right
+        matrices = filters.reshape(group, len(filters) // group, -1)
+        if not encoding or self.product.narrow == "float16":
+            return gemm.pack(matrices.swapaxes(1, 2), initial, self.product)
+        labels: Any = map(self._by_filter, (encoding.scales, encoding.zero_points))
+        gains, zeros = (x.reshape(*initial.shape, -1) for x in labels)
+        return gemm.pack_codes(matrices, gains, zeros, initial, self.product)
 
     def _factor(self) -> integer.Factor:
         summed = tuple(range(1, self.as_filters(self.weight.value).ndim))
