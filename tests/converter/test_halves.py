@@ -7,6 +7,7 @@ import opulate
 from opulate.converter.emit import halves
 from opulate.converter.importers.graph import ImportGraph
 from support.device import needs_device, run_on_device
+from support.onnx_text import convert, model_of
 
 bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
 both_types = pytest.mark.parametrize("dtype", [np.float16, bfloat16])
@@ -48,3 +49,12 @@ def test_arithmetic_in_float16_keeps_the_input(dtype):
     x = np.float32([0, 2**-20, -0.375, 1.5, 9, -300, 49152])
     (y,) = opulate.Session(rounding(dtype), precision="float16").run([x]).values()
     assert np.array_equal(y, x)
+
+
+def test_a_cast_from_float16_to_float16_adds_nothing():
+    def node_count(text):
+        return len(convert(model_of(text, x=np.ones(3, np.float16))).nodes)
+
+    plain = node_count("a = Exp(x) y = Sin(a)")
+    assert node_count("a = Exp(x) b = Cast<to = 10>(a) c = CastLike(b, a) y = Sin(c)") == plain
+    assert node_count("a = Cast<to = 1>(x) b = Exp(a) c = CastLike(b, x) y = Sin(c)") > plain

@@ -17,7 +17,7 @@ from opulate.base.errors import (
 )
 from opulate.converter import emit
 from opulate.converter.hints import without_extents
-from opulate.converter.importers.onnx import protos
+from opulate.converter.importers.onnx import float16, protos
 from opulate.converter.importers.onnx.dynamic import recognized
 from opulate.converter.importers.onnx.graph import current
 from opulate.converter.importers.onnx.scope import (
@@ -99,11 +99,14 @@ class Nodes:
             results = graph.attempt(name, node.op_type, inputs, convert, stand_ins)
             _give_names(node, results, scope.path, [] if graph.refusals else steps[first_step:])
         scope.values.update(zip(node.output, results, strict=False))
+        float16.pass_on(node, scope)
 
     def _lower(self, node: onnx.NodeProto, name: str, inputs: list[Any], scope: Scope) -> list[Any]:
         domain = domain_key(node.domain)
-        if (domain, node.op_type) == ("", "CastLike") and _is_float16(node.input[1:], scope):
-            node, inputs = _cast_to_float16(node), inputs[:1]
+        if not domain and float16.is_cast_to(node, scope):
+            if float16.has_type(node.input[0], scope):
+                return inputs[:1]
+            node, inputs = float16.plain_cast(node), inputs[:1]
         schema = schema_of(node, scope)
         rule = RULES.get(qualified(domain, node.op_type))
         function = self.functions.get((domain, node.op_type, node.overload))
@@ -197,16 +200,6 @@ class Nodes:
                 return None
 
         return [stand_in(name) for name in node.output]
-
-
-def _is_float16(names: Sequence[str], scope: Scope) -> bool:
-    """Only the file can tell, since such a tensor is held as float32."""
-    types = [scope.types[name].tensor_type.elem_type for name in names if name in scope.types]
-    return types == [onnx.TensorProto.FLOAT16]
-
-
-def _cast_to_float16(node: onnx.NodeProto) -> onnx.NodeProto:
-    return onnx.helper.make_node("Cast", node.input[:1], node.output, to=onnx.TensorProto.FLOAT16)
 
 
 def _refined(result: Tensor, declared: Tensor | None) -> Tensor:
