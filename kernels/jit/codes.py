@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opulate.base.dims import ceil_divide
-from opulate.kernels.common.aligned import ALIGNMENT, aligned_zeros
+from opulate.kernels.common.aligned import ALIGNMENT, packed_zeros
 from opulate.kernels.jit import vecmath
 from opulate.kernels.jit.access import Arguments
 from opulate.kernels.jit.ir import FLOAT, I32, Function, Value, Variable
@@ -22,7 +22,7 @@ from opulate.schema.dtypes import Array
 LONGEST_CHUNK = 32
 _CHAINS = 6
 """Sums under way at once, so that each addition need not wait for the last."""
-_AHEAD_BYTES = 1536
+_AHEAD_BYTES = 2048
 
 
 class Panel(NamedTuple):
@@ -166,7 +166,7 @@ def _in_panels(matrices: Array, width: int) -> Array:
     """(batches, columns, n) as (batches, panels, n, width)."""
     batches, columns, count = matrices.shape
     whole, rest = divmod(columns, width)
-    packed = aligned_zeros((batches, whole + bool(rest), count, width), matrices.dtype)
+    packed = packed_zeros((batches, whole + bool(rest), count, width), matrices.dtype)
     panels = packed.swapaxes(2, 3)
     panels[:, :whole] = matrices[:, : whole * width].reshape(batches, whole, width, count)
     panels[:, whole:, :rest] = matrices[:, None, whole * width :]

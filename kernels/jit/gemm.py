@@ -15,7 +15,7 @@ import numpy as np
 
 from opulate.base.dims import ceil_divide, is_same, maximum
 from opulate.base.sizes import typical
-from opulate.kernels.common.aligned import ALIGNMENT, aligned_zeros
+from opulate.kernels.common.aligned import ALIGNMENT, aligned_zeros, packed_zeros
 from opulate.kernels.common.views import along, is_open, strided, workspace
 from opulate.kernels.jit.access import Arguments, Tail, offsets, tail_of
 from opulate.kernels.jit.codes import LONGEST_CHUNK, Codes, Panel
@@ -313,7 +313,7 @@ def pack(
     vectors = panel_vectors(columns, product, current_target())
     width, group = vectors * current_target().lanes, _WORD // product.operand_bytes
     panels, words = math.ceil(columns / width), math.ceil(depth / group)
-    packed = aligned_zeros(
+    packed = packed_zeros(
         (batches, panels, words, width, group),
         np.float16 if product.narrow else product.weight_dtype,
     )
