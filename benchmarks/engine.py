@@ -10,6 +10,7 @@ import json
 import os
 import statistics
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -101,7 +102,32 @@ def openvino_options(threads):
     }
 
 
+def mnn(path, threads, inputs):
+    import _tools  # MNN's converter, without the command around it, which reports its use
+    import MNN
+
+    with tempfile.TemporaryDirectory() as folder:
+        converted, kind = folder + "/model.mnn", path.rsplit(".", 1)[1].upper()
+        _tools.mnnconvert(["", "-f", kind, "--modelFile", path, "--MNNModel", converted])
+        manager = MNN.nn.create_runtime_manager(({"backend": "CPU", "numThread": threads},))
+        module = MNN.nn.load_module_from_file(converted, [], [], runtime_manager=manager)
+    expr = MNN.expr
+    pairs = zip(inputs, module.get_info()["inputs"])  # noqa: B905
+    ports = [(x, port.data_format, port.dtype) for x, port in pairs]
+
+    def run():
+        given = [expr.const(x, x.shape, layout, dtype) for x, layout, dtype in ports]
+        results = [
+            y if y.data_format != expr.NC4HW4 else expr.convert(y, expr.NCHW)
+            for y in module.forward(given)
+        ]
+        return [y.read().copy() for y in results]
+
+    return run
+
+
 ENGINES = {
+    "mnn": mnn,
     "jit": opulate_on("jit"),
     "numpy": opulate_on("numpy"),
     "mindspore-lite": mindspore_lite,

@@ -1,4 +1,4 @@
-"""opulate beside MindSpore Lite, onnxruntime, OpenVINO and LiteRT, as ratios within one run.
+"""opulate beside MindSpore Lite, onnxruntime, OpenVINO, MNN and LiteRT, as ratios within one run.
 
 With no files, it times the three networks of networks.py. A .onnx or .tflite file is converted by
 opulate. A file's inputs are in0, in1, ... of the .npz beside it, or else random.
@@ -21,7 +21,7 @@ from race import OFFICIAL_PYTHON, Entrant, race
 import opulate
 
 _OURS = "jit", "numpy"
-_OPENVINO = ["openvino"] * bool(importlib.util.find_spec("openvino"))
+_OPTIONAL = [name.lower() for name in ("openvino", "MNN") if importlib.util.find_spec(name)]
 
 _OFFICIAL_CONVERTER = """
 import sys, mindspore_lite as lite
@@ -63,7 +63,7 @@ def network_entrants(name, folder):
     else:
         entrants = on_ms_file(ours, inputs)
     nchw = [np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if x.ndim == 4 else x for x in inputs]
-    return [*entrants, *(Entrant(peer, peer, source, nchw) for peer in ("onnxruntime", *_OPENVINO))]
+    return [*entrants, *(Entrant(peer, peer, source, nchw) for peer in ("onnxruntime", *_OPTIONAL))]
 
 
 def file_entrants(path, folder, tolerance):
@@ -74,7 +74,7 @@ def file_entrants(path, folder, tolerance):
     model.save(converted)
     inputs = inputs_for(model, recorded)
     peer = "onnxruntime" if path.suffix == ".onnx" else "litert"
-    peers = [Entrant(name, name, path, inputs, tolerance) for name in (peer, *_OPENVINO)]
+    peers = [Entrant(name, name, path, inputs, tolerance) for name in (peer, *_OPTIONAL)]
     return [*on_ms_file(converted, inputs, tolerance), *peers]
 
 
