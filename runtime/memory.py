@@ -74,9 +74,11 @@ class MemoryPlan:
         self._time, self._scratch = 0, dict[Choice, _Block]()
         self._blocks = {spec: self._block(spec, f"input{at}") for at, spec in enumerate(inputs)}
         self._strides: dict[TensorSpec, Shape] = {}
-        for item in items if state else ():
-            if isinstance(item, Choice) and item.outputs[0] in outputs:
-                self._place_state(item, state)
+        self._caches: set[TensorSpec] = set()
+        """The inputs that are appended to, and the outputs that they become."""
+        for item in items:
+            if isinstance(item, Choice) and item.outputs and item.outputs[0] in outputs:
+                self._place_cache(item, state)
         self._place(items)
         self._time += 1
         self._use(outputs)
@@ -145,13 +147,14 @@ class MemoryPlan:
             else:
                 self._place_loop(item)
 
-    def _place_state(self, choice: Choice, state: Collection[TensorSpec]) -> None:
+    def _place_cache(self, choice: Choice, state: Collection[TensorSpec]) -> None:
         """If the step appends to state, make the old value and the new aliases of one buffer."""
         site, new = choice.site, choice.outputs[0]
         axis = site.params.appended_axis(new.ndim)
         if axis is None or choice.step.fused or site.is_quantized:
             return
         old = site.inputs[0]
+        self._caches |= {old, new} if is_open(old.nbytes) else set()
         # A step takes gaps only between the rows and the images of a 4-D buffer.
         has_no_gaps = all((extent == 1) is True for extent in new.shape[:axis])
         fits = has_no_gaps or (new.ndim == 4 and axis < 3)
@@ -209,7 +212,7 @@ class MemoryPlan:
                 block.last = self._time
 
     def _set_apart(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
-        """Let the caller's own arrays serve as the large inputs and outputs."""
+        """Let the caller's own arrays serve as the large inputs and outputs, and as caches."""
         users = collections.Counter(self._blocks[spec] for spec in (*inputs, *outputs))
         ends: dict[Kind, Sequence[TensorSpec]] = {"input": inputs, "output": outputs}
         for kind, specs in ends.items():
@@ -218,7 +221,9 @@ class MemoryPlan:
                 block.buffer.kind = kind
                 # Kernels may read a little past the end of bytes, which only the arena allows.
                 can_move = spec.dtype == FLOAT32 and users[block] == 1 and self._is_free(spec)
-                if can_move and typical(spec.nbytes) >= _COSTLY_COPY_BYTES:
+                if can_move and (
+                    spec in self._caches or typical(spec.nbytes) >= _COSTLY_COPY_BYTES
+                ):
                     block.is_placed = True
                     self.storage[block.buffer] = [block.buffer.nbytes]
 

@@ -55,6 +55,20 @@ def test_a_token_neither_copies_nor_allocates_the_cache():
     assert concat.count("launch") == 1
 
 
+def test_a_cache_that_the_caller_passes_is_copied_once():
+    source, tokens = decoder(1, 4, None, 8)
+    session = opulate.Session(convert(source), "jit", 1)
+    for length in 3, 4, 5:
+        feeds = [tokens(1), tokens(length)]
+        assert_same(
+            list(session.run(feeds).values()),
+            run_source(source, dict(zip(["x", "x1"], feeds, strict=True))),
+        )
+    buffers = session.explain(feeds).split("body")[0].splitlines()
+    own = [line for line in buffers if "n0" in line and (": input," in line or ": output," in line)]
+    assert len(own) == 2 and not any(", at " in line for line in own)
+
+
 def test_only_a_run_that_succeeds_moves_the_state_on():
     source, tokens = decoder(1, 2, None, 8)
     session, first = opulate.Session(convert(source), carry="auto"), tokens(3)
