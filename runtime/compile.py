@@ -16,6 +16,7 @@ from opulate.base.errors import KernelError
 from opulate.base.sizes import Example, typical
 from opulate.graph.infer.constants import Constants
 from opulate.kernels import plan
+from opulate.kernels.common.aligned import packing_in_slabs
 from opulate.kernels.common.buffers import Pointer
 from opulate.kernels.common.views import along
 from opulate.kernels.jit.launches import NEXT_WEIGHTS
@@ -124,7 +125,8 @@ class Compiler:
         for position, site in enumerate(sites):
             site.position, site.context = position, context
         try:
-            yield readers
+            with packing_in_slabs():
+                yield readers
         finally:
             readers.clear()  # cycles through the sites, which would delay freeing the plan
             writers.clear()

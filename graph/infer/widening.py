@@ -32,7 +32,8 @@ def encoding_after(node: Node, site: Site, outputs: Sequence[TensorSpec] | None)
     elif isinstance(x, EncodedSpec):
         if site.params.only_reshapes:
             return x.encoding.reshaped(outputs[0].shape)
-        if node.op == "Transpose":
+        # The parameters are of another class where a session emulates float16.
+        if node.op == "Transpose" and hasattr(site.params, "axes"):
             return x.encoding.transposed(site.params.axes(*site.inputs))
         if node.op in ("MulFusion", "SubFusion") and outputs[0].shape == x.shape:
             return _rescaled(site, x.encoding, others[0])
@@ -40,8 +41,14 @@ def encoding_after(node: Node, site: Site, outputs: Sequence[TensorSpec] | None)
 
 
 def _rescaled(site: Site, old: Encoding, operand: TensorSpec) -> Encoding | None:
-    is_plain = site.params.activation_type == "NO_ACTIVATION" and operand.dtype == FLOAT32
-    if not (is_plain and old.bits < 16 and old.broadcasts and old.scales.all()):
+    is_plain = getattr(site.params, "activation_type", None) == "NO_ACTIVATION"
+    if not (
+        is_plain
+        and operand.dtype == FLOAT32
+        and old.bits < 16
+        and old.broadcasts
+        and old.scales.all()
+    ):
         return None
     if site.op == "MulFusion":
         is_first = old.scales.size == 1 and old.scales.item() == 1

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-import threading
-import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,9 +15,9 @@ from opulate.schema.dtypes import Array, Shape
 
 ALIGNMENT = 64
 
-_SLAB_SHARES = range(1 << 17, 1 << 22)
-_LARGEST_SLAB = 1 << 24
-_slabs = threading.local()
+_HUGE_BYTES = 1 << 22
+"""numpy asks for huge pages from this size on, and weights stream a tenth faster from those."""
+_SLAB_BYTES = 1 << 23
 
 
 def aligned_size(size: int) -> int:
@@ -33,23 +34,38 @@ def aligned_zeros(shape: Shape, dtype: npt.DTypeLike) -> Array:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def packed_zeros(shape: Shape, dtype: npt.DTypeLike) -> Array:
-    """As `aligned_zeros`, for a layer's weights, which follow those of the last layer in a *slab*.
+class _Slabs:
+    def __init__(self) -> None:
+        self.total, self.rest = 0, np.zeros(0, np.uint8)
 
-    numpy asks for huge pages only from 4 MB on, and weights stream a tenth faster from those.
-    """
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size not in _SLAB_SHARES:
-        return aligned_zeros(shape, dtype)
-    latest, start = getattr(_slabs, "latest", (lambda: None, 0))
-    slab, room = latest(), aligned_size(size)
-    if slab is None or start + room + ALIGNMENT > slab.size:
-        capacity = min(2 * (0 if slab is None else slab.size) + room, _LARGEST_SLAB)
-        slab = np.zeros(capacity + 2 * ALIGNMENT, np.uint8)
-        start = -slab.ctypes.data % ALIGNMENT
-    _slabs.latest = weakref.ref(slab), start + room
-    packed: Array = slab[start : start + size].view(dtype).reshape(shape)
-    return packed
+    def take(self, size: int) -> Array | None:
+        self.total += size
+        if size >= _HUGE_BYTES or self.total <= _SLAB_BYTES:  # a small model stays in the cache
+            return None
+        if self.rest.size < size:
+            self.rest = aligned_zeros((_SLAB_BYTES,), np.uint8)
+        taken, self.rest = self.rest[:size], self.rest[aligned_size(size) :]
+        return taken
+
+
+_slabs: ContextVar[_Slabs | None] = ContextVar("slabs", default=None)
+
+
+@contextmanager
+def packing_in_slabs() -> Iterator[None]:
+    """Within the block, one layer's packed weights follow the last one's in large allocations."""
+    token = _slabs.set(_Slabs())
+    try:
+        yield
+    finally:
+        _slabs.reset(token)
+
+
+def packed_zeros(shape: Shape, dtype: npt.DTypeLike) -> Array:
+    """As `aligned_zeros`, for a layer's weights."""
+    slabs = _slabs.get()
+    memory = slabs.take(math.prod(shape) * np.dtype(dtype).itemsize) if slabs else None
+    return aligned_zeros(shape, dtype) if memory is None else memory.view(dtype).reshape(shape)
 
 
 def aligned_copy(array: Array, dtype: npt.DTypeLike | None = None) -> Array:

@@ -1,7 +1,8 @@
 """Float weights that stay in memory as 4-bit or 8-bit codes, and the products that read them.
 
-A 32-bit lane holds the codes of one column at successive depths, lowest bits first, each raised so
-that it is not negative. A *chunk* of the depth shares one gain and one zero for each column.
+A 32-bit lane holds the codes of one column at successive depths, lowest bits first. Those of 4 bits
+are raised by 8, so that a mask alone extracts them. A *chunk* of the depth shares
+one gain and one zero for each column.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from opulate.base.dims import ceil_divide
 from opulate.kernels.common.aligned import ALIGNMENT, packed_zeros
 from opulate.kernels.jit import vecmath
 from opulate.kernels.jit.access import Arguments
-from opulate.kernels.jit.ir import FLOAT, I32, Function, Value, Variable
+from opulate.kernels.jit.ir import FLOAT, I8, I32, Function, Value, Variable
 from opulate.schema.dtypes import Array
 
 LONGEST_CHUNK = 32
@@ -39,11 +40,15 @@ class Codes:
     bits: int
     chunk: int
     zero: float | None
-    """The raised code that stands for 0, if that is the same everywhere."""
+    """The zero point, if that is the same everywhere."""
 
     @property
     def fields(self) -> int:
         return 32 // self.bits
+
+    @property
+    def raised_by(self) -> int:
+        return 8 * (self.bits == 4)
 
     def pack(self, codes: Array, gains: Array, zeros: Array, width: int) -> tuple[Array, Arguments]:
         """The words (batches, panels, words, width), and the arguments for the rest.
@@ -51,17 +56,18 @@ class Codes:
         `codes` are int8 (batches, columns, depth). The other two have a last axis of 1, or of
         blocks that are whole chunks.
         """
-        batches, columns, depth = codes.shape
-        chunks, middle = ceil_divide(depth, self.chunk), 1 << self.bits - 1
-        raised = np.zeros((batches, columns, chunks * self.chunk), np.uint8)
-        np.add(codes.view(np.uint8), np.uint8(middle), out=raised[..., :depth])
+        depth = codes.shape[-1]
+        chunks = ceil_divide(depth, self.chunk)
+        if spare := chunks * self.chunk - depth:
+            codes = np.pad(codes, [(0, 0), (0, 0), (0, spare)])
+        codes = np.ascontiguousarray(codes)
         if self.bits == 4:
-            pairs = raised.view("<u2")
-            raised = (pairs | pairs >> 4).astype(np.uint8)
+            pairs = (codes + self.raised_by).view("<u2")
+            codes = (pairs | pairs >> 4).astype(np.uint8)
         repeats = chunks // gains.shape[-1] if gains.shape[-1] > 1 else 1
         gains = _in_panels(gains.repeat(repeats, -1), width)
         if self.zero is None:
-            zeros = _in_panels((zeros + middle).repeat(repeats, -1), width)
+            zeros = _in_panels((zeros + self.raised_by).repeat(repeats, -1), width)
         arguments: Arguments = {
             "gains": gains,
             "zeros": zeros if self.zero is None else gains,
@@ -69,7 +75,7 @@ class Codes:
             "gains.panel": gains.strides[1],
             "gains.chunk": gains.strides[2] * (gains.shape[2] > 1),
         }
-        return _in_panels(raised.view("<u4"), width), arguments
+        return _in_panels(codes.view("<u4"), width), arguments
 
     def panel(self, f: Function, codes: Value, batch: Value, index: Value, vectors: int) -> Panel:
         offset = batch * f.integer("gains.batch") + index * f.integer("gains.panel")
@@ -83,7 +89,10 @@ class Codes:
             with f.loop(chunk * words, (chunk + 1) * words) as word:
                 for v, lane in enumerate(_load(panel.codes + word * step, I32, panel.vectors)):
                     for k in range(self.fields):
-                        code = (lane >> k * self.bits & 2**self.bits - 1).convert(FLOAT)
+                        top = lane << 32 - (k + 1) * self.bits
+                        code = (top.shift_in_zeros(28) if self.bits == 4 else top >> 24).convert(
+                            FLOAT
+                        )
                         at = (word * self.fields + k) * step + 4 * f.lanes * v
                         (target + at).store((code - zeros[v]) * gains[v])
 
@@ -93,7 +102,9 @@ class Codes:
         A code can then be used where it lies in its word, without a shift.
         """
         field = f.lane_numbers(self.chunk) & self.fields - 1
-        place = field.like(0).where(field.equals(self.fields - 1), field * self.bits)
+        place = (
+            field.like(0).where(field.equals(7), field * 4) if self.bits == 4 else field.like(24)
+        )
         factors = ((127 - place) << 23).view(FLOAT)
 
         def copy(chunk: Value, valid: Value | None) -> None:
@@ -145,17 +156,20 @@ class Codes:
                     total.value = minus.fma(zero, raised).fma(gain, total.value)
 
     def _in_place(self, lane: Value, k: int) -> Value:
-        """Code `k` times its place. The last is shifted down, or its top bit would be a sign."""
-        if k == self.fields - 1:
-            return lane.shift_in_zeros(k * self.bits).convert(FLOAT)
-        return (lane & (1 << self.bits) - 1 << k * self.bits).convert(FLOAT)
+        """Code `k` times its place, in one instruction besides the conversion."""
+        if self.bits == 8:  # at the top of the word, it has its sign
+            data, size = lane.view(I8), 4 * lane.type.lanes
+            order = [at - 3 + k if at % 4 == 3 else size for at in range(size)]
+            return data.shuffle(order, data.like(0)).view(I32).convert(FLOAT)
+        # The last is shifted down, or its top bit would be taken for a sign.
+        return (lane.shift_in_zeros(28) if k == 7 else lane & 15 << 4 * k).convert(FLOAT)
 
     def _scaling(self, f: Function, panel: Panel, chunk: Value) -> tuple[list[Value], list[Value]]:
         at = chunk * f.integer("gains.chunk")
         gains = _load(panel.gains + at, FLOAT, panel.vectors)
         if self.zero is None:
             return gains, _load(panel.zeros + at, FLOAT, panel.vectors)
-        return gains, [f.vector(self.zero)] * panel.vectors
+        return gains, [f.vector(self.zero + self.raised_by)] * panel.vectors
 
 
 def _load(at: Value, scalar: str, vectors: int) -> list[Value]:

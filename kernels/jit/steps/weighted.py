@@ -60,10 +60,7 @@ class Weighted:
             return None
         depth, bits = encoding.codes.size // len(gains), 4 if encoding.fits_4_bits else 8
         block = depth // gains.shape[1] if gains.shape[1] > 1 else LONGEST_CHUNK
-        zero = encoding.common_zero_point
-        codes = Codes(
-            bits, math.gcd(block, LONGEST_CHUNK), zero if zero is None else zero + 2 ** (bits - 1)
-        )
+        codes = Codes(bits, math.gcd(block, LONGEST_CHUNK), encoding.common_zero_point)
         return codes if codes.chunk >= codes.fields else None
 
     def _by_filter(self, labels: Array) -> Array | None:

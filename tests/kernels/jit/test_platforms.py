@@ -25,37 +25,11 @@ def test_code_for_windows_has_no_unwind_tables():
     assert ".seh_proc" not in listing_for(windows)
 
 
-SPLIT_ADDRESS_SPACE = """
-import mmap, sys
-import numpy as np
-import opulate
-
-def check(op, function):
-    builder, x = opulate.Builder(), np.linspace(1, 2, 64, dtype=np.float32)
-    model = builder.finish(y=builder.add(op, builder.input("x", x.shape)))
-    session = opulate.Session(model, "jit", 1)
-    assert [step.provider for step in session.profile([x], runs=1)] == ["jit"]
-    np.testing.assert_allclose(session.run([x])["y"], function(x), atol=1e-6)
-
-def new_page():
-    options = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-    pages.append(mmap.mmap(-1, mmap.PAGESIZE, **options))
-    return np.frombuffer(pages[-1], np.uint8).ctypes.data
-
-pages = []
-check("Abs", np.abs)
-near = new_page()
-data_set = np.memmap(sys.argv[1], np.uint8, "w+", shape=int(sys.argv[2]))
-while abs(new_page() - near) < data_set.size and len(pages) < 50_000:
-    pass
-pages[0].close()  # the only free page on this side of the data set
-check("Sin", np.sin)
-"""
-
-
 @pytest.mark.parametrize("gibibytes", [3, 5])  # an instruction reaches 2 on x86, and 4 on Arm
 def test_a_large_mapping_does_not_part_a_kernel_from_its_constants(gibibytes, tmp_path):
-    done = python("-c", SPLIT_ADDRESS_SPACE, tmp_path / "sparse", gibibytes << 30)
+    done = python(
+        Path(__file__).with_name("split_address_space.py"), tmp_path / "sparse", gibibytes << 30
+    )
     (tmp_path / "sparse").unlink()
     assert done.code == 0, done.err
 
