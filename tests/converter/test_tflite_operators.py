@@ -57,6 +57,7 @@ def test_a_merged_bidirectional_lstm_joins_its_two_outputs():
 
 @needs_device
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_device_agrees_unless_the_conversion_warns(name):
     graph, how = CASES[name]
     data = graph.to_bytes()

@@ -41,6 +41,7 @@ def test_the_fault_is_found_and_its_rewrite_keeps_the_values(words):
 
 @needs_device
 @pytest.mark.parametrize("words", CASES)
+@pytest.mark.slow
 def test_the_fault_is_real_and_the_rewrite_mends_it(words):
     model, feeds = build(words)
     expected, threads = run(model, feeds), 3 if "threads" in words else 1
