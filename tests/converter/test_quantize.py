@@ -56,6 +56,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_the_file_shrinks_and_the_loss_is_reported_truly(net, name):
     shrink, size, error = RECIPES[name]
     before = net.to_bytes()

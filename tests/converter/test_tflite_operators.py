@@ -33,6 +33,7 @@ def test_an_operator_matches_litert(name):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in NEED_FIXED_SHAPES])
+@pytest.mark.slow
 def test_an_operator_matches_litert_with_a_dynamic_batch(name):
     graph, how = copy.deepcopy(CASES[name])
     fixed = graph.to_bytes()

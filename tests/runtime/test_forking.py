@@ -100,6 +100,7 @@ fork_during(lambda: session.run([[1]], outputs=["y"]))
 
 
 @pytest.mark.parametrize("activity", CASES)
+@pytest.mark.slow
 def test_a_child_works_though_another_thread_was(activity, tmp_path, monkeypatch):
     monkeypatch.setenv("OPULATE_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "slow.py").write_text("import __main__; __main__.pause(); is_whole = True")

@@ -19,6 +19,7 @@ def legalized_samples(name, seeds):
 
 
 @pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.slow
 def test_rewrites_keep_the_values(name):
     samples = list(legalized_samples(name, range(16)))
     assert samples

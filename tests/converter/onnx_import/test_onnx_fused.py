@@ -100,6 +100,7 @@ def group_query(attrs, step, more="", *, dynamic=False, **arrays):
 
 @unless_old("onnxruntime", "leaves padded rows undefined")
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.slow
 def test_group_query_attention_keeps_its_cache(step):
     group_query("scale=0.2", step, dynamic=True)
 

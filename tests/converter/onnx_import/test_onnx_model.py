@@ -167,6 +167,7 @@ def test_a_window_that_would_unroll_for_ever_is_refused():
         convert(model_of(text, dynamic=True, x=floats(1, 1, 4)))
 
 
+@pytest.mark.slow
 def test_damaged_files_give_opulate_s_errors():
     text = """c = Conv<strides=[2,1]>(x, w) p = MaxPool<kernel_shape=[2,2]>(c) r = Reshape(p, s)
         y, y1 = Split<axis=1>(r)"""

@@ -17,6 +17,7 @@ def agrees(text, **arrays):
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("repeats", [[2, 1, 3], [1, 0, 2]])
+@pytest.mark.slow
 def test_repeat_interleave_as_pytorch_exports_it(axis, repeats):
     body = """c2 = Identity(c) part = SequenceAt(parts, i) times = SequenceAt(counts, i)
         target = Concat<axis=0>(before, times, after) item = Expand(part, target)
