@@ -12,6 +12,8 @@ from opulate.converter.hints import annotate
 from support.faults import after_a_branch
 from support.sketch import FLOAT_KINDS, Sketch, sketch
 
+pytestmark = pytest.mark.slow
+
 
 def run(model, feeds, precision="float32"):
     return list(opulate.Session(model, "numpy", precision=precision).run(feeds).values())

@@ -12,6 +12,8 @@ pytest.importorskip("onnxruntime")
 from support.exported import assert_exports_alike
 from support.oracles import unless_old
 
+pytestmark = pytest.mark.slow
+
 some = settings(max_examples=30)
 
 
@@ -121,7 +123,6 @@ def test_resize_by_an_input(method, fed, size):
     check("Resize", normal(1, 3, 5, 3), size, fed=fed, method=method)
 
 
-@pytest.mark.slow
 @some
 @given(
     widths=numbers(6, 0, 5),

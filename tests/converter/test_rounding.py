@@ -8,6 +8,8 @@ from opulate.converter.checking.compare import shelf
 from opulate.converter.sources import open_source
 from opulate.converter.sources.running import run_source, source_tensors
 
+pytestmark = pytest.mark.slow
+
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 

@@ -5,6 +5,8 @@ import opulate
 from support.device import needs_device, run_on_device
 from support.tflite import Graph, const, fed, floats, integers, out, single, state, weights
 
+pytestmark = pytest.mark.slow
+
 litert = pytest.importorskip("ai_edge_litert.interpreter")
 
 

@@ -39,6 +39,7 @@ def test_converts(case, backend):
 
 @pytest.mark.filterwarnings("ignore::opulate.converter.pipeline.PortabilityWarning")
 @each_case("frameworks")
+@pytest.mark.slow
 def test_converts_from_a_framework(case):
     pytest.importorskip("google.protobuf")
     weights = contents("frameworks").get(f"{case['name']}.caffemodel")

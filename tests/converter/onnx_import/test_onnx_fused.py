@@ -5,6 +5,8 @@ import opulate
 from support.onnx_text import check, convert, floats, integers, model_of
 from support.oracles import unless_old
 
+pytestmark = pytest.mark.slow
+
 either_way = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "open"])
 ANGLES = {"cos": np.cos(turns := floats(12, 8)), "sin": np.sin(turns)}
 
@@ -100,7 +102,6 @@ def group_query(attrs, step, more="", *, dynamic=False, **arrays):
 
 @unless_old("onnxruntime", "leaves padded rows undefined")
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.slow
 def test_group_query_attention_keeps_its_cache(step):
     group_query("scale=0.2", step, dynamic=True)
 

@@ -8,6 +8,8 @@ import pytest
 from support.onnx_text import check, convert, floats, integers, model_of, run
 from support.oracles import unless_old
 
+pytestmark = pytest.mark.slow
+
 END = np.iinfo(np.int64).max
 IMAGE, VOLUME, SIGNAL = floats(2, 4, 7, 6), floats(2, 4, 5, 6, 4), floats(2, 4, 9)
 
@@ -197,7 +199,6 @@ def test_convolution(x, window, dynamic):
 
 @either_way
 @pytest.mark.parametrize(("x", "window"), WINDOWS)
-@pytest.mark.slow
 def test_transposed_convolution(x, window, dynamic):
     kernel = KERNEL[: x.ndim - 2]
     extra = f", output_padding={[1] * len(kernel)}" if "strides" in window else ""
@@ -211,7 +212,6 @@ def test_transposed_convolution(x, window, dynamic):
 @either_way
 @pytest.mark.parametrize(("x", "window"), WINDOWS)
 @unless_old("onnxruntime", "divides by the wrong count under ceil_mode")
-@pytest.mark.slow
 def test_pooling(x, window, dynamic):
     rounded = f"{window}, ceil_mode=1" if "strides" in window else window
     text = f"""y = MaxPool<{window}>(x) y1 = AveragePool<{rounded}>(x)
@@ -261,7 +261,6 @@ def test_the_nearest_of_two_is_chosen_by_the_rule_and_not_by_rounding(dynamic):
         ),
     ],
 )
-@pytest.mark.slow
 def test_recurrent(op, attributes, extras, direction, dynamic):
     count, width = 1 + (direction == "bidirectional"), 4 * {"LSTM": 4, "GRU": 3, "RNN": 1}[op]
     attributes = attributes.replace("<<>>", str(["HardSigmoid", "Softsign"] * count)).replace(
