@@ -2,9 +2,12 @@
 
 import lazy_loader
 
-import opulate.graph
-import opulate.kernels  # noqa: F401 (these two register the built-in operators)
+from opulate.base.collector import collector_paused
 from opulate.base.forking import delaying_forks
+
+with collector_paused():
+    import opulate.graph
+    import opulate.kernels  # noqa: F401 (these two register the built-in operators)
 
 __version__ = "0.1.0"
 
@@ -14,6 +17,6 @@ _import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    with delaying_forks():
+    with delaying_forks(), collector_paused():
         globals()[name] = _import_name(name)
     return globals()[name]

@@ -70,6 +70,9 @@ class _Variable:
         self.size: int = 1 + sum(e.size for e in operands if isinstance(e, Dim))
         self.serial = next(_serials)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Variable, (self.name, self.operands, self.low, self.high)
+
     def __str__(self) -> str:
         if self.name == "//" and self.operands:
             return "//".join(f"({e})" if not str(e).isalnum() else str(e) for e in self.operands)
@@ -95,6 +98,9 @@ class Dim(_Integer):
     """Monomials and their coefficients, the highest degree first."""
     size: int
     bounds: tuple[float, float]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reordered, (self.terms,)
 
     def __add__(self, other: int) -> int:
         return _sum(self, other)
@@ -319,6 +325,11 @@ def _polynomial(terms: Iterable[tuple[_Monomial, int]]) -> int:
     for monomial, coefficient in terms:
         sums[monomial] = sums.get(monomial, 0) + coefficient
     return _of(tuple(sorted((term for term in sums.items() if term[1]), key=_degree, reverse=True)))
+
+
+def _reordered(terms: _Terms) -> int:
+    """The extent with these terms, whose variables have been made in another order."""
+    return _polynomial((_monomial(monomial), coefficient) for monomial, coefficient in terms)
 
 
 @functools.lru_cache(_MOST_REMEMBERED)

@@ -19,7 +19,16 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from opulate.base.cases import assume
-from opulate.base.dims import JUDGE, Comparison, Condition, Dim, Undecided, broadcast, evaluate
+from opulate.base.dims import (
+    JUDGE,
+    Comparison,
+    Condition,
+    Dim,
+    Undecided,
+    broadcast,
+    evaluate,
+    key_of,
+)
 
 Sizes: TypeAlias = Mapping[str, int]
 """A number for each symbol, by its name."""
@@ -62,7 +71,7 @@ class Example:
     def decide(self, comparison: Comparison) -> bool:
         holds = self._holds(comparison)
         extent, relation = answer = comparison if holds else comparison.negated()
-        self.answers[_key(extent), relation] = answer
+        self.answers[key_of([extent]), relation] = answer
         return holds
 
     def truth(self, comparison: Comparison) -> bool | None:
@@ -108,7 +117,7 @@ class Extents:
 
     def place(self, extent: int) -> int:
         """Where `extent` is in the results."""
-        if (key := _key(extent)) not in self._places:
+        if (key := key_of([extent])) not in self._places:
             self._sums.append(self._source(extent))
             self._places[key], self._function = len(self._places), None
         return self._places[key]
@@ -165,7 +174,3 @@ class Guards:
             return False
         nonnegative, zero, nonzero = (map(number, places) for places in self._places.values())
         return min(nonnegative, default=0) >= 0 and not any(zero) and all(nonzero)
-
-
-def _key(extent: int) -> Hashable:
-    return extent.terms if isinstance(extent, Dim) else extent

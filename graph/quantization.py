@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from opulate.base.errors import ModelError
 from opulate.graph.node import Node
 from opulate.graph.tensor import Tensor, has_scale, is_clustered
 from opulate.graph.weights import bitfields
-from opulate.graph.weights.storage import QuantParam, Stored, is_compressed
+from opulate.graph.weights.storage import QuantParam, Stored, decode, is_compressed
 from opulate.registry import Quantization
 from opulate.registry.encoding import Encoding
 from opulate.schema.dtypes import FLOAT32, Array, computed_as
@@ -92,7 +93,7 @@ def _corrections(tensor: Tensor) -> tuple[Array, Array]:
 def encoding_of(tensor: Tensor, axis: int | None, *, dequantize: bool) -> Encoding | None:
     """What gives `float_values` of int8 or float16 data, but for rounding."""
     if tensor.dtype == np.float16 and not has_scale(tensor):
-        return Encoding.of(np.asarray(tensor.data), 16)
+        return codes_of(tensor)
     is_plain_int8 = dequantize and tensor.dtype == np.int8 and not is_clustered(tensor)
     quant = quantization_of(tensor, axis) if is_plain_int8 else None
     if quant is None or (axis is None and len(quant.scale) > 1):
@@ -103,14 +104,26 @@ def encoding_of(tensor: Tensor, axis: int | None, *, dequantize: bool) -> Encodi
         return None
     zero_points = quant.zero_point - shift / np.where(scales, scales, 1)
     aligned = quant.aligned(scales, rank), quant.aligned(zero_points, rank)
-    return Encoding.of(np.asarray(tensor.data), bits_of(tensor), *aligned)
+    return codes_of(tensor).scaled(*aligned)
 
 
-def bits_of(tensor: Tensor) -> int:
-    """How many bits of each int8 are in use."""
-    assert tensor.stored is not None
-    is_packed = is_compressed(tensor.stored, tensor.dtype, tensor.quant)
-    return tensor.quant[0].num_bits if is_packed and 0 < tensor.quant[0].num_bits < 8 else 8
+def codes_of(tensor: Tensor) -> Encoding:
+    """A constant of int8 or float16, with no scale. If it is bit-packed, it stays so."""
+    if tensor.stored and is_bit_packed(tensor):
+        read = partial(decode, tensor.stored, tensor.shape, tensor.dtype, tensor.quant)
+        return Encoding.of(read, tensor.shape, tensor.quant[0].num_bits)
+    codes = np.asarray(tensor.data)
+    is_narrow = codes.itemsize == 1 and tensor.quant[0].num_bits <= 4
+    bits = 4 if is_narrow and codes.min() >= -8 and codes.max() < 8 else 8 * codes.itemsize
+    return Encoding.of(lambda: codes, codes.shape, bits)
+
+
+def is_bit_packed(tensor: Tensor) -> bool:
+    """Whether a constant's bytes hold fields of under 8 bits, which are quick to unpack."""
+    if not (tensor.stored and tensor.quant) or tensor.stored.is_huffman_coded:
+        return False
+    is_narrow = tensor.dtype == np.int8 and 0 < tensor.quant[0].num_bits < 8
+    return is_narrow and tensor.stored.compression in ("NONE", "BITPACKING")
 
 
 def symmetric(

@@ -29,17 +29,18 @@ def state_pairs(model: Model) -> dict[Tensor, Tensor]:
 
 def cache_pairs(model: Model) -> dict[Tensor, Tensor]:
     """For each input that grows, as a key/value cache does, the output that extends it."""
+    inputs, outputs = set(model.inputs), set(model.outputs)
     pairs = (
-        (node.inputs[0], node.outputs[0]) for node in model.nodes if node.inputs and node.outputs
+        pair for node in model.nodes for pair in zip(node.inputs[:1], node.outputs, strict=False)
     )
-    ends = ((x, y) for x, y in pairs if x in model.inputs and y in model.outputs)
+    ends = [(x, y) for x, y in pairs if x in inputs and y in outputs]
     return {x: y for x, y in ends if growing_axis(model, x, y) is not None}
 
 
 def growing_axis(model: Model, old: Tensor, new: Tensor) -> int | None:
     """The open axis of the input `old` along which `new` appends to it, if it does."""
     for node in model.nodes:
-        if new in node.outputs and node.inputs[:1] == [old]:
+        if new in node.outputs and node.inputs and node.inputs[0] is old:
             axis = node.params.appended_axis(len(old.shape))
             return axis if axis is not None and old.shape[axis] < 0 else None
     return None

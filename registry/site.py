@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from opulate.base.dims import is_static, maximum
+from opulate.base.origins import made_by
 from opulate.registry.specs import TensorSpec
 from opulate.schema.dtypes import Array
 
@@ -32,6 +34,25 @@ class Border(NamedTuple):
         return Border(*map(maximum, self, other))
 
 
+class Same:
+    """An array as a key, which equals only a key for that very array."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+class Packings(dict[tuple[Same, Hashable], Any]):
+    """Packed weights, by their constant and a key."""
+
+
 @dataclass(eq=False)
 class PlanContext:
     """What the sites of one plan share while it is compiled."""
@@ -40,7 +61,7 @@ class PlanContext:
     shapes_repeat: bool = True
     """False where shapes may differ on every run, so that costly preparation would not pay."""
     readers: Mapping[TensorSpec, Sequence[Site]] = field(default_factory=dict)
-    cache: dict[Hashable, tuple[object, Any]] = field(default_factory=dict)
+    cache: Packings = field(default_factory=Packings)
     writers: Mapping[TensorSpec, Site] = field(default_factory=dict)
     """The site that computes each tensor, unless it is part of a fused step or a plugin's."""
 
@@ -86,11 +107,14 @@ class Site:
 
     def packed(self, constant: Array, key: Hashable, pack: Callable[[], T]) -> T:
         """`pack()`, computed once for `constant` and `key`, however many plans ask."""
-        cache_key = id(constant), key
-        if cache_key not in self.context.cache:
-            self.context.cache[cache_key] = constant, pack()  # holding the array pins its id
-        result: T = self.context.cache[cache_key][1]
-        return result
+        return made_by(partial(_once, self.context.cache, (Same(constant), key), pack))
+
+
+def _once(cache: Packings, key: tuple[Same, Hashable], pack: Callable[[], T]) -> T:
+    if key not in cache:
+        cache[key] = pack()
+    result: T = cache[key]
+    return result
 
 
 class Buffers(NamedTuple):

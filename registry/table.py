@@ -148,3 +148,8 @@ def checkpoint() -> int:
 def roll_back(mark: int) -> set[str]:
     """Undo what plugins have registered since `checkpoint` gave `mark`. Return their modules."""
     return {module for table in Table.instances for module in table.roll_back(mark)}
+
+
+def has_plugins() -> bool:
+    entries = (entry for table in Table.instances for entry in table.entries.values())
+    return any(entry.owner != BUILT_IN for entry in entries)

@@ -10,6 +10,7 @@ import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +20,7 @@ from opulate.base.dims import Dim, Undecided, symbol
 from opulate.base.errors import OpulateError, located
 from opulate.base.forking import Lock
 from opulate.base.limits import current_limits
+from opulate.base.origins import noting_origins
 from opulate.base.sizes import Example, Guards, Sizes
 from opulate.graph import Tensor
 from opulate.graph.infer.inference import declared_spec
@@ -27,6 +29,7 @@ from opulate.registry.dispatch import labelled
 from opulate.runtime.arena import StateArray
 from opulate.runtime.compile import Compiler, Options
 from opulate.runtime.partition import Flow, Partition, SizedPartition
+from opulate.runtime.saved import SavedPlans
 from opulate.schema.dtypes import OBJECT, DType
 
 _SHAPES_THAT_COUNT_AS_REPEATING = 2
@@ -61,13 +64,12 @@ class _Input(NamedTuple):
 
 
 _Signature: TypeAlias = dict[Tensor, _Input]
+_Patterns: TypeAlias = dict[Tensor, list[int | str]]
 
 
-@dataclass(eq=False)
-class _Variant:
-    """A partition, and the input signatures that it serves."""
+class _Scope(NamedTuple):
+    """The input signatures that a partition serves."""
 
-    partition: Partition
     keys: dict[Tensor, _Key]
     pattern: list[int | str]
     """The numbers of all its inputs, with a symbol's name for each that is open."""
@@ -88,6 +90,12 @@ class _Variant:
             if number != expected:
                 return None
         return sizes if self.guards.hold(sizes) else None
+
+
+@dataclass(eq=False)
+class _Variant:
+    scope: _Scope
+    partition: Partition
 
 
 @dataclass
@@ -129,9 +137,9 @@ class _Entry:
 
     def matching(self, signature: _Signature) -> tuple[_Variant, Sizes] | None:
         """A plan for exactly these shapes if there is one, or else the last used that fits."""
-        ordered = sorted(self.variants, key=lambda variant: variant.is_exact)
+        ordered = sorted(self.variants, key=lambda variant: variant.scope.is_exact)
         for variant in reversed(ordered):
-            if (sizes := variant.match(signature)) is not None:
+            if (sizes := variant.scope.match(signature)) is not None:
                 self.variants.remove(variant)
                 self.variants.append(variant)
                 return variant, sizes
@@ -141,8 +149,8 @@ class _Entry:
 class PlanCache:
     """The partitions of a model, planned on demand and kept for the most recent shapes."""
 
-    def __init__(self, compiler: Compiler, lock: Lock, *, fuse: bool) -> None:
-        self.compiler, self.lock, self.fuse = compiler, lock, fuse
+    def __init__(self, compiler: Compiler, lock: Lock, saved: SavedPlans, *, fuse: bool) -> None:
+        self.compiler, self.lock, self.saved, self.fuse = compiler, lock, saved, fuse
         self._entries: dict[Start, _Entry] = defaultdict(_Entry)
         self._latest: dict[Start, tuple[list[Any], SizedPartition]] = {}
         """The last partition of each start, which can be read without the lock."""
@@ -195,7 +203,7 @@ class PlanCache:
         elif (first := entry.first) and len(entry.variants) + 1 < current_limits().max_plans:
             # A decoder's first call is of another kind than the rest, and will come again.
             entry.first = None
-            if found[0].match(first) is None and (other := self._open(entry, start, first)):
+            if found[0].scope.match(first) is None and (other := self._open(entry, start, first)):
                 entry.variants.append(other[0])
         entry.variants.append(found[0])
         return found
@@ -221,12 +229,40 @@ class PlanCache:
     ) -> tuple[_Variant, Sizes]:
         """`places` are the numbers to open. Those that are equal now are taken to stay so."""
         names = {number: f"n{i}" for i, number in enumerate(dict.fromkeys(places.values()))}
-        symbols = {name: symbol(name, low=_LEAST_SYMBOL) for name in names.values()}
-        patterns = {
+        patterns: _Patterns = {
             tensor: [names[n] if (tensor, at) in places else n for at, n in enumerate(numbers)]
             for tensor, (_, numbers, _) in signature.items()
         }
         example = Example({name: number for number, name in names.items()})
+        plan = partial(self._planned, start, signature, patterns, example, shapes_repeat)
+        if key := self._disk_key(start, signature, patterns, shapes_repeat):
+            found = self.saved.load(key, lambda scope: scope.match(signature) is not None)
+            if found is None:
+                with noting_origins() as origins:
+                    found = plan()
+                self.saved.save(key, *found, origins)
+        else:
+            found = plan()
+        variant = _Variant(*found)
+        return variant, {n: example.sizes[n] for n in variant.scope.pattern if isinstance(n, str)}
+
+    def _disk_key(
+        self, start: Start, signature: _Signature, patterns: _Patterns, shapes_repeat: bool
+    ) -> bytes | None:
+        keys = [given.key for given in signature.values()]
+        if start.is_watched or not self.fuse or any(key.weight_id for key in keys):
+            return None
+        return self.saved.key(start.flow.graph, start.position, keys, patterns, shapes_repeat)
+
+    def _planned(
+        self,
+        start: Start,
+        signature: _Signature,
+        patterns: _Patterns,
+        example: Example,
+        shapes_repeat: bool,
+    ) -> tuple[_Scope, Partition]:
+        symbols = {name: symbol(name, low=_LEAST_SYMBOL) for name in example.sizes}
         with example.judging():
             given = {
                 t: _spec(
@@ -239,10 +275,8 @@ class PlanCache:
             partition = Partition(start.flow, start.position, given, self.compiler, options)
         keys = {tensor: signature[tensor].key for tensor in partition.read}
         pattern = list(itertools.chain(*(patterns[tensor] for tensor in partition.read)))
-        sizes = {name: example.sizes[name] for name in pattern if isinstance(name, str)}
-        return _Variant(
-            partition, keys, pattern, Guards(example.answers.values()), not sizes
-        ), sizes
+        is_exact = not any(isinstance(number, str) for number in pattern)
+        return _Scope(keys, pattern, Guards(example.answers.values()), is_exact), partition
 
 
 def _input(value: Any, known: Hashable) -> _Input:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +13,7 @@ import numpy as np
 
 from opulate.base.dims import Undecided, is_same
 from opulate.base.errors import KernelError
+from opulate.base.origins import note_origin
 from opulate.base.sizes import Example, typical
 from opulate.graph.infer.constants import Constants
 from opulate.kernels import plan
@@ -25,7 +26,7 @@ from opulate.kernels.plan import CompiledStep, Counter, HostCall, Instruction, O
 from opulate.registry import Buffers, Provider, Site, TensorSpec
 from opulate.registry.breakdown import Breakdown
 from opulate.registry.dispatch import blame
-from opulate.registry.site import Call, PlanContext
+from opulate.registry.site import Call, Packings, PlanContext
 from opulate.registry.table import BUILT_IN
 from opulate.runtime.late import late_choice
 from opulate.runtime.link import Program
@@ -59,7 +60,7 @@ class Compiler:
     """Whether the user chose the threads. If not, BLAS keeps the setting that the process has."""
     may_fall_back: bool
     """Whether a provider that breaks down is left out from then on."""
-    packed: dict[Hashable, tuple[object, Any]] = field(default_factory=dict)
+    packed: Packings = field(default_factory=Packings)
 
     @property
     def is_native(self) -> bool:
@@ -91,7 +92,7 @@ class Compiler:
                 others = [p for p in self.providers if p.name != error.provider]
                 if not self.may_fall_back or len(others) == len(self.providers):
                     raise
-                self.providers, self.packed = others, {}
+                self.providers, self.packed = others, Packings()
                 warn_left_out(error.provider, str(error))
 
     def plan(
@@ -131,8 +132,8 @@ class Compiler:
             readers.clear()  # cycles through the sites, which would delay freeing the plan
             writers.clear()
             # Constants that follow from one set of shapes must not outlive their plan.
-            for key, (constant, _) in list(self.packed.items()):
-                if not self.constants.holds(constant):
+            for key in list(self.packed):
+                if not self.constants.holds(key[0].value):
                     del self.packed[key]
 
     def _readers(
@@ -181,12 +182,19 @@ class Compiler:
             choice = choice or late_choice(site, self.providers, self.plan)
         else:
             choice = choose(site, self.providers)
+        if not isinstance(choice.step, CompiledStep) and not choice.step.fused:
+            note_origin(choice.step.bind, partial(self._host_step, site, choice.provider, is_late))
         for fused in choice.sites[:-1]:
             for readers in map(fused.readers, fused.outputs):
                 if readers is None or not set(readers) <= set(choice.sites):
                     fault = f"{choice.owner} fuses away an output that others need"
                     raise KernelError(fault, at=fused)
         return choice
+
+    def _host_step(self, site: Site, provider: Provider, is_late: bool) -> Callable[..., Call]:
+        if is_late or site.is_open:
+            return late_choice(site, self.providers, self.plan).step.bind
+        return choose(site, [provider]).step.bind
 
 
 def _regions(item: Item) -> Sequence[list[Item]]:

@@ -25,6 +25,7 @@ from opulate.runtime.cache import PlanCache, Start
 from opulate.runtime.compile import Compiler
 from opulate.runtime.link import check_calls
 from opulate.runtime.partition import Flow, Partition, SizedPartition
+from opulate.runtime.saved import SavedPlans
 from opulate.runtime.select import read_only
 from opulate.runtime.watch import Watcher, presented
 from opulate.schema.dtypes import Array, computed_as
@@ -42,18 +43,18 @@ class Executor:
         self.wanted, self.graphs = wanted, model.subgraphs
         self.flows = {g: Flow(g, wanted, is_entry=g is self.graphs[0]) for g in self.graphs}
         self.captured = {graph: captured_by(graph) for graph in self.graphs[1:]}
-        self.cache = PlanCache(compiler, lock, fuse=fuse)
+        self.cache = PlanCache(compiler, lock, SavedPlans(self.graphs, wanted, compiler), fuse=fuse)
         self.entry = self.flows[self.graphs[0]]
-        self._starts = [Start(self.entry, 0, is_watched) for is_watched in (False, True)]
+        self._start = Start(self.entry, 0, is_watched=False)
 
-    def plan(self, inputs: Sequence[Any], *, is_watched: bool = False) -> SizedPartition:
+    def plan(self, inputs: Sequence[Any]) -> SizedPartition:
         """The first partition, which is planned now if need be."""
-        return self.cache.find(self._starts[is_watched], self.entry.graph.inputs, inputs, None)
+        return self.cache.find(self._start, self.entry.graph.inputs, inputs, None)
 
     def run(self, inputs: Sequence[Any], watcher: Watcher | None = None) -> list[Array]:
         """The wanted values, as arrays that share memory with nothing."""
         if watcher is None:
-            sized = self.cache.find(self._starts[0], self.entry.graph.inputs, inputs, None)
+            sized = self.plan(inputs)
             if sized.partition.is_whole and (program := sized.partition.program):
                 return program.run(inputs, sized.sizes)[0]
         found = _Run(self, watcher).finish(inputs)

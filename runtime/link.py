@@ -12,7 +12,7 @@ import numpy as np
 from opulate.base.dims import evaluate
 from opulate.base.errors import OpulateError, located
 from opulate.base.limits import current_limits
-from opulate.base.sizes import Example, Extents, Sizes, typical
+from opulate.base.sizes import Example, Extents, Sizes
 from opulate.kernels.common.aligned import aligned_zeros
 from opulate.kernels.common.buffers import Buffer
 from opulate.kernels.common.views import View, pointer_to, workspace
@@ -36,8 +36,8 @@ _CALLS, _LAST_ROW = 0, 1
 class Program:
     """A plan that any number of threads can run at once, each on a `Linked` of its own."""
 
-    def __init__(self, plan: Plan, *, limits_blas: bool) -> None:
-        self.plan, self._extents = plan, Extents()
+    def __init__(self, plan: Plan, limits_blas: bool) -> None:
+        self.plan, self._limits_blas, self._extents = plan, limits_blas, Extents()
         self._storage = [list(map(self._extents.place, sizes)) for sizes in plan.storage.values()]
         if not plan.example:
             what = "the size in bytes of its buffers"
@@ -46,10 +46,14 @@ class Program:
         steps = [x for x in walk(plan.body) if isinstance(x, Operation) and x.body and x.outputs]
         in_python = [step.sites[0] for step in steps if isinstance(step.body[0], HostCall)]
         self._calls_python, self._blas_threads = bool(in_python), None
-        if any(typical(x.params.flops(x)) >= _FLOPS_THAT_BLAS_THREADS for x in in_python):
+        number = Example(plan.example).number
+        if any(number(x.params.flops(x)) >= _FLOPS_THAT_BLAS_THREADS for x in in_python):
             # BLAS workers spin after each product, on the cores that compiled kernels need.
             own = plan.threads if limits_blas else None
             self._blas_threads = 1 if len(in_python) < len(steps) else own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.plan, self._limits_blas)
 
     def size_at(self, sizes: Sizes) -> int:
         """The bytes that a run at `sizes` needs."""

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from opulate.base.collector import collector_paused
 from opulate.base.cores import usable_cores
 from opulate.base.errors import (
     InputError,
@@ -62,6 +63,7 @@ class Session:
     Any number of threads may call `run` at once.
     """
 
+    @collector_paused()
     def __init__(
         self,
         model: Model,

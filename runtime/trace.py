@@ -7,13 +7,15 @@ whose shapes depend on data, or that handles something other than numbers.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias, cast
 
 from opulate.base.dims import JUDGE, Undecided, maximum
 from opulate.base.errors import OpulateError
 from opulate.base.limits import current_limits
+from opulate.base.origins import note_origin
 from opulate.base.sizes import Example
 from opulate.graph import Node, Subgraph, Tensor
 from opulate.graph.control.nodes import ControlNode, If, While
@@ -118,10 +120,13 @@ class Trace:
         if isinstance(node, ControlNode):
             self.specs.update(zip(node.outputs, self._control(node, items), strict=True))
             return
+        known = {tensor: self.specs[tensor] for tensor in node.inputs if tensor in self.specs}
         site, is_known = self.inference.advance(node)
         self.read.update(site.inputs)
         if is_known and site.outputs and all(map(is_statically_known, site.outputs)):
             self.folded[node] = site.outputs
+            if not all(spec.is_short for spec in site.outputs):
+                note_origin(site.outputs, partial(_folded, self.inference.constants, node, known))
         elif is_known and all(spec.dtype != OBJECT for spec in (*site.inputs, *site.outputs)):
             site.outputs = tuple(spec.with_value(None) for spec in site.outputs)
             self.specs.update(zip(node.outputs, site.outputs, strict=True))
@@ -258,6 +263,12 @@ class Trace:
             _require_alike(column, [column[0]] * len(rows))
             items += [Copy(row, stacks[-1], site, None, at) for at, row in enumerate(column)]
         return [*state, *stacks]
+
+
+def _folded(
+    constants: Constants, node: Node, known: Mapping[Tensor, TensorSpec]
+) -> tuple[TensorSpec, ...]:
+    return Inference(constants, dict(known)).advance(node)[0].outputs
 
 
 def is_statically_known(spec: TensorSpec) -> bool:

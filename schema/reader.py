@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -21,10 +21,31 @@ An enum is its member's name, or the number if the schema has no such member. A 
 is a read-only numpy view of the file. A union `u` is the fields `u_type` and `u`.
 """
 
+_MANY = 32
 _U32 = struct.Struct("<I")
 _I32 = struct.Struct("<i")
 _VTABLE_HEAD = struct.Struct("<HH")
 _DTYPES = {name: np.dtype(name).newbyteorder("<") for name in SCALAR_FORMS}
+
+
+@dataclass(frozen=True)
+class Rows(Sequence[Record]):
+    """A long vector of tables that hold only numbers, as a list for each field."""
+
+    columns: dict[str, list[Any]]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, index: Any) -> Any:
+        return {name: column[index] for name, column in self.columns.items()}
+
+
+def rows_of(records: Sequence[Record]) -> Iterable[Iterable[Any]]:
+    """The values of each record."""
+    if isinstance(records, Rows):
+        return zip(*records.columns.values(), strict=True)
+    return map(dict.values, records)
 
 
 @dataclass(frozen=True)
@@ -186,6 +207,15 @@ class _Reader:
             self.claim(start, count * dtype.itemsize, "the vector")
             return np.frombuffer(self.data, dtype, count, start)
         self.claim(start, count * 4, "the vector")
+        table = self.schema.tables.get(field.type)
+        if (
+            count > _MANY
+            and table
+            and table.fields
+            and all(f.is_inline and not f.enum for f in table.fields.values())
+        ):
+            with suppress(_Damage):  # for the slow way to name the element
+                return self.rows(table, start, count)
         elements = []
         try:
             for entry in range(start, start + count * 4, 4):
@@ -194,3 +224,29 @@ class _Reader:
             damage.path.append(f"[{len(elements)}]")
             raise
         return elements
+
+    def rows(self, table: Table, start: int, count: int) -> Rows:
+        """As `table` for each element, with numpy: a weight may have thousands of scales."""
+        offsets = self.numbers("uint32", start + 4 * np.arange(count))
+        if not offsets.all():
+            raise _Damage("an offset points at itself")
+        positions = start + 4 * np.arange(count) + offsets
+        vtables = positions - self.numbers("int32", positions)
+        columns = {name: np.full(count, value, object) for name, value in table.defaults.items()}
+        order = np.argsort(vtables)
+        for group in np.split(order, np.flatnonzero(np.diff(vtables[order])) + 1):
+            vtable = int(vtables[group[0]])
+            layout = self.layouts.get((table, vtable)) or self.layout(table, vtable)
+            self.visited += layout.size * (len(group) - 1)
+            self.claim(int(positions[group].max()), layout.size, "the table")
+            for name, offset, *_ in layout.scalars:
+                values = self.numbers(table.fields[name].type, positions[group] + offset)
+                columns[name][group] = values.tolist()
+        return Rows({name: column.tolist() for name, column in columns.items()})
+
+    def numbers(self, scalar: str, positions: Any) -> Any:
+        dtype = _DTYPES[scalar]
+        if positions.max() + dtype.itemsize > len(self.data):
+            raise _Damage("a table lies outside the file")
+        count = len(self.data) - dtype.itemsize + 1
+        return np.ndarray(count, dtype, self.data, strides=(1,))[positions]

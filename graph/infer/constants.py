@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import numpy as np
 
 from opulate.base.errors import ModelError
 from opulate.base.limits import current_limits
+from opulate.base.origins import made_by
 from opulate.graph import quantization
 from opulate.graph.infer.widening import WORTH_ENCODING, encoding_after
 from opulate.graph.node import Node
 from opulate.graph.tensor import Tensor, has_scale, is_clustered
 from opulate.registry import Site, TensorSpec
 from opulate.registry.dispatch import evaluate, labelled
-from opulate.registry.encoding import EncodedSpec, Encoding
+from opulate.registry.encoding import EncodedSpec, Encoding, LazySpec
 from opulate.schema.dtypes import FLOAT32, OBJECT, computed_as
 
 SMALL = 4096
@@ -51,6 +53,11 @@ class Constants:
             dtype = FLOAT32 if is_real else computed_as(tensor.dtype)
             quant = quantization.quantization_of(tensor, axis) if as_stored else None
             return TensorSpec(tensor.shape, dtype, None, quant, tensor.format)
+        return made_by(partial(self._spec, tensor, axis, as_stored, dequantize))
+
+    def _spec(
+        self, tensor: Tensor, axis: int | None, as_stored: bool, dequantize: bool
+    ) -> TensorSpec:
         key = tensor, tensor.stored, as_stored, dequantize, axis
         if key not in self._specs:
             self._specs[key] = self._decoded(tensor, axis, as_stored, dequantize)
@@ -59,23 +66,29 @@ class Constants:
     def _decoded(
         self, tensor: Tensor, axis: int | None, as_stored: bool, dequantize: bool
     ) -> TensorSpec:
-        is_large = tensor.size > WORTH_ENCODING and not as_stored
-        if is_large and (found := quantization.encoding_of(tensor, axis, dequantize=dequantize)):
-            return self._encoded(found, tensor.format)
+        quant = quantization.quantization_of(tensor, axis) if as_stored else None
+        if tensor.size > WORTH_ENCODING and not as_stored:
+            if found := quantization.encoding_of(tensor, axis, dequantize=dequantize):
+                return self._encoded(found, tensor.format)
+        elif tensor.size > WORTH_ENCODING and quantization.is_bit_packed(tensor):
+            like = TensorSpec(tensor.shape, tensor.dtype, None, quant, tensor.format)
+            return LazySpec(like, quantization.codes_of(tensor).read, self._holder())
         value = quantization.float_values(tensor, axis, dequantize=dequantize)
         value = np.require(value, requirements="A")  # a file aligns its bytes only to four
         value.flags.writeable = False
         self._ids.add(id(value))
-        quant = quantization.quantization_of(tensor, axis) if as_stored else None
         return TensorSpec(value.shape, value.dtype, value, quant, tensor.format)
 
     def _encoded(self, encoding: Encoding, format: str) -> TensorSpec:
+        self._ids.add(id(encoding))
+        return EncodedSpec(encoding, format, self._holder())
+
+    def _holder(self) -> Callable[[object], None]:
         ids = self._ids  # not `self`, which would then be in a cycle with its weights
-        ids.add(id(encoding))
-        return EncodedSpec(encoding, format, lambda value: ids.add(id(value)))
+        return lambda value: ids.add(id(value))
 
     def _holds_all(self, specs: Sequence[TensorSpec]) -> bool:
-        return all(isinstance(spec, EncodedSpec) or self.holds(spec.value) for spec in specs)
+        return all(isinstance(spec, LazySpec) or self.holds(spec.value) for spec in specs)
 
     def keep_encoded(
         self, node: Node, site: Site, outputs: Sequence[TensorSpec] | None

@@ -6,10 +6,11 @@ QuantDTypeCast instead, and then nodes for the zero points, the scales and the f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from opulate.graph.node import Node
-from opulate.graph.quantization import bits_of
+from opulate.graph.quantization import codes_of
 from opulate.registry import Site, TensorSpec
 from opulate.registry.encoding import EncodedSpec, Encoding
 from opulate.schema.dtypes import FLOAT32, INT8
@@ -27,8 +28,8 @@ def encoding_after(node: Node, site: Site, outputs: Sequence[TensorSpec] | None)
         return None
     x, *others = site.inputs
     if node.op == "QuantDTypeCast" and x.quant and x.quant.axis is None and not others:
-        if x.dtype == INT8 and x.size > WORTH_ENCODING:
-            return Encoding.of(x.value, bits_of(node.inputs[0]), x.quant.scale, x.quant.zero_point)
+        if x.dtype == INT8 and x.size > WORTH_ENCODING and node.inputs[0].is_constant:
+            return codes_of(node.inputs[0]).scaled(x.quant.scale, x.quant.zero_point)
     elif isinstance(x, EncodedSpec):
         if site.params.only_reshapes:
             return x.encoding.reshaped(outputs[0].shape)
@@ -53,8 +54,8 @@ def _rescaled(site: Site, old: Encoding, operand: TensorSpec) -> Encoding | None
     if site.op == "MulFusion":
         is_first = old.scales.size == 1 and old.scales.item() == 1
         scales = operand.value if is_first else old.scales * operand.value
-        new = Encoding.of(old.codes, old.bits, scales, old.zero_points)
+        new = old.scaled(scales, old.zero_points)
     else:
         zero_points = old.zero_points + operand.value / old.scales
-        new = Encoding.of(old.codes, old.bits, old.scales, zero_points)
-    return new if new.scales.size * _LEAST_BLOCK <= new.codes.size else None
+        new = old.scaled(old.scales, zero_points)
+    return new if new.scales.size * _LEAST_BLOCK <= math.prod(new.shape) else None

@@ -32,7 +32,7 @@ from opulate.registry.register import POPULATORS
 from opulate.schema import Document, Record, read
 from opulate.schema.dtypes import TENSOR_LIST_ID, dtype_of
 from opulate.schema.idl import v0_schema
-from opulate.schema.reader import ms_schema_of
+from opulate.schema.reader import ms_schema_of, rows_of
 
 T = TypeVar("T")
 
@@ -139,7 +139,7 @@ class _Decoder:
             record["name"] or "",
             () if dims is None else dims.tolist(),
             format=record["format"],
-            quant=tuple(QuantParam(*entry.values()) for entry in record["quantParams"] or ()),
+            quant=tuple(map(QuantParam._make, rows_of(record["quantParams"] or ()))),
         )
         tensor._wire = {key: record[key] for key in ("nodeType", "dataType", "refCount", "offset")}
         if self.version == V0:  # whose inputs are marked as constants

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy.typing as npt
 from numpy.lib.stride_tricks import as_strided
 
 from opulate.base.dims import Dim, Undecided, ceil_divide, is_same
+from opulate.base.origins import made_by
 from opulate.kernels.common.buffers import Buffer, Pointer, Table
 from opulate.schema.dtypes import Array, DType, Shape
 
@@ -222,6 +224,6 @@ def workspace(shape: Shape, dtype: npt.DTypeLike) -> Array:
 def table(shape: Shape, dtype: npt.DTypeLike, make: Callable[..., Array], *extents: int) -> Array:
     """`make(*extents)`, a dense constant of `shape`: now, or anew for each set of sizes."""
     if not is_open(*extents):
-        return make(*extents)
+        return made_by(partial(make, *extents))
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     return View(Buffer("constant", nbytes, contents=Table(make, extents)), shape, dtype)

@@ -36,9 +36,8 @@ def tail_of(extent: int, lanes: int) -> Tail:
 
 def offsets(shape: Shape, strides: Shape) -> Array:
     """The distance in bytes of each index of `shape` from the first, in row-major order."""
-    if not is_open(*shape, *strides):
-        return _kept_table(*itertools.chain(*zip(shape, strides, strict=True)))
-    numbers = list(itertools.chain(*merged(shape, strides)))
+    axes = merged(shape, strides) if is_open(*shape, *strides) else zip(shape, strides, strict=True)
+    numbers = list(itertools.chain(*axes))
     return table((math.prod(shape),), INT32, _table if is_open(*numbers) else _kept_table, *numbers)
 
 
@@ -51,7 +50,9 @@ def _table(*numbers: int) -> Array:
     return reduce(np.add.outer, steps).ravel() if steps else np.zeros(1, INT32)
 
 
-_kept_table = lru_cache(maxsize=256)(_table)
+@lru_cache(maxsize=256)
+def _kept_table(*numbers: int) -> Array:
+    return _table(*numbers)
 
 
 def row_offsets(view: Array, inner_axes: int) -> Array:
@@ -128,6 +129,12 @@ def _steps(valid: Lanes, lanes: int) -> list[tuple[int, Operand]]:
 def load_lanes(address: Value, dtype: str, valid: Lanes) -> Value:
     """A vector of a kernel's input."""
     return _widened(address.load(ELEMENTS[dtype], address.f.lanes, valid, is_fixed=True), dtype)
+
+
+def load_vectors(address: Value, scalar: str, count: int) -> list[Value]:
+    """So many whole vectors, one after the other."""
+    lanes = address.f.lanes
+    return [(address + v * BYTES[scalar] * lanes).load(scalar, lanes) for v in range(count)]
 
 
 def load_floats(address: Value, dtype: str, valid: Lanes) -> Value:

@@ -16,7 +16,7 @@ import numpy as np
 from opulate.base.dims import ceil_divide
 from opulate.kernels.common.aligned import ALIGNMENT, packed_zeros
 from opulate.kernels.jit import vecmath
-from opulate.kernels.jit.access import Arguments
+from opulate.kernels.jit.access import Arguments, load_vectors
 from opulate.kernels.jit.ir import FLOAT, I8, I32, Function, Value, Variable
 from opulate.schema.dtypes import Array
 
@@ -87,7 +87,9 @@ class Codes:
         with f.loop(0, (depth + self.chunk - 1) // self.chunk) as chunk:
             gains, zeros = self._scaling(f, panel, chunk)
             with f.loop(chunk * words, (chunk + 1) * words) as word:
-                for v, lane in enumerate(_load(panel.codes + word * step, I32, panel.vectors)):
+                for v, lane in enumerate(
+                    load_vectors(panel.codes + word * step, I32, panel.vectors)
+                ):
                     for k in range(self.fields):
                         top = lane << 32 - (k + 1) * self.bits
                         code = (top.shift_in_zeros(28) if self.bits == 4 else top >> 24).convert(
@@ -141,7 +143,7 @@ class Codes:
             with f.loop(0, words) as word:
                 for line in range(0, step, ALIGNMENT):
                     (codes + (word * step + _AHEAD_BYTES + line)).prefetch()
-                lanes = _load(codes + word * step, I32, panel.vectors)
+                lanes = load_vectors(codes + word * step, I32, panel.vectors)
                 for k in range(self.fields):
                     columns = [self._in_place(lane, k) for lane in lanes]
                     for x, own in zip(xs, sums, strict=True):
@@ -166,14 +168,10 @@ class Codes:
 
     def _scaling(self, f: Function, panel: Panel, chunk: Value) -> tuple[list[Value], list[Value]]:
         at = chunk * f.integer("gains.chunk")
-        gains = _load(panel.gains + at, FLOAT, panel.vectors)
+        gains = load_vectors(panel.gains + at, FLOAT, panel.vectors)
         if self.zero is None:
-            return gains, _load(panel.zeros + at, FLOAT, panel.vectors)
+            return gains, load_vectors(panel.zeros + at, FLOAT, panel.vectors)
         return gains, [f.vector(self.zero + self.raised_by)] * panel.vectors
-
-
-def _load(at: Value, scalar: str, vectors: int) -> list[Value]:
-    return [(at + 4 * at.f.lanes * v).load(scalar, at.f.lanes) for v in range(vectors)]
 
 
 def _in_panels(matrices: Array, width: int) -> Array:

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
-import importlib
 import itertools
-import secrets
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any, Protocol
 
 from opulate.kernels.jit import cache as disk
 from opulate.kernels.jit.ir import Function
 from opulate.kernels.jit.llvm import using_llvm
 from opulate.kernels.jit.target import Target
-
-_GENERATORS = "opulate.kernels", "opulate.registry", "opulate.schema", "opulate.base"
-"""All that the code which writes kernels is allowed to import."""
 
 
 class Kernel(Protocol):
@@ -55,12 +48,12 @@ def _load(kernel: Kernel, text: str, arguments: tuple[str, ...], target: Target)
     """`text` is in the key because it tells -0.0 from 0.0, as equality does not."""
     import llvmlite.binding as llvm
 
-    identity = repr((text, arguments, target, llvm.llvm_version_info, _generator_digest()))
-    key = hashlib.sha256(identity.encode()).hexdigest()[: disk.KEY_LENGTH]
-    image = disk.fetch(key)
+    identity = repr((text, arguments, target, llvm.llvm_version_info))
+    name = disk.name_of(identity.encode(), "o")
+    image = disk.fetch(name)
     if image is None:
         image = _machine(target).emit_object(_optimised(kernel, arguments, target))
-        disk.store(key, image)
+        disk.store(name, image)
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
     library = builder.export_symbol(Function.NAME).link(
         _linker(target.is_windows), f"k{next(_library_numbers)}"
@@ -121,17 +114,3 @@ def _linker(is_windows: bool) -> Any:
     # JITLink keeps a kernel's code and constants in one block. The older linker maps them apart,
     # and aborts if 2 GB lie between. Windows needs that one, and has the large code model for it.
     return llvm.create_lljit_compiler(use_jit_link=not is_windows)
-
-
-@cache
-def _generator_digest() -> str:
-    """Any change to the code that writes kernels makes new keys."""
-    digest = hashlib.sha256()
-    for package in _GENERATORS:
-        folders = importlib.import_module(package).__path__
-        sources = sorted(path for folder in folders for path in Path(folder).rglob("*.py"))
-        if not sources:  # frozen or zipped, so there is no telling which release wrote an entry
-            return secrets.token_hex()
-        for path in sources:
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()

@@ -9,11 +9,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from opulate.base.dims import is_same
+from opulate.base.origins import made_by
 from opulate.kernels.jit.access import ELEMENTS
 from opulate.kernels.jit.finish import Apply
 from opulate.registry import Decline, Site, TensorSpec
@@ -122,7 +124,9 @@ class Formula:
         if isinstance(factor, np.ndarray):
             shape = factor.shape if factor.size > 1 else ()
             dtype = FLOAT32 if factor.dtype.kind == "f" else INT32
-            return self.add(Operand(np.asarray(factor, dtype, order="C"), shape))
+            if factor.dtype != dtype or not factor.flags.c_contiguous:
+                factor = made_by(partial(np.array, factor, dtype, order="C"))
+            return self.add(Operand(np.asarray(factor), shape))
         return self.add(float(factor))
 
     def extent(self, extent: int) -> Expression:
@@ -151,7 +155,9 @@ class Formula:
                 raise Decline(f"it computes in {spec.dtype}")
             return self.read(spec, shape)
         if spec.value is not None:
-            return self.real(TensorSpec.of(spec.quant.dequantize(spec.value)), shape)
+            return self.real(
+                TensorSpec.of(made_by(partial(spec.quant.dequantize, spec.value))), shape
+            )
         return self.read(spec, shape).dequantized(spec)
 
     def define(self, spec: TensorSpec, real: Expression) -> None:

@@ -17,10 +17,10 @@ from opulate.base.dims import ceil_divide, is_same, maximum
 from opulate.base.sizes import typical
 from opulate.kernels.common.aligned import ALIGNMENT, aligned_zeros, packed_zeros
 from opulate.kernels.common.views import along, is_open, strided, workspace
-from opulate.kernels.jit.access import Arguments, Tail, offsets, tail_of
+from opulate.kernels.jit.access import Arguments, Tail, load_vectors, offsets, tail_of
 from opulate.kernels.jit.codes import LONGEST_CHUNK, Codes, Panel
 from opulate.kernels.jit.finish import Finish
-from opulate.kernels.jit.ir import BYTES, FLOAT, HALF, I8, Function, Lanes, Operand, Value, Variable
+from opulate.kernels.jit.ir import FLOAT, HALF, I8, Function, Lanes, Operand, Value, Variable
 from opulate.kernels.jit.launches import NEXT_WEIGHTS, window_of
 from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
@@ -49,11 +49,7 @@ class _Panel:
     vectors: int
 
     def load(self, at: Value) -> list[Value]:
-        lanes = at.f.lanes
-        stored = [
-            (at + v * BYTES[self.scalar] * lanes).load(self.scalar, lanes)
-            for v in range(self.vectors)
-        ]
+        stored = load_vectors(at, self.scalar, self.vectors)
         return [x.convert(FLOAT) if self.scalar == HALF else x for x in stored]
 
 
@@ -126,8 +122,7 @@ class GemmKernel:
 
     def _per_column(self, f: Function, name: str, batch: Value, column: Value) -> list[Value]:
         at = f.pointer(name) + (batch * f.integer("initial.batch") + column * _WORD)
-        scalar = self.product.sum_type
-        return [(at + v * _WORD * f.lanes).load(scalar, f.lanes) for v in range(self.vectors)]
+        return load_vectors(at, self.product.sum_type, self.vectors)
 
     def _panel(self, f: Function, weights: Value, start: Value, column: Value) -> _Panel:
         if not self.widens_blocks:
@@ -310,8 +305,7 @@ def pack(
     `initial` is (batches, columns). `transform` makes the batches, a few columns at a time.
     """
     (batches, columns), depth = initial.shape, weights.shape[1]
-    vectors = panel_vectors(columns, product, current_target())
-    width, group = vectors * current_target().lanes, _WORD // product.operand_bytes
+    width, group = panel_width(columns, product), _WORD // product.operand_bytes
     panels, words = math.ceil(columns / width), math.ceil(depth / group)
     packed = packed_zeros(
         (batches, panels, words, width, group),
@@ -322,22 +316,22 @@ def pack(
         for member in range(group):
             source = block[:, member::group]
             packed[:, panel, : source.shape[1], : source.shape[2], member] = source
-    return _right(packed, initial, product, vectors)
+    return _right(packed, initial, product)
 
 
 def pack_codes(codes: Array, gains: Array, zeros: Array, initial: Array, product: Product) -> Right:
     """As `pack`, from the operands of `Codes.pack`."""
     assert isinstance(product.narrow, Codes)
-    vectors = panel_vectors(initial.shape[1], product, current_target())
-    packed, scaling = product.narrow.pack(codes, gains, zeros, vectors * current_target().lanes)
-    return replace(_right(packed, initial, product, vectors), scaling=scaling)
+    width = panel_width(initial.shape[1], product)
+    packed, scaling = product.narrow.pack(codes, gains, zeros, width)
+    return replace(_right(packed, initial, product), scaling=scaling)
 
 
-def _right(packed: Array, initial: Array, product: Product, vectors: int) -> Right:
+def _right(packed: Array, initial: Array, product: Product) -> Right:
     (batches, columns), (_, panels, _, width, *_) = initial.shape, packed.shape
     sums = aligned_zeros((batches, panels * width), np.int32 if product.is_integer else np.float32)
     sums[:, :columns] = initial
-    starts = offsets((batches,), (packed[0].nbytes,))
+    starts, vectors = offsets((batches,), (packed[0].nbytes,)), width // current_target().lanes
     return Right(
         product, columns, vectors, packed, starts, packed[0, 0].nbytes, packed[0, 0, 0].nbytes, sums
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,6 +19,9 @@ from opulate.kernels.jit.target import current_target
 from opulate.kernels.operators.resize import Taps
 from opulate.kernels.plan import Launch
 from opulate.schema.dtypes import FLOAT32, INT32, Array
+
+TapsFor: TypeAlias = Callable[[int, int], Taps]
+"""Takes the old and the new extent of an axis."""
 
 
 @dataclass(frozen=True)
@@ -59,21 +64,14 @@ def _mix(values: Sequence[Value], weights: Sequence[Value]) -> Value:
 def resample_launch(
     x: Array,
     size: tuple[int, int],
-    taps_for: Callable[[int, int], Taps],
+    taps_for: TapsFor,
     finish: Finish,
     arguments: Arguments,
 ) -> Launch:
-    """`x` is (batch, height, width, adjacent channels). `taps_for` takes old and new extents."""
+    """`x` is (batch, height, width, adjacent channels)."""
     (batch, height, width, channels), (image, line, pixel, _) = x.shape, x.strides
     lanes, taps = current_target().lanes, len(taps_for(1, 1).indices)
-
-    def places(old: int, new: int, stride: int, batch: int, image: int) -> Array:
-        along = taps_for(old, new).indices.T * stride
-        return np.ascontiguousarray(np.add.outer(np.arange(batch) * image, along), INT32)
-
-    def weights(old: int, new: int, batch: int) -> Array:
-        return np.tile(taps_for(old, new).weights.T, (batch, 1)).astype(FLOAT32, order="C")
-
+    places, weights = partial(_places, taps_for), partial(_weights, taps_for)
     shape = batch * size[0], size[1], channels
     arguments = arguments | {
         "x": x,
@@ -88,3 +86,12 @@ def resample_launch(
         window_of(shape, (1, 1, lanes)),
         cycles=shape[0] * shape[1] * ceil_divide(channels, lanes) * (taps**2 + finish.cycles),
     )
+
+
+def _places(taps_for: TapsFor, old: int, new: int, stride: int, batch: int, image: int) -> Array:
+    along = taps_for(old, new).indices.T * stride
+    return np.ascontiguousarray(np.add.outer(np.arange(batch) * image, along), INT32)
+
+
+def _weights(taps_for: TapsFor, old: int, new: int, batch: int) -> Array:
+    return np.tile(taps_for(old, new).weights.T, (batch, 1)).astype(FLOAT32, order="C")

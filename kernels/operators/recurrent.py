@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from opulate.registry import (
     reg_prepare,
     reg_shape,
 )
+from opulate.registry.site import Same
 from opulate.schema.dtypes import Array, DType, Shape
 
 T = TypeVar("T")
@@ -224,10 +226,9 @@ def packed_once(
     if site.is_quantized or any(weight.value is None for weight in weights):
         raise Decline("its weights are not float constants")
     values = [weight.value for weight in weights]
-    # The other weights are kept with the result, so that their ids stay theirs.
     sizes = tuple((spec.shape[-1], spec.dtype) for spec in site.inputs)
-    key = layout, site.params, sizes, *map(id, values)
-    return site.packed(values[0], key, lambda: (pack(values), values))[0]
+    key = layout, site.params, sizes, *map(Same, values)
+    return site.packed(values[0], key, partial(pack, values))
 
 
 def _run_lstm(params: LSTMParameter, gates: Sequence[Gates], *inputs: Array) -> list[Array]:

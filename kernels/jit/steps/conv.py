@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from opulate.base.dims import ceil_divide
-from opulate.kernels.jit import winograd
+from opulate.kernels.jit import gemm, winograd
 from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
 from opulate.kernels.jit.fill import fill_border_launches
 from opulate.kernels.jit.provider import compiled, require_addressable
@@ -76,6 +76,11 @@ def _direct_step(node: Weighted, parts: Sequence[Phase], group: int) -> Step:
     return formula_step(node.formula(), [node.x], phases, border=border, scratch_bytes=scratch)
 
 
+def _winograd_filters(node: Weighted, tile: int) -> gemm.Right:
+    filters = node.filters()
+    return winograd.pack(filters, node.initial(filters), tile)
+
+
 def _winograd_step(node: Weighted, sliding: Sliding, tile: int) -> Step:
     batch, height, width, filters = node.site.outputs[0].shape
     tiles = ceil_divide(height, tile), ceil_divide(width, tile)
@@ -83,9 +88,7 @@ def _winograd_step(node: Weighted, sliding: Sliding, tile: int) -> Step:
     border = checked_border(node.x, tiling)
     layout = winograd.Layout(tile, batch * math.prod(tiles), node.x.shape[3], filters)
     require_addressable(layout.scratch_bytes)
-    right = node.packed(
-        tile, lambda: winograd.pack(node.filters(), node.initial(node.filters()), tile)
-    )
+    right = node.packed(tile, partial(_winograd_filters, node, tile))
 
     def phases(binding: FormulaBinding) -> Phases:
         x, finish = binding.inputs[0], binding.finish(lambda y: y)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -71,7 +72,7 @@ def dynamic_product_step(
     if y.dtype != FLOAT32 or any(spec.quant for spec in bias):
         raise Decline("its result or its bias is quantised")
     key = "dynamic", params, weight.quant, current_target()
-    right, scales, totals = site.packed(weight.value, key, lambda: _packed(weight, as_filters))
+    right, scales, debts = site.packed(weight.value, key, partial(_packed, weight, as_filters))
     depth, formula = x.shape[-1], Formula(site)
     shape = *y.shape[:-1], 1
 
@@ -80,9 +81,7 @@ def dynamic_product_step(
         return Operand(x, shape, lambda x: reshape(x.view(dtype)[..., position], shape))
 
     zero_point = formula.add(word(0, np.int32)).apply("shift_right", np.array(16, INT32))
-    real = zero_point.apply("fma", -totals, formula.own) * (
-        formula.add(word(1, np.float32)) * scales
-    )
+    real = zero_point.apply("fma", debts, formula.own) * (formula.add(word(1, np.float32)) * scales)
     real = real + formula.real(bias[0], (bias[0].size,)) if bias else real
     formula.define(y, real.clip(*activation_bounds(params.activation_type)))
     each, threads = gemm.scratch_bytes(depth, right.product), site.context.threads
@@ -113,7 +112,7 @@ def _require_one_scale_for_each_row(
 
 
 def _packed(weight: TensorSpec, as_filters: Arrange) -> tuple[gemm.Right, Array, Array]:
-    """The weight's steps from zero; and for each column, its scale and the sum of those."""
+    """The weight's steps from zero; and for each column, its scale and minus the sum of those."""
     quant = weight.quant
     if quant is None or np.abs(quant.zero_point).max() > 128:
         raise Decline("its weight has no scale, or a far zero point")
@@ -128,4 +127,4 @@ def _packed(weight: TensorSpec, as_filters: Arrange) -> tuple[gemm.Right, Array,
     product = Product.for_integers("int8", fit_int8=steps.min() >= -128 and steps.max() < 128)
     totals = steps.sum(1, INT32)
     right = gemm.pack(steps.T[None], -product.left_offset * totals[None], product)
-    return right, scale[:, 0].astype(FLOAT32), totals.astype(FLOAT32)
+    return right, scale[:, 0].astype(FLOAT32), -totals.astype(FLOAT32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Filters:
     def of(
         cls, node: Weighted, group: int, taps: tuple[slice, slice] = (slice(None),) * 2
     ) -> Filters:
-        return node.packed(repr(taps), lambda: cls._pack(node, group, taps))
+        return node.packed(repr(taps), partial(cls._pack, node, group, taps))
 
     @classmethod
     def _pack(cls, node: Weighted, group: int, taps: tuple[slice, slice]) -> Filters:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from functools import partial
+
+import numpy as np
 
 from opulate.kernels.jit import gemm
 from opulate.kernels.jit.binding import Arrange, FormulaBinding, Phases, formula_step, reshaped
@@ -15,11 +18,12 @@ from opulate.kernels.jit.steps.weighted import Weighted
 from opulate.kernels.operators.matmul import FullConnectionParameter, MatMulParameter
 from opulate.registry import Decline, Site, Step
 from opulate.registry.specs import DYNAMIC_INT8
+from opulate.schema.dtypes import Array
 
 
 @compiled(FullConnectionParameter)
 def prepare_full_connection(params: FullConnectionParameter, site: Site) -> Step:
-    return _dense_step(params, site, reshaped((-1, site.inputs[1].shape[1])), lambda w: w)
+    return _dense_step(params, site, reshaped((-1, site.inputs[1].shape[1])), np.asarray)
 
 
 @compiled(MatMulParameter)
@@ -37,8 +41,12 @@ def prepare_matmul(params: MatMulParameter, site: Site) -> Step:
         params,
         site,
         lambda x: turned(x, params.transpose_a),
-        lambda w: turned(w.reshape(w.shape[-2:]), not params.transpose_b),
+        partial(_as_filters, params),
     )
+
+
+def _as_filters(params: MatMulParameter, weight: Array) -> Array:
+    return turned(weight.reshape(weight.shape[-2:]), not params.transpose_b)
 
 
 def _dense_step(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -30,7 +31,7 @@ from opulate.kernels.operators.recurrent import (
 )
 from opulate.kernels.plan import Chain, Counter, Launch, While
 from opulate.registry import Decline, Site, Step, TensorSpec
-from opulate.schema.dtypes import FLOAT32, Array
+from opulate.schema.dtypes import FLOAT32, Array, Shape
 
 
 def _packed(matrix: Array, bias: Array | None = None) -> gemm.Right:
@@ -110,10 +111,7 @@ def prepare_lstm(params: LSTMParameter, site: Site) -> Step:
     has_projection = len(weights) > 3 or specs[1].shape[-1] != specs[2].shape[-1]
     if params.zoneout_cell or params.zoneout_hidden or has_projection:
         raise Decline("it has zoneout or a projection")
-
-    def pack(values: list[Array]) -> list[_Direction]:
-        return list(map(_LSTM, pack_lstm(params, [s.shape for s in specs], FLOAT32, values)))
-
+    pack = partial(_lstm_directions, params, [spec.shape for spec in specs])
     return _layer(site, specs, packed_once(site, weights, pack, current_target()))
 
 
@@ -123,12 +121,19 @@ def prepare_gru(params: GRUParameter, site: Site) -> Step:
     if lengths:
         raise Decline("its sequences have lengths of their own")
     _require_floats(site)
-
-    def pack(values: list[Array]) -> list[_Direction]:
-        kind = _GRUResetLast if params.linear_before_reset else _GRU
-        return [kind(gates) for gates in pack_gru(params, FLOAT32, values)]
-
+    pack = partial(_gru_directions, params)
     return _layer(site, [x, h0], packed_once(site, [w, r, bias], pack, current_target()))
+
+
+def _lstm_directions(
+    params: LSTMParameter, shapes: Sequence[Shape], weights: list[Array]
+) -> list[_Direction]:
+    return list(map(_LSTM, pack_lstm(params, shapes, FLOAT32, weights)))
+
+
+def _gru_directions(params: GRUParameter, weights: list[Array]) -> list[_Direction]:
+    kind = _GRUResetLast if params.linear_before_reset else _GRU
+    return list(map(kind, pack_gru(params, FLOAT32, weights)))
 
 
 def _require_floats(site: Site) -> None:

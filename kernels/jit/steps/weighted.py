@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from opulate.base.origins import made_by
 from opulate.kernels.common import integer
 from opulate.kernels.common.checks import FusedActivation
 from opulate.kernels.common.fused import activation_bounds
@@ -20,6 +22,7 @@ from opulate.kernels.jit.products import FLOAT_PRODUCT, Product
 from opulate.kernels.jit.target import current_target
 from opulate.registry import Decline, Quantization, Site
 from opulate.registry.encoding import EncodedSpec
+from opulate.registry.site import Same
 from opulate.schema.dtypes import FLOAT32, Array
 
 T = TypeVar("T")
@@ -50,6 +53,9 @@ class Weighted:
         if site.is_quantized:
             self.product, self.rescale, self.reach = self.packed("scales", self._integer_arithmetic)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weighted, (self.site, self.activation, self.as_filters)
+
     def _narrow_form(self) -> Codes | Literal["float16"] | None:
         """The form in which a product can read the weight without widening all of it."""
         if not (encoding := self.encoding):
@@ -58,7 +64,7 @@ class Weighted:
             return "float16" if current_target().widens_halves else None
         if (gains := self._by_filter(encoding.scales)) is None:
             return None
-        depth, bits = encoding.codes.size // len(gains), 4 if encoding.fits_4_bits else 8
+        depth, bits = self.weight.size // len(gains), 4 if encoding.bits <= 4 else 8
         block = depth // gains.shape[1] if gains.shape[1] > 1 else LONGEST_CHUNK
         codes = Codes(bits, math.gcd(block, LONGEST_CHUNK), encoding.common_zero_point)
         return codes if codes.chunk >= codes.fields else None
@@ -73,13 +79,13 @@ class Weighted:
                 return np.asarray(spread[first])[:, None]
         if labels.ndim != 2:
             return None
-        blocks = self.as_filters(labels)
-        return blocks if len(blocks) == len(self.as_filters(self.encoding.codes)) else None
+        blocks, every = map(self.as_filters, (labels, np.broadcast_to(0, self.weight.shape)))
+        return blocks if len(blocks) == len(every) else None
 
     def right(self, group: int = 1, taps: tuple[slice, ...] = ()) -> gemm.Right:
         """The filters' `taps`, as a matrix for each group."""
         encoding = self.encoding if self.product.narrow else None
-        filters = self.as_filters(encoding.codes) if encoding else self.filters()
+        filters = self.as_filters(encoding.read()) if encoding else self.filters()
         filters = filters[(slice(None), *taps)]
         initial = self.initial(filters, self.product.left_offset).reshape(group, -1)
         matrices = filters.reshape(group, len(filters) // group, -1)
@@ -141,18 +147,17 @@ class Weighted:
     def packed(self, layout: Hashable, pack: Callable[[], T]) -> T:
         """`pack()`, shared by the plans that agree on `layout`."""
         types = [(spec.dtype, spec.quant) for spec in (*self.site.inputs, *self.site.outputs)]
-        key = layout, self.site.params, current_target(), id(self.bias), *types
-        # The bias is kept with the result, so that its id stays its own.
+        key = layout, self.site.params, current_target(), Same(self.bias), *types
         stored: Any = self.encoding or self.weight.value
-        return self.site.packed(stored, key, lambda: (pack(), self.bias))[0]
+        return self.site.packed(stored, key, pack)
 
     def formula(self) -> Formula:
         formula, y, rescale = Formula(self.site), self.site.outputs[0], self.rescale
         if rescale is None:
             formula.define(y, formula.own.clip(*activation_bounds(self.activation)))
         elif rescale.fixed_point and y.quant:
-            q = _in_fixed_point(formula.own, rescale.fixed_point, y.quant, rescale.bounds[0])
-            formula.define_integers(y, q, rescale.bounds)
+            lanes = made_by(partial(_Lanes.of, rescale.fixed_point, y.quant, rescale.bounds[0]))
+            formula.define_integers(y, lanes.scaled(formula.own), rescale.bounds)
         else:
             result = formula.own * rescale.multiplier
             if rescale.real_bias is not None:
@@ -164,18 +169,30 @@ class Weighted:
         return with_readers(formula)
 
 
-def _in_fixed_point(
-    sums: Expression, scale: integer.FixedPoint, quant: Quantization, least: float
-) -> Expression:
-    """`scale(sums)` plus the zero point, in lanes of 32 bits. It is exact from `least` up."""
-    left, right = np.maximum(31 - scale.shift, 0), np.maximum(scale.shift - 31, 0)
-    sums, zero_point, half = sums.apply("whole"), quant.zero_point.astype(np.int64), 1 << right >> 1
-    if left.any():
+class _Lanes(NamedTuple):
+    """A fixed-point scale and a zero point, as operations on lanes of 32 bits."""
+
+    operations: Sequence[tuple[str, Array]]
+
+    @classmethod
+    def of(cls, scale: integer.FixedPoint, quant: Quantization, least: float) -> _Lanes:
+        """The result is exact from `least` up."""
+        left, right = np.maximum(31 - scale.shift, 0), np.maximum(scale.shift - 31, 0)
+        zero_point, half = quant.zero_point.astype(np.int64), 1 << right >> 1
         limit = 2**30 >> left  # a sum past this saturates either way
-        sums = sums.clip(-limit, limit) * (1 << left)
-    high = sums.apply("high_product", np.minimum(scale.multiplier, 2**31 - 1))
-    if least < zero_point[0]:
-        high = high.apply("less_one_if_negative", -np.sign(right))
-    if (abs(zero_point) << right).max() < 2**29:
-        return high.apply("add", half + (zero_point << right)).apply("shift_right", right)
-    return high.apply("add", half).apply("shift_right", right).apply("add", zero_point)
+        raising = [("at_least", -limit), ("at_most", limit), ("multiply", 1 << left)]
+        steps = [
+            *raising * left.any().item(),
+            ("high_product", scale.multiplier.clip(max=2**31 - 1)),
+        ]
+        if least < zero_point[0]:
+            steps.append(("less_one_if_negative", -np.sign(right)))
+        if (abs(zero_point) << right).max() < 2**29:
+            return cls([*steps, ("add", half + (zero_point << right)), ("shift_right", right)])
+        return cls([*steps, ("add", half), ("shift_right", right), ("add", zero_point)])
+
+    def scaled(self, sums: Expression) -> Expression:
+        result = sums.apply("whole")
+        for name, operand in self.operations:
+            result = result.apply(name, operand)
+        return result

@@ -80,21 +80,21 @@ def test_a_change_to_any_source_that_can_shape_a_kernel_makes_new_entries(folder
 
 
 def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
-    keys = [f"{number:040x}" for number in range(6)]
+    keys = [f"{number:040x}.o" for number in range(6)]
     for age, key in enumerate(keys[:5], start=1):
         cache.store(key, bytes(8000))
-        os.utime(folder / f"{key}.o", (1000 - age, 1000 - age))
+        os.utime(folder / key, (1000 - age, 1000 - age))
     (folder / "main.o").write_bytes(bytes(8000))
     os.utime(folder / "main.o", (1, 1))
     monkeypatch.setattr(cache, "MAX_BYTES", 25_000)
     monkeypatch.setattr(cache, "_stores", itertools.count())  # as in a new process
     assert cache.fetch(keys[4])
     cache.store(keys[5], bytes(8000))
-    assert {path.stem for path in folder.iterdir()} == {keys[0], keys[4], keys[5], "main"}
+    assert {path.name for path in folder.iterdir()} == {keys[0], keys[4], keys[5], "main.o"}
 
 
 def test_one_long_process_keeps_to_the_bound_too(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 40_000)
     for number in range(300):
-        cache.store(f"{number:040x}", b"code")
+        cache.store(f"{number:040x}.o", b"code")
     assert len(list(folder.iterdir())) < 80
