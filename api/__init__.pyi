@@ -44,6 +44,7 @@ from .converter.quantize import quantize_int8 as quantize_int8
 from .converter.quantize import quantize_weights as quantize_weights
 from .converter.quantize import quantize_within as quantize_within
 from .converter.quantize import to_float16 as to_float16
+from .converter.quantize.folders import SampleFiles as SampleFiles
 from .converter.sources.registered import reg_source_format as reg_source_format
 from .graph import Builder as Builder
 from .graph import Model as Model
@@ -53,6 +54,7 @@ from .graph import Subgraph as Subgraph
 from .graph import Tensor as Tensor
 from .graph import load as load
 from .graph.edit.emit import Emitter as Emitter
+from .inputs.images import ImageOptions as ImageOptions
 from .kernels.windows.access import AccessWindow as AccessWindow
 from .kernels.windows.access import TransposedAccessWindow as TransposedAccessWindow
 from .kernels.windows.border import fill_inner_border as fill_inner_border

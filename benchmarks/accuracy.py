@@ -1,114 +1,189 @@
-"""What each way of quantising saves and costs, on pretrained models and English prose.
+"""What each way of quantising saves and costs on pretrained models, beside onnxruntime's quantiser.
 
-Needs `tokenizers<1`, and fetches the two tokenisers by name.
+Every figure is against the float source on onnxruntime, on inputs that calibration did not see.
+Needs `tokenizers<1` and `onnx-ir`, and fetches the tokenisers by name.
 """
 
 import argparse
+import logging
+import tempfile
+import time
+import warnings
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+import onnx
 from engine import import_onnxruntime
+from PIL import Image
 from tokenizers import Tokenizer
 
 import opulate
 
-_CALIBRATED = 16
-"""Texts to calibrate and to budget on. The figures come from the others."""
+PROSE = " ".join(" ".join(topics.values()).split())
 
 
-def sentences():
-    prose = " ".join(" ".join(topics.values()).split()).split(". ")
-    return [sentence for sentence in prose if 40 < len(sentence) < 500][::15][:100]
+def tokenizer(name):
+    found = Tokenizer.from_pretrained(name)
+    found.no_padding()
+    found.no_truncation()
+    return found
 
 
-def tokens(name, texts):
-    tokenizer = Tokenizer.from_pretrained(name)
-    tokenizer.no_padding()
-    return [np.int64([tokenizer.encode(text).ids]) for text in texts]
+def sentences(name):
+    """32 to calibrate on, and 84 others."""
+    texts = [text for text in dict.fromkeys(PROSE.split(". ")) if 40 < len(text) < 500][::13][:116]
+    ids = [np.int64([x.ids]) for x in tokenizer(name).encode_batch(texts)]
+    return ids[:32], ids[32:]
 
 
-def first_outputs(model, samples):
-    session = opulate.Session(opulate.load(model.to_bytes()), "numpy")
-    return (next(iter(session.run(sample).values()))[0] for sample in samples)
+def passages(name):
+    """Of 128 tokens: 32 from the first half of the manual, and 16 from the second."""
+    ids = np.int64(tokenizer(name).encode(PROSE).ids)
+    first, second = np.array_split(ids[: ids.size // 128 * 128].reshape(-1, 1, 128), 2)
+    return list(first[:: len(first) // 32][:32]), list(second[:: len(second) // 16][:16])
 
 
-def within(model, samples, budget, kind):
-    fit = opulate.quantize_within(model, samples, budget, kind=kind)
-    print(f"  in float: {', '.join(fit.float_nodes)}")
-    return fit.model
+def crops(folder, count):
+    random, files = np.random.default_rng(0), sorted(folder.iterdir())
+    photos = [Image.open(file).convert("RGB") for file in files]
+    for at in range(count):
+        photo = photos[at % len(photos)]
+        side = int(min(photo.size) * random.uniform(0.5, 1))
+        x, y = (random.integers(n - side + 1) for n in photo.size)
+        pixels = np.float32(photo.resize((224, 224), box=(x, y, x + side, y + side))) / 255
+        pixels = (pixels - np.float32([0.485, 0.456, 0.406])) / np.float32([0.229, 0.224, 0.225])
+        yield [pixels.transpose(2, 0, 1)[None]]
 
 
-def embedder(source, quantized):
-    """The cosine between mean-pooled embeddings, against the float model's on onnxruntime."""
-    samples = [
-        {"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": np.zeros_like(x)}
-        for x in tokens("sentence-transformers/all-MiniLM-L6-v2", sentences())
-    ]
-    known, unseen = samples[:_CALIBRATED], samples[_CALIBRATED:]
-
-    def on_onnxruntime(path):
-        session = import_onnxruntime().InferenceSession(path)
-        return [session.run(None, sample)[0][0] for sample in unseen]
-
-    def units(outputs):
-        means = np.array([y.mean(0) for y in outputs])
-        return means / np.linalg.norm(means, axis=1, keepdims=True)
-
-    def report(name, size, outputs):
-        cosines = (units(outputs) * expected).sum(1)
-        print(
-            f"{name}: {size / 1e6:.1f} MB, cosine {cosines.mean():.4f}, least {cosines.min():.4f}"
-        )
-
-    expected, model = units(on_onnxruntime(source)), opulate.convert(source)
-    report("quantised ONNX on onnxruntime", quantized.stat().st_size, on_onnxruntime(quantized))
-    for name, make in {
-        "quantised ONNX, converted": lambda: opulate.convert(quantized),
-        "float32": lambda: model,
-        "float16": lambda: opulate.to_float16(model),
-        "weights": lambda: opulate.quantize_weights(model),
-        "mixed bits": lambda: opulate.quantize_weights(model, bits=0),
-        "dynamic": lambda: opulate.quantize_dynamic(model),
-        "dynamic within 0.05": lambda: within(model, known, 0.05, "dynamic"),
-        "int8": lambda: opulate.quantize_int8(model, known),
-        "int8 within 0.1": lambda: within(model, known, 0.1, "int8"),
-    }.items():
-        smaller = make()
-        report(name, len(smaller.to_bytes()), first_outputs(smaller, unseen))
+def log_softmax(logits):
+    logits = logits - logits.max(-1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
 
 
-def decoder(source):
-    """Perplexity, and how often the likeliest next token is the float model's."""
-    model = opulate.convert(source)
-    cache = [np.zeros([max(n, 0) for n in x.shape], np.float32) for x in model.inputs[3:]]
-    texts = tokens("distilbert/distilgpt2", sentences()[_CALIBRATED:])
-    samples = [[x, np.ones_like(x), np.arange(x.size)[None], *cache] for x in texts]
-    expected = None
-    for name, make in {
-        "float32": lambda model: model,
-        "weights": opulate.quantize_weights,
-        "dynamic": opulate.quantize_dynamic,
-    }.items():
-        smaller, surprises, choices = make(model), [], []
-        for x, logits in zip(texts, first_outputs(smaller, samples), strict=True):
-            scores = logits[:-1] - logits[:-1].max(1, keepdims=True)
-            surprises += [*np.log(np.exp(scores).sum(1)) - scores[range(x.size - 1), x[0, 1:]]]
-            choices += [*scores.argmax(1)]
-        expected = expected or choices
-        print(
-            f"{name}: {len(smaller.to_bytes()) / 1e6:.1f} MB, "
-            f"perplexity {np.exp(np.mean(surprises)):.1f}, "
-            f"same choice {np.equal(choices, expected).mean():.1%} of {len(choices)}"
-        )
+def as_scores(wanted, found, samples):
+    p, q = (
+        log_softmax(np.concatenate([np.atleast_2d(y) for y in side])) for side in (wanted, found)
+    )
+    agreement, divergence = (
+        np.mean(p.argmax(1) == q.argmax(1)),
+        np.mean((np.exp(p) * (p - q)).sum(1)),
+    )
+    text = f"top-1 agreement {agreement:.1%}, divergence {divergence:.4f}"
+    if samples[0][0].dtype.kind == "f":
+        return text
+    pairs = zip(found, (sample[0][0, 1:] for sample in samples), strict=True)
+    odds = np.concatenate([log_softmax(y)[range(len(ids)), ids] for y, ids in pairs])
+    return f"{text}, perplexity {np.exp(-odds.mean()):.1f}"
+
+
+def as_embeddings(wanted, found, samples):
+    a, b = (np.array([y.mean(0) for y in side]) for side in (wanted, found))
+    cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+    return f"cosine {cosines.mean():.4f}, least {cosines.min():.4f}"
+
+
+def on_onnxruntime(path, samples):
+    options = import_onnxruntime().SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = import_onnxruntime().InferenceSession(path, options)
+    names = [x.name for x in session.get_inputs()]
+    return [session.run(None, dict(zip(names, x, strict=True)))[0][0] for x in samples]
+
+
+def their_static(source, output, samples):
+    from onnxruntime import quantization
+
+    names = [x.name for x in onnx.load(source, load_external_data=False).graph.input]
+    feeds = (dict(zip(names, sample, strict=True)) for sample in samples)
+    reader = argparse.Namespace(get_next=lambda: next(feeds, None))
+    kinds = ["Conv", "MatMul", "Gemm", "Gather"]
+    quantization.quantize_static(
+        source, output, reader, per_channel=True, op_types_to_quantize=kinds
+    )
+
+
+def their_dynamic(source, output, samples):
+    from onnxruntime import quantization
+
+    model = onnx.load(source)
+    del model.graph.value_info[:]
+    quantization.quantize_dynamic(model, output, per_channel=True)
+
+
+def their_4_bits(source, output, samples):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)
+    quantizer.process()
+    onnx.save(quantizer.model.model, output)
+
+
+def compare(source, known, unseen, judge, ours, theirs, only, keep):
+    wanted, model = on_onnxruntime(source, unseen), opulate.convert(source)
+    print(f"{source.stem}: {len(model.to_bytes()) / 1e6:.1f} MB, {judge(wanted, wanted, unseen)}")
+    for name, quantize in (ours | theirs).items():
+        if only and name not in only:
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            start, path = time.perf_counter(), Path(keep or folder, f"{source.stem} {name}")
+            quantize(model, known).save(path) if name in ours else quantize(source, path, known)
+            seconds = time.perf_counter() - start
+            if name in ours:
+                session = opulate.Session(opulate.load(path))
+                found = [next(iter(session.run(x).values()))[0] for x in unseen]
+            else:
+                found = on_onnxruntime(path, unseen)
+            size, figures = path.stat().st_size / 1e6, judge(wanted, found, unseen)
+        print(f"  {name}: {size:.1f} MB, {figures}; took {seconds:.0f} s", flush=True)
+
+
+def with_and_without_samples(name, quantize):
+    return {
+        name: lambda model, samples: quantize(model),
+        f"{name}, samples": lambda model, samples: quantize(model, samples=samples),
+    }
+
+
+def with_cache(source, texts):
+    ports = onnx.load(source, load_external_data=False).graph.input[3:]
+    shapes = [[n.dim_value for n in x.type.tensor_type.shape.dim] for x in ports]
+    cache = [np.zeros(shape, np.float32) for shape in shapes]
+    return [[x, np.ones_like(x), np.arange(x.size)[None], *cache] for x in texts]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in "minilm", "distilgpt2", "smollm2", "resnet50":
+        parser.add_argument(f"--{name}", type=Path, metavar="ONNX")
+    parser.add_argument("--photos", type=Path, nargs=2, metavar=("KNOWN", "UNSEEN"))
+    parser.add_argument("--only", action="append", metavar="FORM")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the quantised files")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable()
+    run, int8 = partial(compare, only=args.only, keep=args.keep), {"int8": opulate.quantize_int8}
+    weights = with_and_without_samples("weights", opulate.quantize_weights)
+    dynamic = with_and_without_samples("dynamic", opulate.quantize_dynamic)
+    static, their_own = {"their static": their_static}, {"their dynamic": their_dynamic}
+    if source := args.minilm:
+        texts = sentences("sentence-transformers/all-MiniLM-L6-v2")
+        sets = ([[x, np.ones_like(x), np.zeros_like(x)] for x in side] for side in texts)
+        mixed = {"mixed bits": lambda model, samples: opulate.quantize_weights(model, bits=0)}
+        run(source, *sets, as_embeddings, weights | mixed | dynamic | int8, their_own | static)
+    if source := args.distilgpt2:
+        sets = (with_cache(source, side) for side in sentences("distilbert/distilgpt2"))
+        run(source, *sets, as_scores, weights | dynamic, their_own)
+    if source := args.smollm2:
+        texts = passages("HuggingFaceTB/SmolLM2-135M-Instruct")
+        quantize = partial(opulate.quantize_weights, bits=4, group_size=32)
+        forms = with_and_without_samples("4 bits", quantize), {"their 4 bits": their_4_bits}
+        run(source, *(with_cache(source, side) for side in texts), as_scores, *forms)
+    if source := args.resnet50:
+        sets = (list(crops(*pair)) for pair in zip(args.photos, (96, 230), strict=True))
+        run(source, *sets, as_scores, weights | int8, static)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minilm", nargs=2, type=Path, metavar=("FLOAT", "QUANTIZED"))
-    parser.add_argument("--distilgpt2", type=Path, help="takes ids, mask, positions and its cache")
-    arguments = parser.parse_args()
-    if arguments.minilm:
-        embedder(*arguments.minilm)
-    if arguments.distilgpt2:
-        decoder(arguments.distilgpt2)
+    main()

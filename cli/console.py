@@ -6,7 +6,8 @@ import json
 import math
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 _UNWRAPPED = 100_000  # a pipe has no width, and grep wants each row on one line
 _GAP = 2
+_SECONDS_BETWEEN_LINES = 5
 _LEAST_WRAPPED = 20
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
@@ -134,11 +136,16 @@ def _jsonable(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def track(items: Sequence[T], description: str) -> Iterator[T]:
-    """Yield `items`, with a progress bar on standard error if that is a terminal."""
+def track(items: Collection[T], description: str) -> Iterator[T]:
+    """Yield `items`, with a progress bar on a terminal, or now and then a line in a log."""
     from rich import progress
 
-    errors = console(stderr=True)
-    yield from progress.track(
-        items, description, console=errors, transient=True, disable=not errors.is_terminal
-    )
+    errors, said = console(stderr=True), time.monotonic()
+    if errors.is_terminal:
+        yield from progress.track(items, description, len(items), console=errors, transient=True)
+        return
+    for done, item in enumerate(items):
+        if time.monotonic() > said + _SECONDS_BETWEEN_LINES:
+            say(f"{description}: {done:,} of {len(items):,}", style="dim", stderr=True)
+            said = time.monotonic()
+        yield item

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,14 +16,11 @@ from opulate.base.guard import claim_output
 from opulate.cli.console import json_option
 from opulate.cli.convert_checks import CommandChecks
 from opulate.cli.convert_flags import LiteFlags, lite_flags
+from opulate.cli.convert_quantize import QuantizeFlags, quantize_options
 from opulate.cli.convert_report import Report
 from opulate.cli.input_options import image_options, input_option, seed_option, shape_option
 from opulate.cli.official import runtime_option
 from opulate.converter.pipeline import Options
-from opulate.converter.quantize.bound import MOST_NOISE
-from opulate.converter.quantize.config import load_config
-from opulate.converter.quantize.folders import Calibration
-from opulate.converter.quantize.recipe import Recipe
 from opulate.converter.sources import open_source, read_model
 from opulate.converter.sources.base import SourceFile, SourceFormat
 from opulate.graph import Model, load
@@ -70,29 +66,7 @@ _LITE_TYPES = {"FLOAT": "float32"} | {n.upper(): n for n in ("float32", "int8", 
 )
 @click.option("--opset", type=int, help="That of an .onnx output.  [default: 18]")
 @click.option("--custom-domain", metavar="NAME", help="The ONNX domain to write Custom nodes in.")
-@click.option(
-    "--quantize",
-    type=click.Choice(["float32", "float16", "weights", "dynamic", "int8"], case_sensitive=False),
-    help="Store weights as floats or as int8; or compute in int8 too, on ranges that are found as "
-    "it runs (dynamic) or from samples (int8).",
-)
-@click.option(
-    "--budget",
-    type=click.FloatRange(0, min_open=True),
-    help="Leave in float the nodes that cost most, until the error on --calibrate is within this.",
-)
-@click.option(
-    "--max-noise",
-    type=click.FloatRange(0),
-    help="The root mean square error that quantising may add, as a share of an output's own.  "
-    f"[default: {MOST_NOISE}]",
-)
-@click.option(
-    "--calibrate",
-    metavar="[NAME=]PATH",
-    multiple=True,
-    help="Typical inputs, to calibrate and measure on: a folder, or an array of many samples.",
-)
+@quantize_options
 @click.option("--verify/--no-verify", default=True, help="Run the source beside the result.")
 @click.option("--strict", is_flag=True, help="Fail if unverified, or if a device refuses it.")
 @runtime_option
@@ -120,10 +94,7 @@ def command(
     allow_device_faults: bool,
     opset: int | None,
     custom_domain: str | None,
-    quantize: str | None,
-    budget: float | None,
-    max_noise: float | None,
-    calibrate: tuple[str, ...],
+    quantizing: QuantizeFlags,
     verify: bool,
     strict: bool,
     runtime: str | None,
@@ -147,9 +118,8 @@ def command(
     kind = _kind(source, lite.weight_file, input_names, output_names, signature)
     layout = kind and kind.layout
     lite.check_source(kind)
-    for name, bound in {"--tolerance": tolerance, "--max-noise": max_noise}.items():
-        if bound is not None and math.isnan(bound):
-            raise click.UsageError(f"{name} must be a number")
+    if tolerance is not None and math.isnan(tolerance):
+        raise click.UsageError("--tolerance must be a number")
     if nhwc_inputs and lite.input_format == "NCHW":
         raise click.UsageError("--nhwc-inputs contradicts --inputDataFormat=NCHW")
     if nhwc_inputs and kind is None:
@@ -168,13 +138,7 @@ def command(
         raise click.UsageError("--opset and --custom-domain need an .onnx output")
     _check_verifying(verify, strict, runtime, output)
     report = Report(as_json)
-    recipe = _recipe(quantize, Calibration(calibrate, image), lite, is_layout_open)
-    if max_noise is not None and not recipe:
-        raise click.UsageError("--max-noise needs --quantize")
-    if budget is not None:
-        if not (recipe and recipe.calibration.places) or recipe.kind.startswith("float"):
-            raise click.UsageError("--budget needs --calibrate, and --quantize to integers")
-        recipe = replace(recipe, budget=budget, on_fit=report.fit)
+    recipe = quantizing.recipe(image, lite, is_layout_open, report.fit)
     opened, shapes = _opened(source, kind, shapes)
     is_nchw = layout == "NHWC" and lite.input_format == "NCHW"
     options = Options(
@@ -199,7 +163,7 @@ def command(
         seed=seed,
         verifies=verify,
         tolerance=tolerance,
-        most_noise=max_noise,
+        bound=quantizing.stated_bound(),
         is_strict=strict,
         must_run=bool(lite.infer),
     )
@@ -249,30 +213,6 @@ def _output(source: Path, kind: SourceFormat | None, output: Path | None) -> Pat
         name = printable(str(output))
         raise click.UsageError(f"{name}: the output can be .ms or .onnx, not TFLite")
     return claim_output(output or source.with_suffix(".ms"), is_made_up=output is None)
-
-
-def _recipe(
-    kind: str | None, calibration: Calibration, lite: LiteFlags, has_nhwc_bytes: bool
-) -> Recipe | None:
-    recipes = {}
-    if kind:
-        recipes["--quantize"] = Recipe(kind, calibration=calibration)
-    if lite.fp16 == "on" and kind != "float16":
-        recipes["--fp16"] = Recipe("float16")
-    if lite.config_file:
-        config = load_config(lite.config_file)
-        if recipe := Recipe.from_config(config, has_nhwc_bytes=has_nhwc_bytes):
-            recipes["--configFile"] = recipe
-    if len(recipes) > 1:
-        raise click.UsageError(f"{' and '.join(recipes)} each ask for a quantisation; give one")
-    if kind == "int8" and not calibration.places:
-        raise click.UsageError("--quantize int8 needs typical inputs: give them with --calibrate")
-    recipe = next(iter(recipes.values()), None)
-    if not calibration.places or kind:
-        return recipe
-    if recipe is None or recipe.calibration.places:
-        raise click.UsageError("--calibrate needs --quantize, or a configuration without samples")
-    return replace(recipe, calibration=calibration)
 
 
 def _opened(

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from opulate.base.errors import ConversionError, OpulateError, UnsupportedError
+from opulate.base.errors import ConversionError, OpulateError, UnsupportedError, within_memory
 from opulate.base.files import write_atomically
+from opulate.cli.console import track
 from opulate.cli.convert_report import Report
 from opulate.converter import quantize
 from opulate.converter.checking.ports import Boundary, recoded
@@ -23,11 +24,13 @@ from opulate.converter.checking.verify import run_beside
 from opulate.converter.device import Fault, find_faults, grouped, refuse_silent_faults
 from opulate.converter.device.official import OfficialRuntime
 from opulate.converter.pipeline import Checks, Options, run
-from opulate.converter.quantize.bound import ASK_FOR_INPUTS, require_small_loss, some_of
+from opulate.converter.quantize.bound import ASK_FOR_INPUTS, Bound, require_small_loss
 from opulate.converter.quantize.loss import constant_bytes
-from opulate.converter.quantize.recipe import Recipe
+from opulate.converter.quantize.recipe import Quantized, Recipe
+from opulate.converter.quantize.samples import Stage
 from opulate.converter.sources.base import SourceFile
 from opulate.graph import Model, Tensor
+from opulate.graph.display import counted
 from opulate.inputs.arrays import gather_inputs, input_specs
 from opulate.inputs.images import ImageOptions
 from opulate.runtime import Session
@@ -51,8 +54,8 @@ class CommandChecks(Checks):
     seed: int
     verifies: bool
     tolerance: float | None
-    most_noise: float | None
-    """The bound on the noise of quantising, or None for the usual one."""
+    bound: Bound | None
+    """What quantising may cost, or None for the usual bound."""
     is_strict: bool
     """Whether a result that cannot be verified, or that a device refuses, is refused."""
     must_run: bool
@@ -78,8 +81,8 @@ class CommandChecks(Checks):
     def step(self, doing: str) -> AbstractContextManager[object]:
         return self.report.step(doing)
 
-    def progress(self, samples: Sequence[Any]) -> Iterable[Any]:
-        return self.report.calibrating(samples)
+    def progress(self, stage: Stage[Any]) -> Iterable[Any]:
+        return track(stage, stage.description)
 
     def converted(
         self, model: Model, faults: list[Fault], source: Boundary, options: Options
@@ -97,12 +100,12 @@ class CommandChecks(Checks):
         if options.recipe:
             self.report.announce("quantising")
 
-    def quantized(self, model: Model, smaller: Model, samples: Sequence[Sequence[Array]]) -> None:
+    def quantized(self, model: Model, result: Quantized) -> None:
         assert self.options.recipe
-        if constant_bytes(smaller) == constant_bytes(model):
-            warnings.warn("no weight is large enough to gain from quantising", stacklevel=2)
-        with self.report.step("measuring the error"):
-            self._check_loss(model, smaller, self.options.recipe, samples)
+        if constant_bytes(result.model) == constant_bytes(model):
+            warnings.warn("no weight is large or wide enough to gain from quantising", stacklevel=2)
+        with within_memory("measuring the loss"):
+            self._check_loss(model, result, self.options.recipe)
 
     def _save(self, model: Model, official: OfficialRuntime | None) -> None:
         model.validate()
@@ -167,33 +170,34 @@ class CommandChecks(Checks):
         if not found.why_not:
             self._feeds = found.inputs
 
-    def _check_loss(
-        self, model: Model, smaller: Model, recipe: Recipe, samples: Sequence[Sequence[Array]]
-    ) -> None:
+    def _check_loss(self, model: Model, result: Quantized, recipe: Recipe) -> None:
+        smaller, samples, are_unseen = result
         is_calibrated = bool(samples) and not self.input_files
         are_random = not samples and not self.input_files
         is_lossy = not recipe.kind.startswith("float")
         try:
-            tried = some_of(samples) if is_calibrated else [self._inputs_for(model)]
+            tried = samples if samples and is_calibrated else [self._inputs_for(model)]
         except OpulateError as error:
             reason = f"the cost of quantising is unknown: {error}"
             if self.is_strict:
                 raise self._refusal(f"--strict: {reason}") from error
-            if is_lossy and self.most_noise is None and not isinstance(error, UnsupportedError):
+            if is_lossy and self.bound is None and not isinstance(error, UnsupportedError):
                 raise self._refusal(f"{reason}; {ASK_FOR_INPUTS}") from error
             self.report.unverified(reason)
             return
-        loss = quantize.measure_loss(model, smaller, tried)
+        loss = quantize.measure_loss(model, smaller, tried, progress=self.progress)
         basis = "random inputs" if are_random else "the given inputs"
-        self.report.loss(recipe.kind, loss, "calibration samples" if is_calibrated else basis)
+        if is_calibrated:
+            basis = counted(len(tried), "held-out sample" if are_unseen else "calibration sample")
+        self.report.loss(recipe.kind, loss, basis)
         tolerance = self.tolerance if self.verifies else None
         if tolerance is not None and loss.error > tolerance:
             raise self._refusal(f"quantising costs {loss.error:.3g}, over the tolerance")
         has_own_bound = tolerance is not None or (recipe.budget is not None and is_calibrated)
-        if self.most_noise is not None or not (has_own_bound or (loss.is_blank and not is_lossy)):
+        if self.bound or not (has_own_bound or (loss.is_blank and not is_lossy)):
             with self._refusing():
                 require_small_loss(
-                    model, smaller, tried, loss, most_noise=self.most_noise, are_random=are_random
+                    model, smaller, tried, loss, bound=self.bound, are_random=are_random
                 )
 
     def _require_int32_inputs(self, model: Model) -> None:

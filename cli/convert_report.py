@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from opulate.base.errors import within_memory
-from opulate.cli.console import console, plain, print_json, print_table, say, track
+from opulate.cli.console import console, plain, print_json, print_table, say
 from opulate.converter.checking.trial import Trial
 from opulate.converter.checking.verdict import OutputError
 from opulate.converter.checking.verify import Verification
 from opulate.converter.device import Fault
 from opulate.converter.pipeline import PortabilityWarning
+from opulate.converter.quantize.answers import Answers
 from opulate.converter.quantize.budget import Fit
 from opulate.converter.quantize.loss import Loss, constant_bytes
 from opulate.graph import Model
@@ -26,6 +27,12 @@ _STORAGE = {
     "weights": "integer weights",
     "dynamic": "dynamic int8",
     "int8": "full int8",
+}
+_FIGURES = {
+    "agreement": (">top-1 agreement", ".1%"),
+    "divergence": (">KL divergence", ".3g"),
+    "cosine": (">cosine", ".4f"),
+    "noise": (">noise", ".2e"),
 }
 
 
@@ -47,9 +54,6 @@ class Report:
         spinner = errors.status(plain(doing)) if errors.is_terminal else nullcontext()
         with spinner, within_memory(doing):
             yield
-
-    def calibrating(self, samples: Sequence[Any]) -> Iterable[Any]:
-        return track(samples, "calibrating")
 
     def verification(self, found: Verification) -> None:
         if found.why_not:
@@ -85,12 +89,14 @@ class Report:
     def loss(self, kind: str, loss: Loss, basis: str) -> None:
         sizes = f"{format_bytes(loss.bytes_before)} to {format_bytes(loss.bytes_after)}"
         share = loss.bytes_after / loss.bytes_before
-        title = f"With {_STORAGE[kind]}: {sizes} ({share:.0%}); error on {basis}"
-        self._table(title, loss.outputs, loss.noises)
+        title = f"With {_STORAGE[kind]}: {sizes} ({share:.0%}); measured on {basis}"
+        figures = list(map(_figures, loss.answers, loss.noises))
+        self._table(title, loss.outputs, figures)
         self._verdicts = [f"{verdict} before quantising" for verdict in self._verdicts]
-        rows = [r | {"noise": n} for r, n in zip(_rows(loss.outputs), loss.noises, strict=True)]
+        rows = [row | more for row, more in zip(_rows(loss.outputs), figures, strict=True)]
         self._document["quantized"] = {
             "kind": kind,
+            "measured_on": basis,
             "bytes_before": loss.bytes_before,
             "bytes_after": loss.bytes_after,
             "outputs": rows,
@@ -131,18 +137,30 @@ class Report:
             say("; ".join(parts), style="bold yellow" if doubts else "")
 
     def _table(
-        self, title: str, outputs: Sequence[OutputError], noises: Sequence[float] = ()
+        self,
+        title: str,
+        outputs: Sequence[OutputError],
+        figures: Sequence[Mapping[str, float]] = (),
     ) -> None:
         columns = {
             "output": [output.name for output in outputs],
+            **{
+                header: [f"{row[name]:{form}}" if name in row else "" for row in figures]
+                for name, (header, form) in _FIGURES.items()
+                if any(name in row for row in figures)
+            },
             ">max error": [f"{output.max_error:.2e}" for output in outputs],
             ">relative": [f"{output.share:.2e}" for output in outputs],
-            ">noise": [f"{noise:.2e}" for noise in noises],
             "": [output.note for output in outputs],
         }
         shown = {header: cells for header, cells in columns.items() if cells}
         if not self._as_json:
             print_table(list(shown), zip(*shown.values(), strict=True), title)
+
+
+def _figures(answers: Answers | None, noise: float) -> dict[str, float]:
+    names = ("agreement", "divergence", "cosine") if answers and answers.are_scores else ["cosine"]
+    return {name: getattr(answers, name) for name in names if answers} | {"noise": noise}
 
 
 def _rows(outputs: Sequence[OutputError]) -> list[dict[str, Any]]:

@@ -43,10 +43,11 @@ from opulate.graph.state import STATE_IN, STATE_OUT, state_pairs
 from opulate.graph.validate import require_known_fields
 from opulate.graph.variables import sparing_variables
 from opulate.registry.primitive import V0
-from opulate.schema.dtypes import Array, Shape
+from opulate.schema.dtypes import Shape
 
 if TYPE_CHECKING:
-    from opulate.converter.quantize.recipe import Recipe
+    from opulate.converter.quantize.recipe import Quantized, Recipe
+    from opulate.converter.quantize.samples import Stage
 
 _INTEGER_TYPES = {"int8", "uint8"}
 
@@ -90,8 +91,8 @@ class Checks:
     def step(self, doing: str) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def progress(self, samples: Sequence[Any]) -> Iterable[Any]:
-        return samples
+    def progress(self, stage: Stage[Any]) -> Iterable[Any]:
+        return stage
 
     def converted(
         self, model: Model, faults: list[Fault], source: Boundary, options: Options
@@ -104,14 +105,14 @@ class Checks:
         for fault in grouped([fault for fault in faults if not fault.can_fail]):
             warnings.warn(str(fault), stacklevel=4)
 
-    def quantized(self, model: Model, smaller: Model, samples: Sequence[Sequence[Array]]) -> None:
+    def quantized(self, model: Model, result: Quantized) -> None:
         from opulate.converter.checking.samples import accepted_inputs
-        from opulate.converter.quantize.bound import require_small_loss, some_of
+        from opulate.converter.quantize.bound import require_small_loss
         from opulate.converter.quantize.loss import measure_loss
 
-        tried = some_of(samples) or [accepted_inputs(model)]
-        loss = measure_loss(model, smaller, tried)
-        require_small_loss(model, smaller, tried, loss, are_random=not samples)
+        tried = result.samples or [accepted_inputs(model)]
+        loss = measure_loss(model, result.model, tried)
+        require_small_loss(model, result.model, tried, loss, are_random=not result.samples)
 
 
 def convert(
@@ -154,10 +155,8 @@ def run(source: SourceFile | Model, options: Options, checks: Checks) -> Model:
         )
     checks.converted(model, faults, ports, options)
     if recipe := options.recipe:
-        samples = recipe.calibration.read(model) if recipe.calibration.places else []
-        smaller = recipe.apply(model, samples, checks.progress)
-        checks.quantized(model, smaller, samples)
-        model = smaller
+        checks.quantized(model, result := recipe.apply(model, checks.progress))
+        model = result.model
     if {options.input_type, options.output_type} & _INTEGER_TYPES:
         from opulate.converter.quantize.ports import make_inputs_integer, make_outputs_integer
 

@@ -29,21 +29,18 @@ def state_pairs(model: Model) -> dict[Tensor, Tensor]:
 
 def cache_pairs(model: Model) -> dict[Tensor, Tensor]:
     """For each input that grows, as a key/value cache does, the output that extends it."""
-    inputs, outputs = set(model.inputs), set(model.outputs)
-    pairs = (
-        pair for node in model.nodes for pair in zip(node.inputs[:1], node.outputs, strict=False)
-    )
-    ends = [(x, y) for x, y in pairs if x in inputs and y in outputs]
-    return {x: y for x, y in ends if growing_axis(model, x, y) is not None}
+    return dict(growing_axes(model).keys())
 
 
-def growing_axis(model: Model, old: Tensor, new: Tensor) -> int | None:
-    """The open axis of the input `old` along which `new` appends to it, if it does."""
+def growing_axes(model: Model) -> dict[tuple[Tensor, Tensor], int]:
+    """For each input and an output that appends to it, the open axis along which it does."""
+    inputs, outputs, axes = set(model.inputs), set(model.outputs), {}
     for node in model.nodes:
-        if new in node.outputs and node.inputs and node.inputs[0] is old:
-            axis = node.params.appended_axis(len(old.shape))
-            return axis if axis is not None and old.shape[axis] < 0 else None
-    return None
+        for x, y in zip(node.inputs[:1], node.outputs, strict=False):
+            axis = node.params.appended_axis(len(x.shape)) if x in inputs and y in outputs else None
+            if axis is not None and x.shape[axis] < 0:
+                axes[x, y] = axis
+    return axes
 
 
 def first_run(model: Model) -> Model:
@@ -62,8 +59,10 @@ def first_run(model: Model) -> Model:
     return model
 
 
-def first_value(spec: TensorSpec) -> Array:
-    return np.full(spec.shape, spec.quant.zero_point[0] if spec.quant else 0, spec.dtype)
+def first_value(spec: TensorSpec, growing_axis: int | None = None, batch: int = 1) -> Array:
+    """Zeros, and empty along the axis on which the state grows."""
+    shape = [n if n >= 0 else 0 if at == growing_axis else batch for at, n in enumerate(spec.shape)]
+    return np.full(shape, spec.quant.zero_point[0] if spec.quant else 0, spec.dtype)
 
 
 def first_values(inputs: Mapping[str, TensorSpec]) -> dict[str, Array]:

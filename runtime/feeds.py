@@ -21,7 +21,7 @@ Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any] | Array
 def bind_inputs(expected: Mapping[str, TensorSpec], feeds: Feeds) -> list[Array]:
     """Arrays of the expected types, in input order. They may be the caller's own."""
     is_listed = type(feeds) is list and len(feeds) == len(expected)
-    values = feeds if is_listed else _in_order(expected, feeds)
+    values = feeds if is_listed else in_order(expected, feeds)
     return [
         x
         if type(x) is np.ndarray
@@ -32,7 +32,7 @@ def bind_inputs(expected: Mapping[str, TensorSpec], feeds: Feeds) -> list[Array]
     ]
 
 
-def _in_order(expected: Mapping[str, TensorSpec], feeds: Feeds) -> Sequence[Any]:
+def in_order(expected: Mapping[str, TensorSpec], feeds: Feeds) -> Sequence[Any]:
     if isinstance(feeds, dict | Mapping):  # the first is quicker to ask
         if feeds.keys() == expected.keys():
             return [feeds[name] for name in expected]

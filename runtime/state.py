@@ -11,7 +11,7 @@ from opulate.base.errors import InputError
 from opulate.base.forking import Lock
 from opulate.graph import Model
 from opulate.graph.names import look_up, unique_names
-from opulate.graph.state import cache_pairs, first_value, growing_axis, state_pairs
+from opulate.graph.state import cache_pairs, first_value, growing_axes, state_pairs
 from opulate.registry import TensorSpec
 from opulate.runtime.arena import StateArray
 from opulate.runtime.feeds import Feeds, bind_inputs
@@ -42,8 +42,9 @@ class CarriedState:
         keys = {y: name for name, y in reversed(results.items())}
         self._sources = {name: keys[pairs[x]] for name, x in given.items() if x in pairs}
         self._specs = {name: inputs[name] for name in self._sources}
+        axes = growing_axes(model) if pairs else {}
         self._axes = {
-            name: growing_axis(model, given[name], results[y]) for name, y in self._sources.items()
+            name: axes.get((given[name], results[y])) for name, y in self._sources.items()
         }
         self._others = {name: spec for name, spec in inputs.items() if name not in self._sources}
         self._lock = Lock()
@@ -56,15 +57,8 @@ class CarriedState:
                 )
 
     def values(self, batch: int = 1) -> dict[str, Array]:
-        """The state starts as zeros, and empty along the axis on which it grows."""
-        if self._latest:
-            return self._latest
-        firsts = {}
-        for name, spec in self._specs.items():
-            opened = enumerate(spec.shape)
-            shape = [n if n >= 0 else 0 if at == self._axes[name] else batch for at, n in opened]
-            firsts[name] = first_value(spec.with_shape(shape))
-        return firsts
+        specs = self._specs.items()
+        return self._latest or {name: first_value(x, self._axes[name], batch) for name, x in specs}
 
     def reset(self) -> None:
         with self._lock:

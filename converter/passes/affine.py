@@ -53,7 +53,7 @@ def fold(editor: Editor, node: Node) -> Replacement:
     source = editor.producer(x) if editor.is_private(x) else None
     if source is None or not is_unfused(source) or is_quantized(source) or x.shape == UNRANKED:
         return None
-    if len(source.outputs) > 1 or (axis := _channel_axis(source)) is None:
+    if len(source.outputs) > 1 or (axis := channel_axis(source)) is None:
         return None
     weight, bias = source.inputs[1], operand(source, 2)
     channels = weight.shape[axis]
@@ -123,7 +123,7 @@ def _last(x: Tensor) -> tuple[int, int]:
     return -1, len(x.shape) - 1
 
 
-def _channel_axis(node: Node) -> int | None:
+def channel_axis(node: Node) -> int | None:
     """The axis of a constant weight that becomes the last axis of the result."""
     weight = operand(node, 1)
     if weight is None or not weight.is_constant:

@@ -22,6 +22,7 @@ from opulate.converter.passes.editor import Editor, Replacement, editors
 from opulate.converter.passes.operands import (
     activation_of,
     broadcast_inputs,
+    data_inputs,
     is_a,
     is_float,
     is_quantized,
@@ -86,6 +87,18 @@ def is_int8_product(node: Node) -> bool:
         return False
     operands = node.inputs[1:]
     return all(t.is_constant and is_float(t) for t in operands) and weight_axis(node) is not None
+
+
+def integer_tensors(model: Model, products: Collection[Node] | None = None) -> set[Tensor]:
+    """The tensors that int8 products read, and those from which int8 nodes could compute them."""
+    products = set(filter(is_int8_product, model.nodes) if products is None else products)
+    found: set[Tensor] = set()
+    for node in reversed(model.nodes):
+        if node in products:
+            found.add(node.inputs[0])
+        elif node.params.int8_form() not in (None, "product") and found.issuperset(node.outputs):
+            found.update(data_inputs(node))
+    return found
 
 
 class _Lowering:
@@ -160,7 +173,9 @@ class _Lowering:
 
     def _factors(self, node: Node) -> list[Tensor] | None:
         x, weight, *biases = node.inputs
-        q, steps = self._integers(x), _stored(weight, axis := weight_axis(node))
+        q, axis = self._integers(x), weight_axis(node)
+        is_table = weight in self.dynamic and axis == 0 and len(weight.shape) == 2
+        steps = self._matrix(weight, 0) if is_table else _stored(weight, axis)
         entry = q.quant[0] if q else self.offers.get(x)
         if steps is None or entry is None or axis is None:
             return None

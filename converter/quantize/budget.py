@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import bisect
-import functools
-import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any, Literal
 
 from opulate.base.errors import ConversionError, InputError
-from opulate.converter.passes.storage import weight_positions
-from opulate.converter.quantize.dynamic import quantize_dynamic
-from opulate.converter.quantize.int8 import calibrated
+from opulate.converter.quantize.bound import Bound
+from opulate.converter.quantize.dynamic import DynamicQuantizer
+from opulate.converter.quantize.int8 import Int8Quantizer
+from opulate.converter.quantize.layers import Layer
 from opulate.converter.quantize.loss import Loss, Reference
-from opulate.converter.quantize.scales import checked_samples, float_copy, repeatable
-from opulate.converter.quantize.weights import quantize_weights
+from opulate.converter.quantize.quantizer import Quantizer
+from opulate.converter.quantize.samples import Samples, SampleSource, Stage
+from opulate.converter.quantize.weights import WeightQuantizer
 from opulate.graph import Model
-from opulate.runtime.feeds import Feeds
-
-Layer: TypeAlias = tuple[str, ...]
-"""The names of the nodes that read one weight."""
 
 _RANKING_SAMPLES = 8
+_QUANTIZERS: dict[str, type[Quantizer]] = {
+    "int8": Int8Quantizer,
+    "dynamic": DynamicQuantizer,
+    "weights": WeightQuantizer,
+}
 
 
 @dataclass(frozen=True)
@@ -39,67 +36,45 @@ class Fit:
 
 def quantize_within(
     model: Model,
-    samples: Iterable[Feeds],
-    budget: float,
+    samples: SampleSource,
+    budget: float | Mapping[str, float],
     *,
-    kind: str = "int8",
+    kind: Literal["int8", "dynamic", "weights"] = "int8",
     skip: Collection[str] = (),
     **options: Any,
 ) -> Fit:
-    """Quantise as much of `model` as keeps its error on `samples` within `budget`.
+    """Quantise as much of `model` as keeps its loss on `samples` within `budget`.
 
-    The error is that of `measure_loss`: the largest, as a share of an output's largest value.
-    `kind` is "int8", "dynamic" or "weights", and `options` go to the function of that name.
+    A number bounds the `error` of `measure_loss`, on all samples. A dict bounds what it names, as
+    in `{"agreement": 0.97}`, on a fifth of the samples that calibration does not see.
+    `options` go to the function that `kind` names.
     """
-    if not 0 < budget < math.inf:
-        raise InputError(f"the budget must be a positive number, such as 0.02; found {budget}")
-    samples = repeatable(checked_samples(samples))
-    quantized = _quantizer(kind, model, samples, options)
-    reference, layers = Reference(model, samples), _layers(float_copy(model, skip), skip)
-
-    def without(kept: Iterable[Layer]) -> Model:
-        return quantized(skip=[*skip, *(name for layer in kept for name in layer)])
-
-    if (loss := reference.loss(whole := without([]))).error <= budget:
-        return Fit(whole, {}, loss)
-    costs = {
-        layer: reference.noise(without(o for o in layers if o != layer), _RANKING_SAMPLES)
-        for layer in layers
-    }
-    ranked = sorted((layer for layer in layers if costs[layer]), key=lambda layer: -costs[layer])
-
-    @functools.cache
-    def fits(count: int) -> bool:
-        return reference.error(without(ranked[:count])) <= budget
-
-    # The error does not always fall as layers are spared, but a count that is found does fit.
-    count = bisect.bisect_left(range(len(ranked)), True, lo=1, key=fits)
-    if count >= len(ranked):
-        raise ConversionError(
-            f"no weight can be quantised within the budget of {budget:g}; "
-            f"quantising all costs {loss.error:.3g}"
-        )
-    result = without(ranked[:count])
-    names = {name: costs[layer] for layer in ranked[:count] for name in layer}
-    return Fit(result, names, reference.loss(result))
-
-
-def _quantizer(
-    kind: str, model: Model, samples: Iterable[Feeds], options: Mapping[str, Any]
-) -> Callable[..., Model]:
-    if kind == "int8":
-        return calibrated(model, samples, **options)
-    if kind not in ("dynamic", "weights"):
+    bound, samples = Bound.of(budget), Samples.of(samples, model)
+    if kind not in _QUANTIZERS:
         raise InputError(f"kind must be 'int8', 'dynamic' or 'weights', found {kind!r}")
-    function: Callable[..., Model] = quantize_dynamic if kind == "dynamic" else quantize_weights
-    return functools.partial(function, model, **options)
+    known, unseen = samples.split() if isinstance(budget, Mapping) else (samples, None)
+    quantizer = _QUANTIZERS[kind](**options)
+    quantizer.prepare(model, known, skip)
+    reference, layers = Reference(model, unseen or known), quantizer.layers
+    loss = reference.loss(whole := quantizer.build(), has_sizes=True)
+    if not (miss := bound.missed_by(loss)):
+        return Fit(whole, {}, loss)
 
+    def cost(layer: Layer) -> float:
+        return reference.loss(quantizer.build({*layers} - {layer}), _RANKING_SAMPLES).noise
 
-def _layers(model: Model, skip: Collection[str]) -> list[Layer]:
-    readers = defaultdict(list)
-    for node in model.nodes:
-        positions = weight_positions(node) or (node.params.weight_input,)
-        weight = None if positions[0] is None else node.inputs[positions[0]]
-        if weight and weight.is_constant and weight.dtype == np.float32 and node.name not in skip:
-            readers[weight].append(node.name)
-    return list(dict.fromkeys(map(tuple, readers.values())))
+    costs = {layer: cost(layer) for layer in quantizer.progress(Stage("ranking layers", layers))}
+    ranked = sorted(filter(costs.get, layers), key=costs.__getitem__, reverse=True)
+    # The loss does not always fall as layers are spared, but a count that is found does fit.
+    too_few, enough = 0, len(ranked)
+    for _ in quantizer.progress(Stage("searching", range(max(enough - 1, 0).bit_length()))):
+        count = (too_few + enough + 1) // 2
+        if count < enough and bound.missed_by(reference.loss(quantizer.build(ranked[:count]))):
+            too_few = count
+        else:
+            enough = count
+    if enough == len(ranked):
+        raise ConversionError(f"no weight can be quantised within the budget; with all, {miss}")
+    result = quantizer.build(ranked[:enough])
+    names = {node.name: costs[layer] for layer in ranked[:enough] for node in layer.nodes}
+    return Fit(result, names, reference.loss(result, has_sizes=True))

@@ -4,77 +4,163 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opulate.base.errors import InputError, located
-from opulate.converter.quantize.scales import repeatable
+from opulate.base.errors import located
+from opulate.converter.quantize.layers import Layer
 from opulate.graph import Model, Node, Tensor
 from opulate.runtime import Session
 from opulate.runtime.feeds import Feeds, bind_inputs
-from opulate.schema.dtypes import FLOAT32, Array, Shape
+from opulate.schema.dtypes import FLOAT32, Array
 
 RangeMethod: TypeAlias = Literal["minmax", "percentile", "entropy"]
-Progress: TypeAlias = Callable[..., Iterable[Feeds]]
 
 _BINS = 2048
 _LEVELS = 256
 _OUTLIER_SHARE = 1e-4
+_DEEPEST = 8192
+"""The products of a deeper layer's inputs would take over 256 MB."""
+_MOST_ROWS = 1024
+"""Of one sample, for one layer."""
+_ROWS_AT_ONCE = 512
+
+
+class Channels(NamedTuple):
+    """For each index of a tensor's last axis."""
+
+    low: Array
+    high: Array
+    squares: Array
+    """The mean square."""
+    rows: int
 
 
 @dataclass
 class Observation:
-    """What the calibration runs showed of one float tensor."""
+    """What the runs showed of one float tensor."""
 
     low: float = math.inf
     high: float = -math.inf
-    is_finite: bool = True
-    shape: Shape = ()
     count: int = 0
     """How many times it was computed."""
-    channel_means: Array | None = None
-    """The means along the last axis, or None if that does not keep its length."""
+    channels: Channels | None = None
+    """None if the last axis does not keep its length."""
 
     def add(self, values: Array) -> None:
-        low, high = float(values.min()), float(values.max())
-        self.is_finite &= math.isfinite(low) and math.isfinite(high)
-        self.low, self.high = min(self.low, low), max(self.high, high)
-        self.shape, self.count = values.shape, self.count + 1
-        means = values.reshape(-1, *values.shape[-1:] or [1]).mean(0, np.float64)
-        if self.count == 1:
-            self.channel_means = means
-        elif self.channel_means is not None and self.channel_means.size == means.size:
-            self.channel_means += (means - self.channel_means) / self.count
-        else:
-            self.channel_means = None
+        rows = values.reshape(-1, *values.shape[-1:] or [1])
+        low, high = rows.min(0).astype(float), rows.max(0).astype(float)
+        squares = np.einsum("rc,rc->c", rows, rows).astype(float) / len(rows)
+        self.low, self.high = np.minimum(self.low, low.min()), np.maximum(self.high, high.max())
+        self.count += 1
+        if (old := self.channels) and len(old.low) == len(low):
+            squares = old.squares + (squares - old.squares) / self.count
+            low, high = np.minimum(old.low, low), np.maximum(old.high, high)
+        elif self.count > 1:
+            squares = np.array(math.nan)
+        count = len(rows) + (old.rows if old else 0)
+        self.channels = Channels(low, high, squares, count) if np.isfinite(squares).all() else None
 
 
-def calibrate(
-    model: Model, samples: Iterable[Feeds], method: RangeMethod, progress: Progress
-) -> dict[Tensor, Observation]:
-    """An observation of each float tensor that was computed, and stayed finite."""
-    if method not in ("minmax", "percentile", "entropy"):
-        raise InputError(f"ranges must be 'minmax', 'percentile' or 'entropy', found {method!r}")
-    samples = samples if method == "minmax" else repeatable(samples)
-    session = Session(model, "numpy")
+class Moments:
+    """Sums over the rows that a layer's filters have met, and over their products by pairs."""
+
+    def __init__(self) -> None:
+        self._count, self._waiting = 0, list[Array]()
+        self._origin: Any = None
+        """Taken off each row, so that a large mean does not drown the rest in float32."""
+        self._sums: Any = 0
+        self._products: Any = 0
+
+    def add(self, rows: Array) -> None:
+        self._waiting.append(rows)
+        if sum(each.shape[1] for each in self._waiting) >= _ROWS_AT_ONCE:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self._waiting:
+            rows, self._waiting = np.concatenate(self._waiting, 1), []
+            self._origin = rows.mean(1, keepdims=True) if self._origin is None else self._origin
+            rows -= self._origin
+            self._count += rows.shape[1]
+            self._sums += rows.sum(1, float)
+            self._products += rows.swapaxes(1, 2) @ rows
+
+    def is_finite(self) -> bool:
+        self._catch_up()
+        return bool(np.isfinite(self._products).all())
+
+    def means(self) -> Array:
+        return np.asarray(self._origin[:, 0] + self._sums / self._count, FLOAT32)
+
+    def mean_squares(self) -> Array:
+        return np.asarray(np.einsum("gkk->gk", self.products(is_centred=False)))
+
+    def products(
+        self, *, is_centred: bool, is_table: bool = False, are_made_up: bool = False
+    ) -> Array:
+        """The mean products, or the covariances. Few rows vouch for little off the diagonal."""
+        drift, means = (self._sums / self._count).astype(FLOAT32), self.means()
+        products: Array = self._products / self._count - drift[..., None] * drift[:, None]
+        depth = products.shape[-1]
+        variances = np.einsum("gkk->gk", products).clip(min=0)
+        doubt = max(depth / (depth + 4 * self._count), _DOUBT if are_made_up else 0.01)
+        products *= 1 - doubt
+        np.einsum("gkk->gk", products)[...] = variances
+        if not is_centred:
+            products += means[..., None] * means[:, None]
+        # A table's rows are also read as they are, and real inputs may wake a quiet channel.
+        if is_table or are_made_up:
+            np.einsum("gkk->gk", products)[...] += _FLOOR * np.median(variances)
+        return products
+
+
+_FLOOR, _DOUBT = 0.3, 0.3
+
+
+class Statistics(NamedTuple):
+    tensors: dict[Tensor, Observation]
+    """Those that were computed, and stayed finite."""
+    moments: dict[Layer, Moments]
+
+
+def observe(model: Model, samples: Iterable[Feeds], layers: Iterable[Layer]) -> Statistics:
     seen: dict[Tensor, Observation] = defaultdict(Observation)
-    _watch(session, model, progress(samples), lambda tensor, values: seen[tensor].add(values))
-    seen = {tensor: found for tensor, found in seen.items() if found.is_finite}
-    if method == "minmax":
-        return seen
+    moments: dict[Layer, Moments] = defaultdict(Moments)
+    readers = defaultdict(list)
+    for layer in layers:
+        for node in layer.products if layer.depth <= _DEEPEST else ():
+            readers[node.inputs[0]].append((layer, node))
 
+    def add(tensor: Tensor, values: Array) -> None:
+        seen[tensor].add(values)
+        for layer, node in readers.get(tensor, ()):
+            moments[layer].add(layer.rows(node, values, _MOST_ROWS))
+
+    _watch(model, samples, add)
+    return Statistics(
+        {tensor: x for tensor, x in seen.items() if math.isfinite(x.high - x.low)},
+        {layer: found for layer, found in moments.items() if found.is_finite()},
+    )
+
+
+def trim_ranges(
+    model: Model, samples: Iterable[Feeds], seen: Mapping[Tensor, Observation], method: RangeMethod
+) -> None:
+    """Narrow what has been `seen`, by the histograms of a second pass."""
     counts = {tensor: np.zeros(_BINS) for tensor, found in seen.items() if found.low < found.high}
 
     def count(tensor: Tensor, values: Array) -> None:
         if tensor in counts:
             # Zero is exact in any range, and after a ReLU would outweigh all else.
-            span = seen[tensor].low, seen[tensor].high
-            counts[tensor] += np.histogram(values[values != 0].astype(np.float64), _BINS, span)[0]
+            low, high = seen[tensor].low, seen[tensor].high
+            bins = (values[values != 0] - low) * (_BINS / (high - low))
+            counts[tensor] += np.bincount(bins.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
 
-    _watch(session, model, progress(samples), count)
+    _watch(model, samples, count)
     for tensor, histogram in counts.items():
         if tensor not in model.outputs and histogram.any():  # an output's extremes are the answer
             found = seen[tensor]
@@ -82,34 +168,22 @@ def calibrate(
             trim = _without_outliers if method == "percentile" else _least_divergent
             first, end = trim(histogram)
             found.low, found.high = float(edges[first]), float(edges[end])
-    return seen
 
 
-def _watch(
-    session: Session,
-    model: Model,
-    samples: Iterable[Feeds],
-    observe: Callable[[Tensor, Array], None],
-) -> None:
-    def observe_floats(tensors: Sequence[Tensor], arrays: Sequence[Any]) -> None:
+def _watch(model: Model, samples: Iterable[Feeds], see: Callable[[Tensor, Array], None]) -> None:
+    def see_floats(tensors: Sequence[Tensor], arrays: Sequence[Any]) -> None:
         for tensor, values in zip(tensors, arrays, strict=True):
             if isinstance(values, np.ndarray) and values.dtype == FLOAT32 and values.size:
-                observe(tensor, values)
+                see(tensor, values)
 
     def on_node(node: Node, outputs: Sequence[Any]) -> None:
-        observe_floats(node.outputs, outputs)
+        see_floats(node.outputs, outputs)
 
-    index = None
+    session = Session(model, "numpy")
     for index, sample in enumerate(samples):
-        with located(f"calibration sample {index}"):
-            arrays = bind_inputs(session.inputs, session._state.completed(sample))
-            for name, values in zip(session.inputs, arrays, strict=True):
-                if values.dtype == FLOAT32 and not np.isfinite(values).all():
-                    raise InputError(f"input {name!r} holds a NaN or an infinity")
-            observe_floats(model.inputs, arrays)
+        with located(f"sample {index}"), np.errstate(all="ignore"):
+            see_floats(model.inputs, bind_inputs(session.inputs, session._state.completed(sample)))
             session.run(sample, on_node=on_node)
-    if index is None:
-        raise InputError("calibration needs at least one sample of the model's inputs")
 
 
 def _without_outliers(histogram: Array, share: float = _OUTLIER_SHARE) -> tuple[int, int]:

@@ -1,19 +1,21 @@
-"""`Calibration`: the files that hold typical inputs, read one at a time."""
+"""`SampleFiles`: the files that hold typical inputs, read one at a time."""
 
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from opulate.base.errors import InputError, located
-from opulate.graph import Model
+from opulate.base.files import PathLike, read_source
+from opulate.graph.io.arrays import decode_arrays
 from opulate.inputs import images
-from opulate.inputs.arrays import files_in, gather_inputs, input_specs, split_source
+from opulate.inputs.arrays import files_in, gather_inputs, split_source
 from opulate.registry import TensorSpec
 from opulate.runtime.feeds import bind_inputs
 from opulate.schema.dtypes import Array, Shape
@@ -23,11 +25,11 @@ _Row: TypeAlias = tuple[Path, ...]
 
 
 @dataclass(frozen=True)
-class Calibration:
+class SampleFiles:
     """Where typical inputs are: for each of the model's inputs, a folder or a file."""
 
-    places: Sequence[str] = ()
-    """Each as "[NAME=]PATH"."""
+    places: PathLike | Sequence[str] = ()
+    """A path, or one for each input as "[NAME=]PATH"."""
     image: images.ImageOptions = field(default_factory=images.ImageOptions)
     limit: int | None = None
     resized: tuple[int, int] | None = None
@@ -35,12 +37,23 @@ class Calibration:
     has_nhwc_bytes: bool = False
     """Whether raw files are NHWC although the model takes NCHW."""
 
-    def read(self, model: Model) -> Sequence[list[Array]]:
-        specs = input_specs(model)
-        return _Samples(self._rows(specs), functools.partial(self._samples, specs), self.limit)
+    def read(
+        self, specs: Mapping[str, TensorSpec], needed: Mapping[str, TensorSpec]
+    ) -> Sequence[list[Array]]:
+        """The files give all of `specs`, or just those that are `needed`."""
+        is_one = isinstance(self.places, str | os.PathLike)
+        places = map(str, [self.places] if is_one else cast(Any, self.places))
+        named = [split_source(place, specs) for place in places]
+        first = self._files(named[0][1])[0]
+        if len(needed) < len(specs):
+            arrays = decode_arrays(read_source(first)[0]) if first.suffix == ".npz" else named
+            specs = needed if max(len(arrays), len(named)) == len(needed) else specs
+        rows = self._rows(named, specs)
+        return _Samples(rows, functools.partial(self._samples, specs), self.limit)
 
-    def _rows(self, specs: Mapping[str, TensorSpec]) -> list[_Row]:
-        named = [split_source(place, specs) for place in self.places]
+    def _rows(
+        self, named: Sequence[tuple[str | None, Path]], specs: Mapping[str, TensorSpec]
+    ) -> list[_Row]:
         if len(named) == 1 and named[0][0] is None:
             return [(file,) for file in self._files(named[0][1])]
         free = iter([name for name in specs if name not in dict(named)])
@@ -60,7 +73,7 @@ class Calibration:
             arrays = list(map(self._array, row, specs, specs.values()))
         else:
             arrays = list(self._gather(specs, str(row[0])).values())
-        samples = [arrays] if all(map(_is_image, row)) else _unstacked(arrays, specs)
+        samples = [arrays] if all(map(_is_image, row)) else unstacked(arrays, specs)
         with located("calibration"):
             return [list(bind_inputs(specs, sample)) for sample in samples]
 
@@ -116,7 +129,7 @@ def _is_image(path: Path) -> bool:
     return path.suffix.lower() in images.SUFFIXES
 
 
-def _unstacked(arrays: list[Array], specs: Mapping[str, TensorSpec]) -> list[list[Array]]:
+def unstacked(arrays: list[Array], specs: Mapping[str, TensorSpec]) -> list[list[Array]]:
     """The samples in `arrays`, which may hold several along a new axis or a batch axis of 1."""
     pairs = list(zip(arrays, specs.values(), strict=True))
     if len({x.shape[:1] for x in arrays}) == 1:

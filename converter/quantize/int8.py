@@ -2,122 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
-from opulate.base.errors import ConversionError, within_memory
-from opulate.converter.device import broken_rules, keep_portable
+from opulate.base.errors import ConversionError, InputError
 from opulate.converter.device.convolution import is_grouped
+from opulate.converter.emit.weights import DYNAMIC
 from opulate.converter.hints import annotate, forget_unknown_hints
-from opulate.converter.passes.int8 import is_int8_product, lower_to_int8, weight_axis
-from opulate.converter.passes.operands import is_a
-from opulate.converter.quantize.calibrate import Observation, Progress, RangeMethod, calibrate
-from opulate.converter.quantize.roles import Roles
-from opulate.converter.quantize.scales import asymmetric, checked_samples, float_copy
-from opulate.graph import Model, Node, Tensor
-from opulate.graph.quantization import LARGEST_BIAS, float_values, quantization_of, symmetric
+from opulate.converter.passes.int8 import integer_tensors, lower_to_int8
+from opulate.converter.passes.operands import activation_of, is_a
+from opulate.converter.quantize.calibrate import Observation, RangeMethod, Statistics, trim_ranges
+from opulate.converter.quantize.layers import Layer, bias_of, layers_of
+from opulate.converter.quantize.quantizer import BITS_PER_ENTRY, Quantizer, Rounded
+from opulate.converter.quantize.rounding import Grid, channel_grid
+from opulate.converter.quantize.samples import Progress, Samples, SampleSource, Stage
+from opulate.graph import Model, QuantParam, Tensor
+from opulate.graph.quantization import LARGEST_BIAS
 from opulate.kernels.operators.conv import Conv2DParameter
-from opulate.kernels.operators.matmul import FullConnectionParameter
-from opulate.runtime.feeds import Feeds
-from opulate.schema.dtypes import FLOAT32, Array
+from opulate.kernels.operators.gather import GatherParameter
+from opulate.schema.dtypes import Array
 
 
 def quantize_int8(
     model: Model,
-    calibration: Iterable[Feeds],
+    calibration: SampleSource,
     *,
     ranges: RangeMethod = "minmax",
     per_channel: bool = True,
     correct_bias: bool = True,
     skip: Collection[str] = (),
+    smooth: bool = True,
     progress: Progress = iter,
 ) -> Model:
     """A copy that computes its convolutions and products in int8. Inputs and outputs stay float.
 
-    `calibration` holds typical inputs, each as `Session.run` takes them. `ranges` says how a
-    tensor's range follows from them: "minmax" spans all values, "percentile" drops 0.01% at each
-    end, and "entropy" clips where the distribution suffers least. `correct_bias` cancels the shift
-    in the mean that rounding a weight causes. The nodes that `skip` names stay float.
-    The samples are read one at a time, unless they are an iterator and `ranges` needs two passes.
-    `progress`, such as `tqdm`, wraps each pass over the samples.
+    `calibration` holds typical inputs. `ranges` says how a tensor's range follows from them:
+    "minmax" spans all values, "percentile" drops 0.01% at each end, and "entropy" clips where the
+    distribution suffers least. `correct_bias` cancels the shift in the mean that rounding a weight
+    causes. The nodes that `skip` names stay as they are. `progress`, such as `tqdm`, wraps each
+    long loop.
     """
-    start, samples = float_copy(model, skip), checked_samples(calibration)
-    options = {"per_channel": per_channel, "correct_bias": correct_bias}
-    model = calibrated(start, samples, ranges=ranges, progress=progress, **options)(skip)
-    if not any(node.quant_type == "QUANT_ALL" for node in model.nodes):
+    quantizer = Int8Quantizer(
+        ranges=ranges,
+        per_channel=per_channel,
+        correct_bias=correct_bias,
+        smooth=smooth,
+        progress=progress,
+    )
+    result = quantizer(model, calibration, skip)
+    if not any(node.quant_type == "QUANT_ALL" for node in result.nodes):
         raise ConversionError(
-            "nothing to quantise: no convolution or matrix product has constant float weights"
+            "nothing to quantise: no convolution or matrix product has constant weights "
+            "that int8 would make smaller"
         )
-    return model
+    return result
 
 
-def calibrated(
-    model: Model,
-    samples: Iterable[Feeds],
-    *,
-    ranges: RangeMethod = "minmax",
-    per_channel: bool = True,
-    correct_bias: bool = True,
-    progress: Progress = iter,
-) -> Callable[[Collection[str]], Model]:
-    """`quantize_int8` for any nodes to skip, after running the samples once."""
-    start = float_copy(model, ())
-    observed, broken = calibrate(start, samples, ranges, progress), broken_rules(start)
-    precise = set(filter(Roles(start).must_be_precise, start.nodes))
+@dataclass(kw_only=True)
+class Int8Quantizer(Quantizer):
+    rounds = "all"
+    tolerated_growth = 8192  # a model of a few numbers cannot help growing by its casts
+    ranges: RangeMethod = "minmax"
 
-    def quantized(skip: Collection[str]) -> Model:
-        model = start.copy()
-        twins = dict(zip(start.tensors, model.tensors, strict=True))
-        seen = {twins[tensor]: found for tensor, found in observed.items()}
-        for original, node in zip(start.nodes, model.nodes, strict=True):
-            is_seen = all(tensor in seen for tensor in (*node.inputs[:1], *node.outputs))
-            is_spared = node.name in skip or original in precise
-            if is_seen and not is_spared and is_int8_product(node):
-                _round_weight(node, seen[node.inputs[0]], per_channel, correct_bias)
-        offers = {tensor: asymmetric(found.low, found.high) for tensor, found in seen.items()}
-        with within_memory("quantising"):
-            lower_to_int8(model, annotate(model), offers, skip)
-        keep_portable(model, broken)
+    def __post_init__(self) -> None:
+        if self.ranges not in get_args(RangeMethod):
+            raise InputError(
+                f"ranges must be 'minmax', 'percentile' or 'entropy', found {self.ranges!r}"
+            )
+
+    def candidates(self, model: Model, skip: Collection[str]) -> Iterable[Layer]:
+        for layer in layers_of(model, skip, is_for_int8=True):
+            tables = [node for node in layer.nodes if is_a(node, GatherParameter)]
+            products = [node for node in layer.products if np.isfinite(bias_of(node)).all()]
+            if len(products) + len(tables) == len(layer.nodes):
+                yield layer
+
+    def chosen(self, bits_now: Mapping[Layer, float]) -> list[Layer]:
+        """Even the smallest product is, since a float one would break the chain of integers."""
+        tables = super().chosen({x: bits for x, bits in bits_now.items() if not x.products})
+        return [x for x, bits in bits_now.items() if x in tables or (x.products and bits >= 8)]
+
+    def run_length(self, layer: Layer) -> int | None:
+        """The official runtime takes only one scale for a grouped convolution."""
+        is_shared = any(is_a(node, Conv2DParameter) and is_grouped(node) for node in layer.nodes)
+        return None if is_shared else super().run_length(layer)
+
+    def cost(self, layer: Layer) -> float:
+        return 8 + self.per_channel * BITS_PER_ENTRY / layer.depth
+
+    def gather(self, model: Model, samples: Samples) -> Statistics:
+        statistics = super().gather(model, samples)
+        if self.ranges != "minmax":
+            again = self.progress(Stage("finding ranges", samples))
+            trim_ranges(model, again, statistics.tensors, self.ranges)
+        _drop_what_relu_hides(model, statistics.tensors)
+        return statistics
+
+    def grid(self, layer: Layer, filters: Array) -> Grid:
+        least = np.zeros(layer.channels)
+        for node in layer.products:
+            if x := self.statistics.tensors.get(node.inputs[0]):
+                # A channel of tiny weights under an ordinary bias would overflow the int32.
+                least = np.maximum(least, np.abs(bias_of(node)) / (_entry(x).scale * LARGEST_BIAS))
+        floors = least.reshape(len(filters), -1, 1)
+        return channel_grid(filters, 8, is_shared=not self.run_length(layer), least=floors)
+
+    def store(self, model: Model, layers: Mapping[Layer, Rounded], skip: Collection[str]) -> None:
+        for layer, result in layers.items():
+            result.mark(layer, is_shared=not self.run_length(layer))
+            for node in layer.nodes if self.run_length(layer) else ():
+                if is_a(node, GatherParameter):  # the form in which a device keeps the integers
+                    node.quant_type = DYNAMIC
+        products = [node for layer in layers for node in layer.products]
+        wanted = integer_tensors(model, products) | {node.outputs[0] for node in products}
+        seen = ((self.twins.get(tensor), x) for tensor, x in self.statistics.tensors.items())
+        offers = {tensor: _entry(x) for tensor, x in seen if tensor and tensor in wanted}
+        lower_to_int8(model, annotate(model), offers, skip)
         forget_unknown_hints(model)
-        model.validate()
-        return model
-
-    return quantized
 
 
-def _round_weight(node: Node, x: Observation, per_channel: bool, correct_bias: bool) -> None:
-    """Give a product a weight that is marked with its scales, and a bias to go with it."""
-    axis, weight = weight_axis(node), node.inputs[1]
-    values, *biases = (float_values(t, None, dequantize=False) for t in node.inputs[1:])
-    if axis is None or not all(np.isfinite(array).all() for array in (values, *biases)):
-        return
-    bias = np.zeros(values.shape[axis]) + (biases[0].ravel() if biases else 0)
-    # A channel of tiny weights under an ordinary bias would overflow the int32.
-    least = np.abs(bias) / (asymmetric(x.low, x.high).scale * LARGEST_BIAS)
-    # The official runtime takes only one scale for a grouped convolution.
-    is_shared = not per_channel or (is_a(node, Conv2DParameter) and is_grouped(node))
-    along, least = (None, least.max()) if is_shared else (axis, least)
-    steps, entries = symmetric(values, along, least_scale=least)
-    quant = quantization_of(Tensor.of(steps, quant=entries), axis)
-    assert quant is not None
-    rounded = Tensor.constant(reals := quant.dequantize(steps), weight.name, quant=entries)
-    rounded.format = weight.format
-    if correct_bias:
-        bias += _mean_response(np.moveaxis(values - reals, axis, 0), x)
-    name = node.inputs[2].name if biases else f"{node.name}_bias"
-    node.inputs = [node.inputs[0], rounded, Tensor.constant(bias.astype(FLOAT32), name)]
-    if is_a(node, FullConnectionParameter):
-        node.update(has_bias=True)
+def _drop_what_relu_hides(model: Model, seen: Mapping[Tensor, Observation]) -> None:
+    """A term needs no steps for values so low that the sum is negative whatever the other is."""
+    readers = Counter([*model.outputs, *(x for node in model.nodes for x in node.inputs)])
+    for node in model.nodes:
+        is_clipped_sum = node.op == "AddFusion" and activation_of(node) in ("RELU", "RELU6")
+        if is_clipped_sum and all(x in seen for x in node.inputs):
+            for x, other in node.inputs, node.inputs[::-1]:
+                if readers[x] == 1 and x not in model.inputs:
+                    seen[x].low = max(seen[x].low, -seen[other].high)
 
 
-def _mean_response(weights: Array, x: Observation) -> Array | float:
-    """What `weights`, of shape [out, ..., in / groups], make of the mean of `x`."""
-    outputs, depth = weights.shape[0], weights.shape[-1]
-    if (means := x.channel_means) is None or means.size % depth:
-        return 0.0  # the node reshapes its input, so these are not its channels
-    by_group = means.reshape(-1, 1, depth)
-    if len(by_group) > 1 and weights.ndim == 2:
-        return 0.0
-    summed = weights.reshape(outputs, -1, depth).sum(1).reshape(len(by_group), -1, depth)
-    return np.asarray((summed * by_group).sum(-1).ravel())
+def _entry(seen: Observation) -> QuantParam:
+    """The int8 entry that spans what was seen. Zero is always exact, since padding is zero."""
+    low, high = min(seen.low, 0.0), max(seen.high, 0.0)
+    scale = max(float(np.float32((high - low) / 255)), 1e-12) if high > low else 1.0
+    return QuantParam(scale, round(-128 - low / scale), inited=True)

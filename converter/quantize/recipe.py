@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from opulate.base.errors import InputError, printable
 from opulate.converter.passes.storage import with_float_weights
 from opulate.converter.quantize.budget import Fit, quantize_within
 from opulate.converter.quantize.config import Config, Data
 from opulate.converter.quantize.dynamic import quantize_dynamic
-from opulate.converter.quantize.folders import Calibration
+from opulate.converter.quantize.folders import SampleFiles
 from opulate.converter.quantize.int8 import quantize_int8
+from opulate.converter.quantize.samples import Progress, Samples
 from opulate.converter.quantize.weights import quantize_weights, to_float16
 from opulate.graph import Model
 from opulate.inputs import images
-from opulate.schema.dtypes import Array
 
 _RANGES = {"MAX_MIN": "minmax", "KL": "entropy", "REMOVAL_OUTLIER": "percentile"}
-_WITHOUT_SAMPLES: dict[str, Callable[..., Model]] = {
-    "float32": with_float_weights,
-    "float16": to_float16,
-    "weights": quantize_weights,
-    "dynamic": quantize_dynamic,
-}
+_MOST_MEASURED = 16
+"""Of the samples that a model was calibrated on, where none can be held out."""
+
+
+class Quantized(NamedTuple):
+    model: Model
+    samples: Samples | None
+    """Those to measure its loss on."""
+    are_unseen: bool
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,9 @@ class Recipe:
     kind: str
     """One of "float32", "float16", "weights", "dynamic" and "int8"."""
     options: dict[str, Any] = field(default_factory=dict)
-    calibration: Calibration = field(default_factory=Calibration)
-    budget: float | None = None
-    """The error to stay within on the calibration samples, by leaving nodes in float."""
+    calibration: SampleFiles = field(default_factory=SampleFiles)
+    budget: float | Mapping[str, float] | None = None
+    """The loss to stay within on the samples, by leaving nodes in float."""
     on_fit: Callable[[Fit], None] = lambda fit: None
     """Is told what the budget came to."""
 
@@ -62,24 +65,24 @@ class Recipe:
             return cls("int8", options, _calibration(config.data_preprocess_param, has_nhwc_bytes))
         return None
 
-    def apply(
-        self,
-        model: Model,
-        samples: Sequence[Sequence[Array]] | None = None,
-        progress: Callable[..., Iterable[Any]] = iter,
-    ) -> Model:
-        """The smaller model. `samples` saves reading the calibration files again."""
-        if self.budget is None and self.kind in _WITHOUT_SAMPLES:
-            return _WITHOUT_SAMPLES[self.kind](model, **self.options)
-        samples = samples or self.calibration.read(model)
-        if self.budget is not None:
-            fit = quantize_within(model, samples, self.budget, kind=self.kind, **self.options)
-            self.on_fit(fit)
-            return fit.model
-        return quantize_int8(model, samples, progress=progress, **self.options)
+    def apply(self, model: Model, progress: Progress = iter) -> Quantized:
+        samples = Samples.of(self.calibration, model) if self.calibration.places else None
+        known, unseen = samples.split() if samples else (None, None)
+        if self.kind.startswith("float"):
+            smaller = to_float16(model) if self.kind == "float16" else with_float_weights(model)
+        elif samples and self.budget is not None:
+            options: dict[str, Any] = self.options | {"kind": self.kind, "progress": progress}
+            self.on_fit(fit := quantize_within(model, samples, self.budget, **options))
+            smaller, unseen = fit.model, unseen if isinstance(self.budget, Mapping) else None
+        elif self.kind == "int8":
+            smaller = quantize_int8(model, cast(Samples, known), progress=progress, **self.options)
+        else:
+            quantize = quantize_dynamic if self.kind == "dynamic" else quantize_weights
+            smaller = quantize(model, samples=known, progress=progress, **self.options)
+        return Quantized(smaller, unseen or (known and known.spread(_MOST_MEASURED)), bool(unseen))
 
 
-def _calibration(data: Data, has_nhwc_bytes: bool) -> Calibration:
+def _calibration(data: Data, has_nhwc_bytes: bool) -> SampleFiles:
     if not data.calibrate_path:
         raise InputError("FULL_QUANT needs calibrate_path=INPUT:FOLDER in [data_preprocess_param]")
     image = images.ImageOptions(
@@ -93,7 +96,7 @@ def _calibration(data: Data, has_nhwc_bytes: bool) -> Calibration:
     if (data.center_crop_height or data.center_crop_width) and not resized:
         raise InputError("center_crop_height and _width need resize_height and resize_width")
     places = [_place(text) for text in data.calibrate_path]
-    return Calibration(places, image, data.calibrate_size, resized, has_nhwc_bytes)
+    return SampleFiles(places, image, data.calibrate_size, resized, has_nhwc_bytes)
 
 
 def _place(text: str) -> str:

@@ -32,8 +32,8 @@ _MAGNIFYING = {
 class Roles:
     """What a model does with each of its constants."""
 
-    def __init__(self, model: Model) -> None:
-        self._outputs = set(model.outputs)
+    def __init__(self, model: Model, *, is_for_int8: bool = False) -> None:
+        self._outputs, self._is_for_int8 = set(model.outputs), is_for_int8
         self._uses: dict[Tensor, list[Use]] = defaultdict(list)
         for node in model.nodes:
             for position, tensor in enumerate(node.inputs):
@@ -80,7 +80,8 @@ class Roles:
         if node.op in _RECURRENT:
             return position in (1, 2)
         if position == node.params.weight_input and (axis := weight_axis(node)) is not None:
-            return tensor.size > tensor.shape[axis]  # with one number a channel, nothing is summed
+            # With one number a channel nothing is summed, and only integer neighbours gain.
+            return self._is_for_int8 or tensor.size > tensor.shape[axis]
         if position == node.params.weight_input or node.op in _WITH_MATRICES:
             return sum(extent > 1 for extent in tensor.shape) > 1
         is_rearranged = _moves(node, position) and all(x.is_constant for x in node.inputs)

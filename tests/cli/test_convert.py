@@ -14,6 +14,7 @@ from opulate.converter.importers.tflite import reg_tflite_import
 from opulate.converter.importers.tflite.file import tflite_schema
 from opulate.converter.quantize.config import load_config
 from opulate.converter.quantize.recipe import Recipe
+from opulate.converter.quantize.samples import Samples
 from opulate.converter.sources import running
 from opulate.registry import scoped_registrations
 from opulate.schema import write
@@ -336,7 +337,7 @@ def test_calibration_images_are_resized_cropped_and_normalised():
         FULL_QUANT.replace("samples", "photos").replace("input_type=BIN", keys)
     )
     calibration = Recipe.from_config(load_config("c.cfg")).calibration
-    ((x,),) = calibration.read(opulate.convert("net.tflite"))
+    (x,) = Samples.of(calibration, opulate.convert("net.tflite"))[0].values()
     np.testing.assert_allclose(x[0], (pixels[1:7, 2:7, ::-1] - [1.0, 2, 3]) / [2, 4, 8])
 
 
@@ -419,6 +420,24 @@ def test_a_budget_reports_what_stays_float(convert, dense):
     assert [name.partition("#")[0] for name in document["float_nodes"]] == ["first"]
     assert 0 < document["quantized"]["outputs"][0]["relative_error"] <= 0.03
     assert [name.partition("#")[0] for name in dynamic_products()] == ["second"]
+
+
+def test_a_budget_and_a_bound_in_users_terms_are_held_on_unseen_samples(convert, dense):
+    line = "dense.onnx --quantize dynamic --calibrate x.npy"
+    assert "under the bound of 0.999" in convert(f"{line} --bound cosine=99.9%", 1)
+    assert "has to name some of agreement" in convert(f"{line} --budget top5=0.9", 2)
+    found = json.loads(convert(f"{line} --budget cosine=0.999,agreement=1 --json"))["quantized"]
+    assert found["measured_on"] == "1 held-out sample"
+    assert found["outputs"][0]["cosine"] >= 0.999 and found["outputs"][0]["agreement"] == 1
+    assert len(dynamic_products()) == 1
+
+
+def test_bits_groups_and_nodes_to_skip(convert, dense):
+    assert "need --quantize weights" in convert("dense.onnx --bits 4", 2)
+    convert("dense.onnx --quantize weights --bits 4 --group-size 32 --skip first --calibrate x.npy")
+    model = opulate.load("dense.ms")
+    assert model.node("first").inputs[1].dtype == np.float32
+    assert [x.stored.raw.size for x in model.tensors if x.quant] == [64 * 64 // 2]
 
 
 def test_mixed_bits_from_a_configuration_file(convert, dense):

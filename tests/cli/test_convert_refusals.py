@@ -2,6 +2,7 @@
 
 import tracemalloc
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,7 @@ import pytest
 
 import opulate
 from opulate.converter.quantize import loss
-from opulate.converter.quantize.folders import Calibration
 from opulate.graph.io import encode
-from opulate.inputs.images import ImageOptions
 from opulate.schema import writer
 from support.command import invoke
 from support.onnx_text import floats, integers, model_of
@@ -43,8 +42,9 @@ def save(build, shape=(1, 64)):
 
 
 def spiky(b, x):
-    """One channel dwarfs the others, which int8 then rounds to nothing, unless it is 0."""
-    return b.add("MatMulFusion", x * SPIKE, floats(64, 64) / SPIKE[:, None])
+    """One row dwarfs the other, which int8 then rounds to nothing, unless the spike is 0."""
+    rows = b.add("Concat", x, b.add("Gather", x, [0] * 64, 1) * 2000, axis=0)
+    return b.add("Gather", b.add("MatMulFusion", rows, floats(64, 64)), [0], 0)
 
 
 @pytest.mark.parametrize("options", ["dynamic -i x.npy", "int8 --calibrate x.npy"])
@@ -75,8 +75,8 @@ def test_blank_outputs_ask_for_real_inputs():
 def test_losing_the_one_object_is_ruin_though_the_noise_is_small():
     weight = np.zeros((64, 512), "f")
     weight[0, 1:], weight[1, 0] = 1 / 2000, 1
-    save(lambda b, x: b.add("Reshape", b.add("MatMulFusion", x * SPIKE, weight), [512, 1]))
-    np.save("x.npy", np.ones((1, 64), "f"))
+    save(lambda b, x: b.add("Reshape", b.add("MatMulFusion", x, weight), [512, 1]))
+    np.save("x.npy", SPIKE[None])
     assert "by 100% of its peak" in refusal("net.ms --quantize int8 --calibrate x.npy")
 
 
@@ -126,11 +126,11 @@ def test_images_need_their_scale(photos, options):
 @pytest.mark.parametrize("ranges", ["minmax", "percentile"])
 def test_calibration_holds_few_images_at_a_time(photos, ranges):
     model = opulate.load("net.ms")
-    calibration = Calibration(["photos"], ImageOptions(scale=(1 / 255,)))
-    opulate.quantize_int8(model, calibration.read(model)[:1], ranges=ranges)  # for its imports
+    calibration = opulate.SampleFiles("photos", opulate.ImageOptions(scale=(1 / 255,)))
+    opulate.quantize_int8(model, replace(calibration, limit=1), ranges=ranges)  # for its imports
     tracemalloc.start()
     try:
-        opulate.quantize_int8(model, calibration.read(model), ranges=ranges)
+        opulate.quantize_int8(model, calibration, ranges=ranges)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -92,7 +92,9 @@ def test_a_device_runs_a_grouped_convolution():
 
 
 def test_each_channel_is_within_half_of_its_own_step(net):
-    old, new = (model.node("head").inputs[1] for model in (net, quantize_weights(net)))
+    old, new = (
+        model.node("head").inputs[1] for model in (net, quantize_weights(net, smooth=False))
+    )
     scales = np.array([entry.scale for entry in new.quant])
     np.testing.assert_allclose(scales, np.abs(old.data).max(0) / 127, rtol=1e-6)
     assert (np.abs(new.data * scales - old.data) <= 0.5001 * scales).all()
@@ -125,7 +127,7 @@ def test_a_large_bias_over_tiny_weights_does_not_overflow():
     ("samples", "reason"),
     [
         ([], "at least one sample"),
-        (SAMPLES[0][0], "list of samples"),
+        (7, "expected samples or a path"),
         ([SAMPLES[0], [np.full((1, 8, 8, 3), np.nan, "f")]], "sample 1: input 'x' holds a NaN"),
         ([[np.zeros((8, 8), "f")]], "sample 0"),
     ],
@@ -181,10 +183,21 @@ def test_the_device_runs_dynamic_products(language_model):
 
 @pytest.mark.parametrize("kind", ["dynamic", "int8"])
 def test_a_budget_leaves_the_costly_node_in_float(language_model, kind):
-    fit = opulate.quantize_within(language_model, SENTENCES, 0.05, kind=kind)
+    fit = opulate.quantize_within(language_model, SENTENCES, 0.05, kind=kind, smooth=False)
     assert list(fit.float_nodes) == ["spiky"]
     assert 0 < measure_loss(language_model, fit.model, SENTENCES).error == fit.loss.error <= 0.05
     assert not opulate.quantize_within(language_model, SENTENCES, 50, kind=kind).float_nodes
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "int8"])
+def test_smoothing_leaves_no_costly_node(language_model, kind):
+    assert not opulate.quantize_within(language_model, SENTENCES, 0.05, kind=kind).float_nodes
+
+
+def test_full_int8_keeps_a_tied_embedding_small(language_model):
+    small = quantize_int8(language_model, SENTENCES)
+    assert small.node("embed").inputs[0].dtype == np.int8
+    assert len(small.to_bytes()) < 0.4 * len(language_model.to_bytes())
 
 
 def test_a_budget_that_nothing_meets_is_refused(language_model):

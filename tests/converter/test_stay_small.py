@@ -132,6 +132,21 @@ def test_weights_alone_are_quantised(op, shape, axis):
     stays_small(text, atol=1e-4, x=floats(1, 16, 32, 32), w=w, s=SCALES[: shape[axis]])
 
 
+@pytest.mark.parametrize("zeros", ["", ", z"])
+@pytest.mark.parametrize(("axis", "use"), [(0, "MatMul"), (1, "Gemm<transB=1>")])
+def test_a_scale_for_each_block(axis, use, zeros):
+    blocks = (4, 128) if axis == 0 else (128, 4)
+    stays_small(
+        f"f = DequantizeLinear<axis={axis}, block_size=32>(w, s {zeros}) y = {use}(x, f)",
+        atol=1e-4,
+        opset=21,
+        x=floats(2, 128),
+        w=integers(-100, 100, 128, 128, dtype=np.int8),
+        s=abs(floats(*blocks)) / 100 + 1e-3,
+        z=integers(-20, 20, *blocks, dtype=np.int8),
+    )
+
+
 def test_one_long_row_meets_a_widened_weight():
     w = integers(-100, 128, 2048, 96, dtype=np.int8)
     text = "f = DequantizeLinear<axis=1>(w, s) y = MatMul(x, f)"

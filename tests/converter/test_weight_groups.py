@@ -1,5 +1,6 @@
 """Weights with a scale for each group: rounded as a plain loop does, and narrow everywhere."""
 
+import functools
 import tracemalloc
 
 import numpy as np
@@ -22,14 +23,21 @@ def tied():
 def rounded(rows, bits, size):
     result, half = rows.copy(), 2 ** (bits - 1)
     for group in result.reshape(-1, size):
-        step = max(group, key=abs) / np.float32(-half)
-        group[:] = np.minimum(np.rint(group / step), half - 1) * step
+        shrinkings = np.float32([1, 1.04, 1.08, 1.13, 1.2, 0.95, 0.9] if bits == 4 else [1])
+        steps = max(group, key=abs) / np.float32(-half) / shrinkings
+        tried = [np.rint(group / step).clip(-half, half - 1) * step for step in steps]
+        group[:] = min(tried, key=lambda values: np.square(values - group).sum())
     return result
 
 
+@functools.cache
+def both_rounded(bits, size):
+    return rounded(TABLE, bits, size), rounded(MATRIX.T.copy(), bits, size).T
+
+
 def expected(ids, bits, size):
-    table = rounded(TABLE, bits, size)
-    return table[ids] @ rounded(MATRIX.T.copy(), bits, size).T @ table.T
+    table, matrix = both_rounded(bits, size)
+    return table[ids] @ matrix @ table.T
 
 
 @pytest.mark.parametrize("backend", ["numpy", "jit"])
@@ -37,7 +45,7 @@ def expected(ids, bits, size):
 def test_a_tied_table_is_stored_once_and_computes_with_its_rounded_values(
     backend, bits, asked, size
 ):
-    data = opulate.quantize_weights(tied(), bits=bits, group_size=asked).to_bytes()
+    data = opulate.quantize_weights(tied(), bits=bits, group_size=asked, smooth=False).to_bytes()
     assert len(data) < (TABLE.size + MATRIX.size) * (bits / 8 + 4 / size) + 3000
     session = opulate.Session(opulate.load(data), backend)
     for ids in IDS, IDS[:, :1], IDS.repeat(9, 1):
@@ -47,7 +55,7 @@ def test_a_tied_table_is_stored_once_and_computes_with_its_rounded_values(
 def test_no_float_copy_of_a_weight_is_made():
     b, weight = opulate.Builder(), random.standard_normal((2048, 1024), np.float32)
     model = b.finish(b.add("MatMulFusion", b.input("x", (1, 2048)), weight))
-    small = opulate.quantize_weights(model, bits=4, group_size=32)
+    small = opulate.quantize_weights(model, bits=4, group_size=32, smooth=False)
     opulate.Session(small, "jit")  # compiles
     tracemalloc.start()
     try:
@@ -59,7 +67,8 @@ def test_no_float_copy_of_a_weight_is_made():
 
 @needs_device
 def test_the_official_runtime_runs_it():
-    (y,) = run_on_device(opulate.quantize_weights(tied(), bits=4, group_size=32), [IDS])
+    small = opulate.quantize_weights(tied(), bits=4, group_size=32, smooth=False)
+    (y,) = run_on_device(small, [IDS])
     np.testing.assert_allclose(y, expected(IDS, 4, 32), atol=5e-4)
 
 
