@@ -95,12 +95,15 @@ def on_onnxruntime(path, samples):
 def their_static(source, output, samples):
     from onnxruntime import quantization
 
-    names = [x.name for x in onnx.load(source, load_external_data=False).graph.input]
+    model = onnx.load(source)
+    if model.opset_import[0].version < 13:  # the first with a scale for each channel
+        model = onnx.version_converter.convert_version(model, 13)
+    names = [x.name for x in model.graph.input]
     feeds = (dict(zip(names, sample, strict=True)) for sample in samples)
     reader = argparse.Namespace(get_next=lambda: next(feeds, None))
     kinds = ["Conv", "MatMul", "Gemm", "Gather"]
     quantization.quantize_static(
-        source, output, reader, per_channel=True, op_types_to_quantize=kinds
+        model, output, reader, per_channel=True, op_types_to_quantize=kinds
     )
 
 
