@@ -21,6 +21,7 @@ _USUAL_SIZE = 32
 _MOST_SHRINKING = 1024
 _MOST_SUMMED = 64
 """Terms that a sum in float16 can take without losing a percent."""
+_MOST_POOLED = 8
 
 
 def _divisor(size: Tensor, unit: float) -> Tensor:
@@ -134,5 +135,9 @@ def _sums_a_whole_image(node: Node[PoolParameter]) -> bool:
     _sums_a_whole_image,
 )
 def pool_by_mean(editor: Editor, node: Node) -> Replacement:
-    mean = emit.reduce("Mean", node.inputs[0], [1, 2], keep=True)
-    return emit.activation(activation_of(node), mean)
+    """A mean sums in float32, but slowly. So short runs of each row are pooled first."""
+    x = node.inputs[0]
+    run = max(n for n in range(1, _MOST_POOLED + 1) if n == 1 or x.shape[2] % n == 0 < x.shape[2])
+    if run > 2:
+        x = emit.add("AvgPoolFusion", x, kernel_size=(1, run), strides=(1, run))
+    return emit.activation(activation_of(node), emit.reduce("Mean", x, [1, 2], keep=True))

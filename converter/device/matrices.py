@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -60,6 +61,27 @@ def connect_one_row(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [emit.unsqueeze(node.inputs[0], [0]), *node.inputs[1:]])
 
 
+def _is_turned(node: Node[Any]) -> bool:
+    return node.op == "FullConnection" or bool(node.params.transpose_b)
+
+
+def _shares_a_matrix_turned(context: Context, node: Node) -> bool:
+    weight = node.inputs[1]
+    others = (
+        n for n in context.readers(weight) if n.op == "MatMulFusion" and n.inputs[1] is weight
+    )
+    return weight.is_constant and _is_turned(node) and not all(map(_is_turned, others))
+
+
+@silent(
+    "MatMulFusion FullConnection",
+    "packs a constant matrix once, though another product reads it the other way round",
+    given=_shares_a_matrix_turned,
+)
+def with_own_matrix(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, [node.inputs[0], copy.copy(node.inputs[1]), *node.inputs[2:]])
+
+
 def _has_batch_of_rows(node: Node[MatMulParameter]) -> bool:
     (a, b, *_), is_plain = node.inputs, not node.params.transpose_a
     return is_plain and len(a.shape) > 2 and set(a.shape[:-2]) != {1} and set(b.shape[:-2]) <= {1}
@@ -83,8 +105,7 @@ def _is_short_dot(node: Node[Any]) -> bool:
     a, b = node.inputs[:2]
     if min(len(a.shape), len(b.shape)) < 2 or not has_type(node, "float32") or is_quantized(node):
         return False
-    is_turned = node.op == "FullConnection" or node.params.transpose_b
-    depth, columns = b.shape[-2:][:: -1 if is_turned else 1]
+    depth, columns = b.shape[-2:][:: -1 if _is_turned(node) else 1]
     return columns == 1 and depth in (2, 3)
 
 
@@ -97,8 +118,7 @@ def _is_short_dot(node: Node[Any]) -> bool:
 )
 def with_spare_column(editor: Editor, node: Node[Any]) -> Replacement:
     a, b, *bias = (real_operand(editor, node, at) for at in range(len(node.inputs)))
-    is_turned = node.op == "FullConnection" or node.params.transpose_b
-    wider = [emit.pad_axis(b, -2 if is_turned else -1, 0, 1)]
+    wider = [emit.pad_axis(b, -2 if _is_turned(node) else -1, 0, 1)]
     wider += [emit.pad_axis(emit.reshape(each, [1]), 0, 0, 1) for each in bias]
     return emit.cut(editor.redo(node, [a, *wider])[0], -1, 0, 1)
 

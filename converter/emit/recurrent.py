@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 from opulate.converter import emit
 from opulate.converter.emit import loops
@@ -83,14 +83,16 @@ class Cell:
         A sequence that is longer than `most_unrolled`, or of open length, becomes a loop.
         """
         advance = getattr(self, f"_{self.kind.lower()}")
-        sequences = [emit.matmul(x, self.w, transpose_b=True) + self.bias]
+        drive = emit.matmul(x, self.w, transpose_b=True) + self.bias
+        sequences = self._gates_and_candidate(drive) if self.kind == "GRU" else [drive]
+        count = len(state) + len(sequences)
         if lengths:
             times = emit.along(emit.arange(emit.dim(x, 0)), 0, 3)
             sequences.append(times < emit.unsqueeze(lengths, [1]))
 
         def step(*operands: Tensor) -> list[Tensor]:
-            old, (gates, *is_running) = operands[: len(state)], operands[len(state) :]
-            new: list[Tensor] = advance(gates, *old)
+            old, is_running = operands[: len(state)], operands[count:]
+            new: list[Tensor] = advance(*operands[len(state) : count], *old)
             if not is_running:
                 return [*new, new[0]]
             kept = [emit.where(is_running[0], *pair) for pair in zip(new, old, strict=True)]
@@ -100,10 +102,10 @@ class Cell:
             sequences = [emit.flip(sequence, 0) for sequence in sequences]
         if 0 < x.shape[0] <= most_unrolled:
             rows, finals = [], list(state)
-            for time in range(x.shape[0]):
-                *finals, row = step(*finals, *(emit.gather(s, time, 0) for s in sequences))
+            for operands in zip(*map(_steps, sequences), strict=True):
+                *finals, row = step(*finals, *operands)
                 rows.append(row)
-            y = emit.stack(rows, 0)
+            y = emit.add("Stack", *rows, axis=0) if rows[1:] else emit.unsqueeze(rows[0], [0])
         else:
             finals, (y,) = loops.scan(step, state, sequences)
         if lengths:  # a sequence with no steps has no last state
@@ -123,11 +125,15 @@ class Cell:
     def _rnn(self, gates: Tensor, h: Tensor) -> list[Tensor]:
         return [self._gate(0, gates + self._from_state(h))]
 
-    def _gru(self, gates: Tensor, h: Tensor) -> list[Tensor]:
-        (update, reset, candidate), from_state = parts(gates, 3), parts(self._from_state(h), 3)
-        update, reset = self._gate(0, update + from_state[0]), self._gate(0, reset + from_state[1])
+    def _gates_and_candidate(self, x: Tensor) -> list[Tensor]:
+        hidden = emit.dim(self.r, 1)
+        return emit.split(x, -1, [hidden * 2, hidden])
+
+    def _gru(self, gates: Tensor, candidate: Tensor, h: Tensor) -> list[Tensor]:
+        from_state = self._gates_and_candidate(self._from_state(h))
+        update, reset = parts(self._gate(0, gates + from_state[0]), 2)
         if self.resets_late:
-            memory = reset * from_state[2]
+            memory = reset * from_state[1]
         else:
             last_rows = emit.cut(self.r, 0, emit.dim(h, 1) * 2, None)
             memory = emit.matmul(reset * h, last_rows, transpose_b=True)
@@ -144,6 +150,26 @@ class Cell:
         c = limited(forget * c + admit * self._gate(1, candidate, 3), self.cell_clip)
         h = self._gate(0, show + peep[1] * c if peep else show, 1) * self.functions[2](c)
         return [self.projection(h) if self.projection else h, c]
+
+
+def _steps(sequence: Tensor) -> list[Tensor]:
+    if (count := sequence.shape[0]) == 1 or sequence.dtype.kind != "f":
+        return [emit.gather(sequence, time, 0) for time in range(count)]
+    return emit.add_multi("Unstack", sequence, outputs=count, axis=0)
+
+
+def side_by_side(ahead: Cell, back: Cell) -> Cell:
+    """One cell for the joined inputs and states of two, which takes half as many nodes a step."""
+
+    def joined(a: Tensor, b: Tensor) -> Tensor:
+        if a.ndim == 2:  # neither reads the other's half
+            a, b = emit.pad_axis(a, 1, 0, b.shape[1]), emit.pad_axis(b, 1, a.shape[1], 0)
+        gates = zip(*(emit.split_evenly(x, 0, GATES[ahead.kind]) for x in (a, b)), strict=True)
+        return emit.concat([half for gate in gates for half in gate], 0)
+
+    names = "w", "r", "bias", "state_bias"
+    weights: Any = {name: joined(getattr(ahead, name), getattr(back, name)) for name in names}
+    return replace(ahead, **weights)
 
 
 def parts(x: Tensor, count: int) -> list[Tensor]:

@@ -13,6 +13,7 @@ from opulate.converter.passes import (
     layer_norm,
     redundant,
     sharing,
+    shuffles,
     transposes,
     windows,
 )
@@ -36,6 +37,7 @@ def optimize(model: Model, inference: Inference) -> None:
             changes = [editor.sweep(rule) for rule in _passes(editor)]
             if not any(changes):
                 break
+        shuffles.absorb_shuffles(editor)
         editor.sweep(transposes.absorb_into_matmul)
         editor.sweep(sharing.share_weights(editor))
         editor.sweep(transposes.as_reshape)
@@ -61,6 +63,10 @@ def _passes(editor: Editor) -> Iterator[Rule]:
     yield activations.recognize_gate
     yield windows.fold_space_to_batch
     yield windows.fold_pad
+    yield windows.transposed_as_plain
+    yield redundant.scatter_as_concat
+    yield affine.scale_earlier
     yield affine.fold
+    yield affine.merge_pointwise
     yield affine.batch_norm_as_scale
     yield activations.fuse

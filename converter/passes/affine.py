@@ -32,6 +32,7 @@ from opulate.kernels.operators.norm import (
 from opulate.schema.dtypes import FLOAT32, UNRANKED, Array
 
 _MAY_BE_AFFINE = BinaryParameter | ScaleParameter | BatchNormParameter | FusedBatchNormParameter
+_LEAST_FACTOR, _MOST_NODES_BACK = 1 / 64, 8
 _ONE, _ZERO = np.ones(()), np.zeros(())
 
 
@@ -72,6 +73,73 @@ def fold(editor: Editor, node: Node) -> Replacement:
         {"has_bias": len(inputs) > 2} if is_a(source, FullConnectionParameter) else {}
     )
     return emit.activation(activation_of(node), editor.redo(source, inputs, **changes)[0])
+
+
+def scale_earlier(editor: Editor, node: Node) -> Replacement:
+    """A factor on attention's scores or keys goes to the weights that make its queries."""
+    if is_a(node, MatMulParameter) and len(node.inputs) == 2 and not is_quantized(node):
+        a, b = node.inputs
+        found = _as_factor(editor.producer(b)) if editor.is_private(b) else None
+        scaled = found and _with_factor(editor, a, found.scale)
+        return editor.redo(node, [scaled, found.x]) if found and scaled else None
+    found = _as_factor(node)
+    return _with_factor(editor, found.x, found.scale) if found else None
+
+
+def _as_factor(node: Node | None) -> Affine | None:
+    """Only one that shrinks, so that nothing comes nearer to overflowing."""
+    found = _as_affine(node) if node and is_unfused(node) and not is_quantized(node) else None
+    if not (node and found) or found.scale.size > 1 or found.offset.any() or not is_float(found.x):
+        return None
+    keeps_rank = emit.has_same_rank(found.x, node.outputs[0])
+    return found if keeps_rank and _LEAST_FACTOR < abs(found.scale.item()) < 1 else None
+
+
+def _with_factor(editor: Editor, x: Tensor, factor: Array, depth: int = 0) -> Tensor | None:
+    """`x` times `factor`, if the constants of a node before it can take that up."""
+    node = editor.producer(x) if editor.is_private(x) and depth < _MOST_NODES_BACK else None
+    if node is None or len(node.outputs) > 1 or is_quantized(node) or not is_unfused(node):
+        return None
+    if (axis := channel_axis(node)) is not None and node.op != "LayerNormFusion":
+        constants = [
+            _scaled(editor, each, 0 if at else axis, factor.ravel())
+            for at, each in enumerate(node.inputs[1:])
+        ]
+        return (
+            editor.redo(node, [node.inputs[0], *filter(None, constants)])[0]
+            if all(constants)
+            else None
+        )
+    is_linear = is_a(node, MatMulParameter) and len(node.inputs) == 2
+    if is_linear or node.params.only_reshapes or node.op == "Transpose":
+        scaled = _with_factor(editor, node.inputs[0], factor, depth + 1)
+        return scaled and editor.redo(node, [scaled, *node.inputs[1:]])[0]
+    return None
+
+
+def merge_pointwise(editor: Editor, node: Node) -> Replacement:
+    """Two 1x1 convolutions with nothing between them become one, if that is no larger."""
+    first = editor.producer(node.inputs[0]) if _is_pointwise(editor, node) else None
+    if not (first and _is_pointwise(editor, first) and is_unfused(first)):
+        return None
+    inner, outer = (np.asarray(floats(each.inputs[1]))[:, 0, 0] for each in (first, node))
+    if (
+        not editor.is_private(node.inputs[0])
+        or len(outer) * inner.shape[1] > inner.size + outer.size
+    ):
+        return None
+    biases = [np.asarray(floats(n.inputs[2]) if n.inputs[2:] else 0) for n in (first, node)]
+    bias = outer @ (np.zeros(len(inner)) + biases[0]) + biases[1]
+    inputs = [first.inputs[0], (outer @ inner)[:, None, None], bias]
+    return editor.redo(node, inputs, in_channel=inner.shape[1])
+
+
+def _is_pointwise(editor: Editor, node: Node) -> bool:
+    if not is_a(node, Conv2DParameter) or is_quantized(node) or any(node.params.pad_list):
+        return False
+    are_plain = all(x.is_constant and x.dtype == FLOAT32 and not x.quant for x in node.inputs[1:])
+    form = node.inputs[1].shape[1:3], node.params.stride, node.params.group
+    return are_plain and form == ((1, 1), (1, 1), 1) and editor.is_private(node.inputs[1])
 
 
 def batch_norm_as_scale(editor: Editor, node: Node) -> Replacement:

@@ -107,7 +107,7 @@ class _Lowering:
     def __init__(
         self, editor: Editor, offers: Mapping[Tensor, QuantParam], skip: Collection[str]
     ) -> None:
-        self.editor, self.offers, self.skip = editor, offers, skip
+        self.editor, self.offers, self.skip = editor, dict(offers), skip
         self.rounded: dict[Tensor, Tensor] = {}
         """The integers made for each offer that has been taken up."""
         self.scales: dict[Tensor, QuantParam] = {}
@@ -203,7 +203,12 @@ class _Lowering:
         kind = DYNAMIC if table else "QUANT_WEIGHT"
         table = table or (_stored(x, axis) if x.is_constant else None)
         twin = Node(node.primitive, name=node.name, quant_type=kind)
-        return table and self.editor.redo(twin, [table, *node.inputs[1:]], like=node.outputs)
+        if table is None:
+            return None
+        (y,) = self.editor.redo(twin, [table, *node.inputs[1:]], like=node.outputs)
+        if node.outputs[0] in self.offers:
+            self.offers[y] = self.offers[node.outputs[0]]
+        return y
 
     def _dynamic_product(self, node: Node) -> Replacement:
         """DynamicQuant and MatMulFusion: the official runtime has no other dynamic product."""

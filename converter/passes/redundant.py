@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import (
@@ -81,6 +84,31 @@ def merge_reshapes(editor: Editor, node: Node) -> Replacement:
     if y.shape == UNRANKED or 0 in y.shape or y.shape.count(-1) > 1 or not y.shape:
         return None
     return emit.reshape(x, y.shape)
+
+
+def scatter_as_concat(editor: Editor, node: Node) -> Replacement:
+    """Updates that fill a run along one axis, in order, are a piece to put between two others."""
+    if node.op != "ScatterNdUpdate" or is_quantized(node) or (rows := node.inputs[1].data) is None:
+        return None
+    x, _, updates = node.inputs
+    if not rows.size or not is_static(x.shape) or rows.ndim < 2:
+        return None
+    rows = rows.reshape(-1, rows.shape[-1])
+    first, counts = rows.min(0), np.ptp(rows, 0) + 1
+    if (
+        counts.prod() != len(rows)
+        or first.min() < 0
+        or (first + counts > x.shape[: len(first)]).any()
+    ):
+        return None
+    axis, *others = np.flatnonzero(counts != x.shape[: len(counts)]).tolist() or [0]
+    if others or not np.array_equal(rows - first, np.argwhere(np.ones(counts))):
+        return None
+    start, stop = int(first[axis]), int(first[axis] + counts[axis])
+    piece = emit.reshape(updates, [*counts.tolist(), *x.shape[len(counts) :]])
+    before = [emit.cut(x, axis, 0, start)] if start else []
+    after = [emit.cut(x, axis, stop, None)] if stop < x.shape[axis] else []
+    return emit.concat([*before, piece, *after], axis)
 
 
 def unit_axes(node: Node[SqueezeParameter | UnsqueezeParameter]) -> list[int] | None:

@@ -1,12 +1,13 @@
-"""Folding a Pad, or a SpaceToBatch and BatchToSpace, into the window of a convolution."""
+"""Folding what moves pixels about into the window of a plain convolution."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from opulate.converter import emit
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import integers, is_a, keeps_scale, number
-from opulate.graph import Node
+from opulate.graph import Node, Tensor
 from opulate.kernels.operators.batch_space import (
     BatchToSpaceParameter,
     Block,
@@ -14,7 +15,9 @@ from opulate.kernels.operators.batch_space import (
     SpaceToBatchParameter,
 )
 from opulate.kernels.operators.conv import Conv2DParameter
+from opulate.kernels.operators.deconv import Conv2dTransposeParameter, as_filters
 from opulate.kernels.operators.pad import PadParameter
+from opulate.kernels.windows.sliding import span_of
 from opulate.registry import TensorSpec
 
 
@@ -31,6 +34,27 @@ def fold_pad(editor: Editor, node: Node) -> Replacement:
         return None
     pads = np.add(node.params.pad_list, amounts[2:6])
     return editor.redo(node, [pad.inputs[0], *node.inputs[1:]], pad_mode="PAD", pad_list=pads)
+
+
+def transposed_as_plain(editor: Editor, node: Node) -> Replacement:
+    """At a stride of 1 it is a convolution with flipped filters, which is a few times faster."""
+    if not is_a(node, Conv2dTransposeParameter) or node.params.stride != (1, 1):
+        return None
+    (x, weight, *bias), params = node.inputs, node.params
+    if weight.quant or (values := weight.data) is None or not editor.is_private(weight):
+        return None
+    if params.pad_mode == "SAME" or (params.group > 1 and weight.shape[::3] != (params.group, 1)):
+        return None
+    reach: Array = np.repeat(span_of(weight.shape[1:3], params.dilation), 2) - 1  # type: ignore[arg-type]
+    pads = reach - np.multiply(params.pad_list, params.pad_mode == "PAD")
+    if pads.min() < 0 or any(params.output_paddings):
+        return None
+    filters = Tensor.of(as_filters(params.group, values)[:, ::-1, ::-1])
+    filters.name = weight.name
+    kept = {name: getattr(params, name) for name in ("dilation", "group", "activation_type")}
+    y = emit.add("Conv2DFusion", x, filters, *bias, pad_mode="PAD", pad_list=pads, **kept)
+    editor.producer(y).name = node.name  # type: ignore[union-attr]
+    return y
 
 
 def fold_space_to_batch(editor: Editor, node: Node) -> Replacement:

@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from opulate.base.errors import ConversionError
 from opulate.converter import emit
-from opulate.converter.emit.recurrent import GATES, Cell, Function, parts, primitive
+from opulate.converter.emit.recurrent import GATES, Cell, Function, parts, primitive, side_by_side
 from opulate.converter.importers.onnx.activations import hard_sigmoid
 from opulate.converter.importers.onnx.table import OnnxNode, one_of, reg_onnx_import
 from opulate.graph import Tensor
 
 _USUAL = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
-_MOST_UNROLLED = 32
+_MOST_UNROLLED = 64
+"""On a device, each turn of a loop costs as much as hundreds of small nodes."""
+_NARROW = 16
+"""Up to so many units, a node's overhead outweighs its arithmetic."""
 """Steps. A longer sequence, or a dynamic one, becomes a loop."""
 
 
@@ -66,32 +69,52 @@ def recur(
         y = emit.flip(y, 0) if is_backwards else y
     else:
         functions = _functions(node, names, iter(activation_alpha), iter(activation_beta))
-        runs = []
+        cells = []
         for index in range(count):
             own = functools.partial(emit.gather, indices=index, axis=0)
             input_bias, state_bias = parts(own(bias), 2)
-            cell = Cell(
-                node.op,
-                own(w),
-                own(r),
-                input_bias,
-                state_bias,
-                [next(functions) for _ in _USUAL[node.op]],
-                gate_clip=clip,
-                resets_late=bool(linear_before_reset),
-                couples_gates=bool(input_forget),
-                peepholes=parts(own(peepholes), 3) if peepholes else (),
+            cells.append(
+                Cell(
+                    node.op,
+                    own(w),
+                    own(r),
+                    input_bias,
+                    state_bias,
+                    [next(functions) for _ in _USUAL[node.op]],
+                    gate_clip=clip,
+                    resets_late=bool(linear_before_reset),
+                    couples_gates=bool(input_forget),
+                    peepholes=parts(own(peepholes), 3) if peepholes else (),
+                )
             )
-            results = cell.run(
-                x,
-                list(map(own, state)),
-                most_unrolled=_MOST_UNROLLED,
-                lengths=lengths,
-                is_backwards=direction == "reverse" or index == 1,
-            )
-            runs.append(results)
-        y, *state = (emit.stack(p, int(i == 0)) for i, p in enumerate(zip(*runs, strict=True)))
+        is_plain = is_usual and are_constant and not any(extras)
+        if count == 2 and is_plain and max(w.shape[2], hidden) <= _NARROW:
+            y, *state = _both_ways_at_once(side_by_side(*cells), x, state)
+        else:
+            runs = [
+                cell.run(
+                    x,
+                    [emit.gather(each, index, 0) for each in state],
+                    most_unrolled=_MOST_UNROLLED,
+                    lengths=lengths,
+                    is_backwards=direction == "reverse" or index == 1,
+                )
+                for index, cell in enumerate(cells)
+            ]
+            y, *state = (emit.stack(p, int(i == 0)) for i, p in enumerate(zip(*runs, strict=True)))
     return [emit.transpose(y, [2, 0, 1, 3]) if layout else y, *map(time_first, state)]
+
+
+def _both_ways_at_once(cell: Cell, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    firsts = [emit.concat([emit.gather(each, way, 0) for way in (0, 1)], 1) for each in state]
+    y, *finals = cell.run(
+        emit.concat([x, emit.flip(x, 0)], 2), firsts, most_unrolled=_MOST_UNROLLED
+    )
+    ahead, back = parts(y, 2)
+    return [
+        emit.stack([ahead, emit.flip(back, 0)], 1),
+        *(emit.stack(parts(h, 2), 0) for h in finals),
+    ]
 
 
 def _functions(

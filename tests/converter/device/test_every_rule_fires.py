@@ -46,6 +46,13 @@ def without_attributes(d):
     return y
 
 
+def both_ways_round(d):
+    weight = opulate.Tensor.constant(d.values([20, 12]))
+    return d.add(
+        "MatMulFusion", d.add("MatMulFusion", d.x([3, 20]), weight), weight, transpose_b=True
+    )
+
+
 def misstated_kernel(d):
     y = d.add("Conv2DFusion", d.x(IMAGE), FILTERS)
     node = d.builder._model.nodes[-1]
@@ -124,6 +131,7 @@ def dynamic(op, zero_points, **attrs):
 
 
 EXAMPLES = {
+    "packs a constant matrix once": both_ways_round,
     "a zero point for each channel in a dynamic": dynamic("MatMulFusion", [1, 2]),
     "a dynamic table": dynamic("Gather", [0]),
     "no dynamic form": dynamic("FullConnection", [0]),

@@ -33,10 +33,10 @@ def test_no_transpose_is_left_between_convolutions(d, step):
     assert "Transpose" not in inner
 
 
-def test_a_channel_shuffle_needs_one_transpose(d):
+def test_a_channel_shuffle_needs_no_transpose_of_its_own(d):
     groups = d.add("Reshape", conv(d, d.x([2, 3, 5, 6])), [2, 2, 2, 5, 6])
     shuffled = d.add("Reshape", d.add("Transpose", groups, [0, 2, 1, 3, 4]), [2, 4, 5, 6])
-    assert ops(optimized(d, conv(d, shuffled)))[1:-1].count("Transpose") == 1
+    assert "Transpose" not in ops(optimized(d, conv(d, shuffled)))[1:-1]
 
 
 def test_sinking_does_not_multiply_transposes(d):
