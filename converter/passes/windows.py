@@ -19,6 +19,7 @@ from opulate.kernels.operators.deconv import Conv2dTransposeParameter, as_filter
 from opulate.kernels.operators.pad import PadParameter
 from opulate.kernels.windows.sliding import span_of
 from opulate.registry import TensorSpec
+from opulate.schema.dtypes import Array
 
 
 def fold_pad(editor: Editor, node: Node) -> Replacement:
