@@ -2,6 +2,7 @@
 
 from . import ops as ops
 from . import testing as testing
+from .app.project import write_app as write_app
 from .base.errors import ConversionError as ConversionError
 from .base.errors import FileError as FileError
 from .base.errors import FormatError as FormatError
@@ -16,6 +17,7 @@ from .base.limits import Limits as Limits
 from .converter.checking.compare import Comparison as Comparison
 from .converter.checking.compare import compare as compare
 from .converter.checking.verify import verify as verify
+from .converter.checking.verify import verify_outputs as verify_outputs
 from .converter.device.registered import reg_device_rule as reg_device_rule
 from .converter.diagnose import check as check
 from .converter.diagnose import fix as fix
@@ -38,6 +40,7 @@ from .converter.passes.registered import rewrite as rewrite
 from .converter.pipeline import PortabilityWarning as PortabilityWarning
 from .converter.pipeline import convert as convert
 from .converter.pipeline import optimize as optimize
+from .converter.pixels import bake_preprocessing as bake_preprocessing
 from .converter.quantize import measure_loss as measure_loss
 from .converter.quantize import quantize_dynamic as quantize_dynamic
 from .converter.quantize import quantize_int8 as quantize_int8

@@ -35,6 +35,7 @@ _CAFFE_WEIGHTS = re.compile(
 )
 _CAFFE_LAYER = re.compile(rb"\blayers?\s*(:\s*)?[{<]")
 _TEXT_NODE = re.compile(rb"\s*node\s*\{")
+_PYTORCH_ENTRY = re.compile(rb"/(data\.pkl|data/|archive_format|models/|version)")
 _BINARY = re.compile(rb"[\x01-\x08\x0e-\x19]")
 
 HOW_TO_FREEZE = (
@@ -167,6 +168,12 @@ def why_unreadable(data: bytes) -> str | None:
         return "this is a TensorFlow graph as text; write it again with as_text=False"
     if _CAFFE_WEIGHTS.match(data):
         return "these seem to be a Caffe net's weights; convert its .prototxt, which finds them"
+    if data.startswith(b"PK\x03\x04") and _PYTORCH_ENTRY.search(data[:1024]):
+        return (
+            "this seems to be a PyTorch archive, which can run code when it is loaded. If you "
+            "trust it and torch.export.save wrote it, name it NAME.pt2; or else load the module "
+            "yourself, and call opulate.convert(module, example_inputs=...)"
+        )
     if not data:
         return "the file is empty"
     if cipher := _CIPHERS.get(data[:4]):

@@ -19,11 +19,12 @@ import opulate
 from opulate.base.errors import OpulateError, printable
 from opulate.base.guard import guarding, note_read
 from opulate.base.limits import Limits, current_limits
+from opulate.cli.console import owes_json, print_json
 from opulate.registry import load_plugin
 
 COMMANDS = (
     *("run", "inspect", "view", "bench", "profile", "train"),
-    *("convert", "check", "compare"),
+    *("convert", "check", "compare", "app", "kernel"),
     *("extract", "dump", "pack", "ops"),
 )
 
@@ -130,6 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # What is imported lasts as long as the process, so never search it for garbage.
         gc.freeze()
         atexit.register(gc.freeze)
+    owes_json.set("--json" in (sys.argv[1:] if arguments is None else arguments))
     try:
         with warnings.catch_warnings(), guarding():
             warnings.showwarning = _show_warning
@@ -152,6 +154,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _fail(message: str, code: int = 1) -> int:
     _say("error", message)
+    if owes_json.get():
+        print_json({"error": message, "exit_code": code})
     return code
 
 

@@ -63,7 +63,7 @@ from opulate.schema.dtypes import Shape
 @json_option
 def command(
     path: Path,
-    target: str | None,
+    target: Target | None,
     float16: bool,
     fix: bool,
     output: Path | None,

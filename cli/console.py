@@ -8,6 +8,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -25,6 +26,9 @@ _UNWRAPPED = 100_000  # a pipe has no width, and grep wants each row on one line
 _GAP = 2
 _SECONDS_BETWEEN_LINES = 5
 _LEAST_WRAPPED = 20
+
+owes_json = ContextVar("owes_json", default=False)
+"""Whether --json was given, and no document has been printed yet."""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 
@@ -119,6 +123,7 @@ def _spaced(
 
 def print_json(document: object) -> None:
     """Print strict JSON: numbers that are not finite become null."""
+    owes_json.set(False)
     click.echo(json.dumps(_jsonable(document), indent=2, allow_nan=False))
 
 

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
@@ -21,11 +21,13 @@ from opulate.cli.convert_report import Report
 from opulate.cli.input_options import image_options, input_option, seed_option, shape_option
 from opulate.cli.official import runtime_option
 from opulate.converter.pipeline import Options
+from opulate.converter.pixels import Pixels
 from opulate.converter.sources import open_source, read_model
 from opulate.converter.sources.base import SourceFile, SourceFormat
 from opulate.graph import Model, load
-from opulate.inputs.arrays import by_name, input_specs
+from opulate.inputs.arrays import by_name, input_specs, read_arrays
 from opulate.inputs.images import ImageOptions
+from opulate.inputs.labels import read_labels
 from opulate.schema.dtypes import Shape
 
 T = TypeVar("T")
@@ -58,6 +60,12 @@ _LITE_TYPES = {"FLOAT": "float32"} | {n.upper(): n for n in ("float32", "int8", 
 @click.option("--nhwc-inputs", is_flag=True, help="Take an NCHW model's 4-D inputs as NHWC.")
 @click.option("--float-inputs", is_flag=True, help="Take quantised inputs as float32.")
 @click.option("--float-outputs", is_flag=True, help="Give quantised outputs as float32.")
+@click.option(
+    "--pixels",
+    type=click.Choice(get_args(Pixels), case_sensitive=False),
+    help="Take pictures as these bytes, with --mean, --scale and --channel-order built in.",
+)
+@click.option("--labels", type=_FILE, help="Names of the classes, to keep beside the model.")
 @click.option("--allow-custom", is_flag=True, help="Write unknown operators as Custom nodes.")
 @click.option(
     "--allow-device-faults",
@@ -68,6 +76,7 @@ _LITE_TYPES = {"FLOAT": "float32"} | {n.upper(): n for n in ("float32", "int8", 
 @click.option("--custom-domain", metavar="NAME", help="The ONNX domain to write Custom nodes in.")
 @quantize_options
 @click.option("--verify/--no-verify", default=True, help="Run the source beside the result.")
+@click.option("--expect", type=_FILE, help="Verify against these outputs for -i: .npy or .npz.")
 @click.option("--strict", is_flag=True, help="Fail if unverified, or if a device refuses it.")
 @runtime_option
 @click.option(
@@ -90,12 +99,15 @@ def command(
     nhwc_inputs: bool,
     float_inputs: bool,
     float_outputs: bool,
+    pixels: Pixels | None,
+    labels: Path | None,
     allow_custom: bool,
     allow_device_faults: bool,
     opset: int | None,
     custom_domain: str | None,
     quantizing: QuantizeFlags,
     verify: bool,
+    expect: Path | None,
     strict: bool,
     runtime: str | None,
     tolerance: float | None,
@@ -107,7 +119,8 @@ def command(
 ) -> None:
     """Convert a model to .ms, or .ms to ONNX or to a smaller .ms.
 
-    SOURCE may be ONNX, TFLite, MindIR, a frozen TensorFlow graph, or a Caffe .prototxt.
+    SOURCE may be ONNX, TFLite, MindIR, a frozen TensorFlow graph, a Caffe .prototxt, or a
+    PyTorch .pt2, which can run code when it is loaded.
     The source and the result run on the same inputs, and the file is written only if they agree.
     The options from --fmk on are converter_lite's.
     """
@@ -137,6 +150,8 @@ def command(
     if export_options and output.suffix.lower() != ".onnx":
         raise click.UsageError("--opset and --custom-domain need an .onnx output")
     _check_verifying(verify, strict, runtime, output)
+    if expect and not (sources and verify):
+        raise click.UsageError("--expect needs the inputs, with -i, and contradicts --no-verify")
     report = Report(as_json)
     recipe = quantizing.recipe(image, lite, is_layout_open, report.fit)
     opened, shapes = _opened(source, kind, shapes)
@@ -166,6 +181,9 @@ def command(
         bound=quantizing.stated_bound(),
         is_strict=strict,
         must_run=bool(lite.infer),
+        expected=read_arrays(expect) if expect else None,
+        labels=read_labels(labels) if labels else [],
+        pixels=pixels,
     )
     model = checks.convert(runtime, export_options)
     report.written(source, output, model)

@@ -20,10 +20,11 @@ from opulate.converter import quantize
 from opulate.converter.checking.ports import Boundary, recoded
 from opulate.converter.checking.samples import accepted_inputs
 from opulate.converter.checking.trial import try_on
-from opulate.converter.checking.verify import run_beside
+from opulate.converter.checking.verify import run_beside, verify_outputs
 from opulate.converter.device import Fault, find_faults, grouped, refuse_silent_faults
 from opulate.converter.device.official import OfficialRuntime
 from opulate.converter.pipeline import Checks, Options, run
+from opulate.converter.pixels import Pixels, baked
 from opulate.converter.quantize.bound import ASK_FOR_INPUTS, Bound, require_small_loss
 from opulate.converter.quantize.loss import constant_bytes
 from opulate.converter.quantize.recipe import Quantized, Recipe
@@ -60,6 +61,10 @@ class CommandChecks(Checks):
     """Whether a result that cannot be verified, or that a device refuses, is refused."""
     must_run: bool
     """Whether a model that runs on no input is refused, even if nothing verifies it."""
+    expected: Array | Mapping[str, Array] | None
+    """The outputs for the input files, which then take the place of the source's runtime."""
+    labels: list[str]
+    pixels: Pixels | None
     _feeds: Sequence[Array] | None = field(default=None, init=False)
     _fed: Sequence[Tensor] = field(default=(), init=False)
     """The inputs that `_feeds` are for."""
@@ -70,6 +75,9 @@ class CommandChecks(Checks):
         with OfficialRuntime(runtime) if runtime else nullcontext() as official:
             model = run(self.source, self.options, self)
             self._feeds = self._feeds and list(map(recoded, self._feeds, self._fed, model.inputs))
+            model.labels = self.labels or model.labels
+            if self.pixels:
+                model, self._feeds = baked(model, self.image, self.pixels), None
             if self.must_run:
                 self._run_once(model)
             if self.output.suffix.lower() == ".onnx":
@@ -95,7 +103,9 @@ class CommandChecks(Checks):
             specs = input_specs(model)
             image = replace(self.image, needs_scale=options.recipe is not None)
             self._feeds = bind_inputs(specs, gather_inputs(specs, self.input_files, image=image))
-        if isinstance(self.source, SourceFile):
+        if self.expected is not None:
+            self._verify_outputs(model, self.expected)
+        elif isinstance(self.source, SourceFile):
             self._verify(model, self.source, source)
         if options.recipe:
             self.report.announce("quantising")
@@ -152,23 +162,21 @@ class CommandChecks(Checks):
                 model, other, self._feeds, boundary=sides, tolerance=self.tolerance, seed=self.seed
             )
         self.report.verification(found)
-        if found.failure:
-            raise self._refusal(f"{found.runtime} runs, but the .ms model fails: {found.failure}")
         if found.has_failed:
-            wrong = [output for output in found.outputs if output.exceeds(found.tolerance)]
-            names = ", ".join(repr(output.name) for output in wrong)
-            reason = (
-                f"the error of {names} against {found.runtime} is over the tolerance of "
-                f"{found.tolerance:g} (see --tolerance and --input)"
-            )
-            if all(output.must_be_exact for output in wrong):
-                reason = f"the integers of {names} differ from those of {found.runtime}"
-            blame = f"; the first to go wrong is {found.node}" if found.node else ""
-            raise self._refusal(reason + blame)
+            raise self._refusal(found.reason)
         if found.why_not and self.is_strict:
             raise self._refusal(f"--strict: could not verify: {found.why_not}")
         if not found.why_not:
             self._feeds = found.inputs
+
+    def _verify_outputs(self, model: Model, outputs: Array | Mapping[str, Array]) -> None:
+        given = outputs if isinstance(outputs, Mapping) else [outputs]
+        found = verify_outputs(
+            model, list(self._inputs_for(model)), given, tolerance=self.tolerance
+        )
+        self.report.verification(found)
+        if found.has_failed:
+            raise self._refusal(found.reason)
 
     def _check_loss(self, model: Model, result: Quantized, recipe: Recipe) -> None:
         smaller, samples, are_unseen = result

@@ -96,7 +96,7 @@ def image_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--channel-order", type=choice("rgb", "bgr"), default="rgb", show_default=True)
     @click.option("--layout", type=choice("nhwc", "nchw"), help="[default: by the input's shape]")
     @functools.wraps(command)
-    def with_image(mean: Any, scale: Any, channel_order: str, layout: str, **others: Any) -> None:
+    def with_image(mean: Any, scale: Any, channel_order: Any, layout: Any, **others: Any) -> None:
         image = ImageOptions(mean=mean, scale=scale, channel_order=channel_order, layout=layout)
         command(image=image, **others)
 

@@ -21,7 +21,6 @@ from opulate.cli.benchmark import (
     time_runs,
 )
 from opulate.cli.console import json_option, print_json, print_table, say, track
-from opulate.cli.labels import read_labels, score_rows, top_classes
 from opulate.cli.options import FILE, Workload, job_options
 from opulate.cli.outputs import (
     claim_in_folder,
@@ -34,6 +33,7 @@ from opulate.graph.display import counted
 from opulate.graph.infer.inference import declared_spec
 from opulate.inputs import images
 from opulate.inputs.arrays import files_in, split_source
+from opulate.inputs.labels import class_labels, read_labels, score_rows, top_classes
 from opulate.schema.dtypes import Array
 
 _CHOOSE_A_SUBGRAPH = ("PartialFusion", "Switch", "SwitchLayer")  # so their results are no arrays
@@ -49,7 +49,7 @@ _CHOOSE_A_SUBGRAPH = ("PartialFusion", "Switch", "SwitchLayer")  # so their resu
 )
 @click.option("--all-tensors", is_flag=True, help="Return every computed tensor.")
 @click.option("--check-finite", is_flag=True, help="Stop at the first NaN or infinity.")
-@click.option("--labels", type=FILE, help="Names of the classes, one a line.")
+@click.option("--labels", type=FILE, help="Names of the classes.  [default: those kept]")
 @click.option("--top", type=click.IntRange(1), help="Show the best classes.  [5 with --labels]")
 @click.option("--show", is_flag=True, help="Sketch inputs and outputs that are images.")
 @click.option("--loopCount", "runs", type=click.IntRange(1), hidden=True)
@@ -78,14 +78,16 @@ def command(
     if output and not names_a_folder(output):
         claim_output(output)
     # Pixels on the wrong scale show in a picture, but scores and boxes look as good as ever.
-    if labels or top or not all(images.is_picture(y.shape) for y in workload.model.outputs):
+    kept = None if tensors or all_tensors else class_labels(workload.model)
+    names = read_labels(labels) if labels else kept or None
+    if names or top or not all(images.is_picture(y.shape) for y in workload.model.outputs):
         workload = replace(workload, image=replace(workload.image, needs_scale=True))
     runner = _Runner(
         workload,
         _computed_tensors(workload) if all_tensors else tensors or None,
         check_finite,
-        None if labels is None else read_labels(labels),
-        top or (5 if labels else 0),
+        names,
+        top or (5 if names else 0),
     )
     if any(
         split_source(source, workload.session.inputs)[1].is_dir() for source in workload.sources

@@ -92,11 +92,15 @@ def _layout_of(tensor: Tensor, writers: Mapping[Tensor, Node]) -> str | None:
 
 
 def make_inputs_float(model: Model) -> None:
-    for position, old in enumerate(model.inputs):
-        if _is_quantized(old):
-            new = Tensor(old.name, old.shape, FLOAT32)
-            copy_pins(old, new)
-            _feed(model, position, emit.storage_cast(new, old, ""))
+    for position in range(len(model.inputs)):
+        make_input_float(model, position)
+
+
+def make_input_float(model: Model, position: int) -> None:
+    if _is_quantized(old := model.inputs[position]):
+        new = Tensor(old.name, old.shape, FLOAT32)
+        copy_pins(old, new)
+        _feed(model, position, emit.storage_cast(new, old, ""))
 
 
 def make_outputs_float(model: Model) -> None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 from opulate.base.errors import (
     FormatError,
@@ -27,6 +28,7 @@ from opulate.converter.float16.fitting import fit_to_float16, refuse_overflows
 from opulate.converter.float16.forecast import Forecast, find_overflows
 from opulate.converter.float16.verdict import judge_float16, overflow_findings
 from opulate.graph import Model, Node, load
+from opulate.graph.display import Summary, counted
 from opulate.graph.infer.calls import infer_model
 from opulate.graph.io.packed import PACKED
 from opulate.graph.model import load_leniently
@@ -46,12 +48,14 @@ from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.runtime.state import CarriedState
 from opulate.schema.dtypes import Array, Shape
 
-_RULES = {"mindspore-lite": RULES, "nnrt": nnrt.RULES}
+Target: TypeAlias = Literal["mindspore-lite", "nnrt"]
+
+_RULES: dict[Target, Rules] = {"mindspore-lite": RULES, "nnrt": nnrt.RULES}
 TARGETS = tuple(_RULES)
 
 
-@dataclass(frozen=True)
-class CheckReport:
+@dataclass(frozen=True, repr=False)
+class CheckReport(Summary):
     findings: Sequence[Finding]
     ran_on: str | None = None
     """The version of MindSpore Lite that has run the model, if one has and nothing was wrong."""
@@ -68,11 +72,24 @@ class CheckReport:
         kinds = {finding.kind for finding in self.findings if finding.is_certain}
         return kinds.isdisjoint({"file", "structure", "parameter"})
 
+    def _headline(self) -> str:
+        errors = [finding for finding in self.findings if finding.is_certain]
+        if errors:
+            return f"FAILED with {counted(len(errors), 'error')}, first: {errors[0].message}"
+        warned = f", with {counted(len(self.findings), 'warning')}" * bool(self.findings)
+        return "passed" + f" on MindSpore Lite {self.ran_on}" * bool(self.ran_on) + warned
+
+    def _rows(self) -> list[dict[str, str]]:
+        return [
+            {"": "error" if f.is_certain else "warning", "Node": f.node or "", "Finding": f.message}
+            for f in self.findings
+        ]
+
 
 def check(
     model: Model | Source,
     *,
-    target: str | None = None,
+    target: Target | None = None,
     input_shapes: Mapping[str, Shape] | None = None,
     inputs: Feeds | None = None,
     runtime: str | os.PathLike[str] | None = None,
@@ -115,7 +132,7 @@ def check(
     if any(f.is_certain and f.kind != "target" for f in report.findings):
         skipped = Finding("run", "nothing was run, since opulate cannot run it", is_certain=False)
         return CheckReport([*report.findings, skipped])
-    feeds = accepted_inputs(sized) if inputs is None else _bound(sized, inputs)
+    feeds = accepted_inputs(sized) if inputs is None else bound_inputs(sized, inputs)
     findings, on_npu = list(report.findings), target == "nnrt"
     if target and inputs is not None and not float16:
         findings += overflow_findings(find_overflows(sized, [feeds], on_npu=on_npu), False)
@@ -134,7 +151,7 @@ def check(
 def fix(
     model: Model | Source,
     *,
-    target: str = "mindspore-lite",
+    target: Target = "mindspore-lite",
     samples: Iterable[Feeds] | None = None,
     allow_device_faults: bool = False,
 ) -> Model:
@@ -170,7 +187,7 @@ def _trial_findings(
     return [finding_at(trial.node, "run", trial.problem, trial.has_failed, trial.version)]
 
 
-def _bound(model: Model, inputs: Feeds) -> list[Array]:
+def bound_inputs(model: Model, inputs: Feeds) -> list[Array]:
     specs = input_specs(model)
     return bind_inputs(specs, CarriedState(model, specs).completed(inputs))
 
@@ -179,13 +196,13 @@ def _bound_samples(model: Model, samples: Iterable[Feeds]) -> list[list[Array]]:
     bound = []
     for index, sample in enumerate(samples):
         with located(f"sample {index}"):
-            bound.append(_bound(model, sample))
+            bound.append(bound_inputs(model, sample))
     if not bound:
         raise InputError("samples is empty; give at least one set of the model's inputs")
     return bound
 
 
-def _rules_of(target: str) -> Rules:
+def _rules_of(target: Target) -> Rules:
     if target not in _RULES:
         raise InputError(f"expected the target to be one of {list(TARGETS)}, found {target!r}")
     return _RULES[target]

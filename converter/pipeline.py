@@ -34,14 +34,16 @@ from opulate.converter.hints import annotate, forget_unknown_hints, proven_hints
 from opulate.converter.passes.int8 import lower_to_int8
 from opulate.converter.passes.storage import left_wide, store_narrowly
 from opulate.converter.pinning import pin_folded_extents, pinning
-from opulate.converter.sources import open_source
+from opulate.converter.sources import Convertible, open_source
 from opulate.converter.sources.base import SourceFile
+from opulate.converter.sources.pytorch import Pytorch
 from opulate.graph import Model
 from opulate.graph.control.raising import raise_in_place
 from opulate.graph.infer.inference import Inference
 from opulate.graph.state import STATE_IN, STATE_OUT, state_pairs
 from opulate.graph.validate import require_known_fields
 from opulate.graph.variables import sparing_variables
+from opulate.inputs.labels import labels_in
 from opulate.registry.primitive import V0
 from opulate.schema.dtypes import Shape
 
@@ -115,9 +117,26 @@ class Checks:
         require_small_loss(model, result.model, tried, loss, are_random=not result.samples)
 
 
+@dataclass
+class _Verifying(Checks):
+    """Tracing can change what a module computes, and no file is left to verify against later."""
+
+    source: SourceFile
+
+    def converted(
+        self, model: Model, faults: list[Fault], source: Boundary, options: Options
+    ) -> None:
+        from opulate.converter.checking.verify import require_same_as_module
+
+        super().converted(model, faults, source, options)
+        require_same_as_module(model, self.source, source, takes_example=not options.input_shapes)
+
+
 def convert(
-    source: Source,
+    source: Convertible,
     *,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
     input_shapes: Mapping[str, Shape] | None = None,
     nhwc_inputs: bool = False,
     float_inputs: bool = False,
@@ -134,8 +153,14 @@ def convert(
     `weight_file` is a Caffe net's .caffemodel, if that does not share its stem. The names say where
     a TensorFlow graph starts and ends, or where a Caffe net ends. `signature` picks one of a TFLite
     file's. A model that a device would compute wrongly is refused, unless `allow_device_faults`.
+
+    A PyTorch module takes `example_inputs` and `dynamic_shapes` as `torch.export` does, and the
+    result is verified against it. So is an ExportedProgram or a .pt2 file, whose loading can run
+    code. The names then name the inputs and the outputs.
     """
-    opened = open_source(source, weight_file, input_names, output_names, signature)
+    opened = open_source(
+        source, weight_file, input_names, output_names, signature, example_inputs, dynamic_shapes
+    )
     options = Options(
         input_shapes=input_shapes,
         input_layout="NHWC" if nhwc_inputs else None,
@@ -144,7 +169,10 @@ def convert(
         allow_custom=allow_custom,
         allow_device_faults=allow_device_faults,
     )
-    return run(opened, options, Checks(opened.path))
+    is_module = isinstance(opened.kind, Pytorch)
+    return run(
+        opened, options, _Verifying(opened.path, opened) if is_module else Checks(opened.path)
+    )
 
 
 def run(source: SourceFile | Model, options: Options, checks: Checks) -> Model:
@@ -226,6 +254,8 @@ def _imported(source: SourceFile, options: Options) -> tuple[Model, list[Fault],
                 warnings.warn(_WIDE_NOTE.format(wide[0], len(wide) - 1), stacklevel=4)
         rename_nodes(model)
         model.validate()
+        model.metadata = kind.metadata(data)
+        model.labels = labels_in(model.metadata)
     if state := state_pairs(model):
         warnings.warn(_STATE_NOTE.format(len(state)), PortabilityWarning, stacklevel=4)
     return model, faults, ports

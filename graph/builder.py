@@ -160,9 +160,12 @@ class Builder:
 
         Nodes that came from another model are left out if no output needs them.
         """
+        earlier = self._model.outputs
         for name, tensor in zip(named_outputs, self._own(named_outputs.values()), strict=True):
             tensor.name = name
         self._model.outputs = self._own([*outputs, *named_outputs.values()])
+        if not set(earlier) & _computed_from(self._model):
+            self._model.labels = []  # they named the classes of a head that is gone
         graph = self._model.subgraphs[0]
         graph.outputs = list(self._model.outputs)
         graph.nodes = needed_for(
@@ -175,3 +178,9 @@ class Builder:
 
     def _own(self, operands: Iterable[Any]) -> list[Any]:
         return [self._twins.get(x, x) if isinstance(x, Tensor) else x for x in operands]
+
+
+def _computed_from(model: Model) -> set[Tensor]:
+    return {
+        y for node in needed_for(model.outputs, model.nodes, lambda _: False) for y in node.outputs
+    }

@@ -10,7 +10,7 @@ import numpy as np
 from opulate.registry import Quantization
 from opulate.schema.dtypes import Array
 
-_LEAST_PEAK = 1e-3
+LEAST_PEAK = 1e-3
 """A smaller tensor, such as the tail of a sigmoid, is mostly the rounding of larger numbers."""
 _MASKED_BELOW = -9000
 """Models write -10,000, -1e9 or the lowest float for minus infinity, and add scores to it."""
@@ -122,7 +122,7 @@ def _difference(a: Array, b: Array) -> Difference:
     error, peak = float(np.abs(a - b).max(initial=0)), float(np.abs(a).max(initial=0))
     if error == 0:
         return _SAME
-    share = error / max(peak, _LEAST_PEAK)
+    share = error / max(peak, LEAST_PEAK)
     if peak == 0:
         return Difference(error, math.inf, 0.0, -math.inf, share)
     a, b = a / max(peak, error), b / max(peak, error)  # so that no square overflows

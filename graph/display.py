@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import reprlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -101,6 +102,24 @@ def model_html(model: Structure) -> str:
         f"<details><summary>{_text(operators)}</summary>"
         f"{_table(('Node', 'Operator', 'Outputs', 'Parameters'), nodes)}</details></div>"
     )
+
+
+class Summary(ABC):
+    """A report that shows as one line, and in a notebook with a table."""
+
+    @abstractmethod
+    def _headline(self) -> str: ...
+
+    @abstractmethod
+    def _rows(self) -> list[dict[str, str]]: ...
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {printable(self._headline())}>"
+
+    def _repr_html_(self) -> str:
+        rows = self._rows()[:_SHOWN_NODES]
+        table = _table(list(rows[0]), (list(row.values()) for row in rows)) if rows else ""
+        return f"<div><b>{type(self).__name__}</b> {_text(self._headline())}{table}</div>"
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

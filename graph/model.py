@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy.typing as npt
 
 from opulate.base.collector import collector_paused
-from opulate.base.errors import OpulateError
-from opulate.base.files import PathLike, Source
+from opulate.base.errors import InputError, OpulateError
+from opulate.base.files import PathLike, Piece, Source
 from opulate.base.limits import Limits, current_limits
 from opulate.graph import display
 from opulate.graph.edit import changes, reals
@@ -110,6 +111,12 @@ def load(source: Source, *, limits: Limits | None = None) -> Model:
     model, problems = load_leniently(source, limits)
     raise_problems(problems, model.source)
     return model
+
+
+def as_model(model: Model | Source) -> Model:
+    if not isinstance(model, Model | str | os.PathLike | Piece):
+        raise InputError(f"expected a Model, a path or bytes; found {type(model).__name__}")
+    return model if isinstance(model, Model) else load(model)
 
 
 def load_leniently(

@@ -46,6 +46,9 @@ class Structure:
         """With control flow, these belong to the subgraph that runs last."""
         self.subgraphs = [Subgraph("subgraph_0", list(inputs), list(self.outputs), list(nodes))]
         self.version: str | None = WRITTEN_VERSION
+        self.labels: list[str] = []
+        """The classes' names. `save` keeps these and `metadata` in a file beside the model."""
+        self.metadata: dict[str, str] = {}
         self.source = ""
         """The file that it came from, for messages."""
         self.limits = current_limits()
@@ -136,6 +139,7 @@ class Structure:
             Subgraph(g.name, twins(g.inputs), twins(g.outputs), [nodes[n] for n in g.nodes])
             for g in self.subgraphs
         ]
+        model.labels, model.metadata = list(self.labels), dict(self.metadata)
         model._wire = dict(self._wire)
         model._unused_tensors = twins(self._unused_tensors)
         model._unused_nodes = [nodes[node] for node in self._unused_nodes]

@@ -5,13 +5,16 @@ from __future__ import annotations
 import io
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from opulate.base.errors import FileError, InputError, import_extra
 from opulate.registry import TensorSpec
 from opulate.schema.dtypes import FLOAT32, Array, Shape
+
+ChannelOrder: TypeAlias = Literal["rgb", "bgr"]
+Layout: TypeAlias = Literal["nhwc", "nchw"]
 
 SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff"}
@@ -22,6 +25,12 @@ _BITS_TAG, _PHOTOMETRIC_TAG = 258, 262  # TIFF's; a photometric value of 0 means
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _FILTERS = {"LINEAR": "BILINEAR", "NEAREST": "NEAREST", "CUBIC": "BICUBIC"}
 _SHADES = " .:+*#"
+
+HOW_TO_SCALE = (
+    "the model takes real numbers, and does not say which range of pixels it was trained "
+    "on; give --scale 1/255 for 0 to 1, --mean 127.5 --scale 1/127.5 for -1 to 1, or "
+    "--scale 1 for 0 to 255 (in a configuration file, normalize_mean and normalize_std)"
+)
 
 
 class ScaleNeeded(InputError):
@@ -34,9 +43,9 @@ class ImageOptions:
 
     mean: tuple[float, ...] | None = None
     scale: tuple[float, ...] | None = None
-    channel_order: str = "rgb"
-    layout: str | None = None
-    """Either "nhwc" or "nchw", where the input's shape does not tell."""
+    channel_order: ChannelOrder = "rgb"
+    layout: Layout | None = None
+    """For an input whose shape does not tell."""
     resize_method: str = "LINEAR"
     """Or "NEAREST" or "CUBIC"."""
     needs_scale: bool = False
@@ -48,7 +57,7 @@ def read_image(data: bytes, spec: TensorSpec, options: ImageOptions) -> Array:
     if spec.ndim not in (2, 3, 4):
         raise InputError(f"an image needs an input of rank 2 to 4, but this one is {spec}")
     shape = (*spec.shape, 1) if spec.ndim == 2 else spec.shape[-3:]
-    channels_first = spec.ndim > 2 and _has_channels_first(shape, options.layout)
+    channels_first = spec.ndim > 2 and has_channels_first(shape, options.layout)
     height, width, channels = (*shape[1:], shape[0]) if channels_first else shape
     if channels not in (-1, *_MODES):
         raise InputError(f"an image has 1, 3 or 4 channels, but the input {spec} has {channels}")
@@ -60,7 +69,7 @@ def read_image(data: bytes, spec: TensorSpec, options: ImageOptions) -> Array:
     return values[..., 0] if spec.ndim == 2 else values[None] if spec.ndim == 4 else values
 
 
-def _has_channels_first(shape: Shape, layout: str | None) -> bool:
+def has_channels_first(shape: Shape, layout: str | None) -> bool:
     if layout:
         return layout == "nchw"
     return shape[-1] not in _MODES and shape[0] in _MODES
@@ -132,11 +141,7 @@ def _normalised(pixels: Array, spec: TensorSpec, options: ImageOptions) -> Array
     is_raw = options.mean is None and options.scale is None
     takes_reals = spec.dtype.kind == "f" or (spec.quant and not is_raw)
     if options.needs_scale and options.scale is None and takes_reals:
-        raise ScaleNeeded(
-            "the model takes real numbers, and does not say which range of pixels it was trained "
-            "on; give --scale 1/255 for 0 to 1, --mean 127.5 --scale 1/127.5 for -1 to 1, or "
-            "--scale 1 for 0 to 255 (in a configuration file, normalize_mean and normalize_std)"
-        )
+        raise ScaleNeeded(HOW_TO_SCALE)
     if spec.dtype.kind in "iu" and (is_raw or not spec.quant):
         pixels = pixels.round()  # those of a deep image have fractions
     if is_raw and spec.dtype == np.int8:
@@ -161,7 +166,7 @@ def as_picture(array: Array, layout: str | None = None) -> Array | None:
     pixels = array[0] if array.ndim == 4 and len(array) == 1 else array
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "biuf" or not pixels.size:
         return None
-    if pixels.ndim == 3 and _has_channels_first(pixels.shape, layout):
+    if pixels.ndim == 3 and has_channels_first(pixels.shape, layout):
         pixels = pixels.transpose(1, 2, 0)
     pixels = np.nan_to_num(np.atleast_3d(pixels).astype(np.float64), posinf=0, neginf=0)
     if pixels.shape[-1] not in _MODES or min(pixels.shape[:2]) < 2:

@@ -133,7 +133,7 @@ def encode(cls: type[M], attrs: Mapping[str, Any], known: Mapping[str, Any]) -> 
             and is_same(getattr(found, field), getattr(meant, field))
         )
         found_form = list(itertools.islice(faithful, 1))
-        if meant and not found_form and not _binary(cls.model_fields[field]):
+        if meant and not found_form and not binary_mark(cls.model_fields[field]):
             found_form = [None if value is None else as_text(key, value)]
         encoded[key] = (found_form or forms)[0]
     return {key: data for key, data in encoded.items() if data is not None}
@@ -160,7 +160,7 @@ def _plain(cls: type[pydantic.BaseModel], value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) and not takes_arrays else value
 
 
-def _binary(field: FieldInfo) -> Binary | None:
+def binary_mark(field: FieldInfo) -> Binary | None:
     """The field's mark, which may be inside `X | None`."""
     members = getattr(field.annotation, "__args__", ())
     marks = [*field.metadata, *(m for x in members for m in getattr(x, "__metadata__", ()))]
@@ -170,7 +170,7 @@ def _binary(field: FieldInfo) -> Binary | None:
 def _forms(name: str, field: FieldInfo, value: Any) -> list[bytes | None]:
     """The ways to write `value`, the plainest first. None leaves the attribute out."""
     forms: list[bytes | None] = [None] * (value is None)
-    if binary := _binary(field):
+    if binary := binary_mark(field):
         try:
             return forms or [binary._pack(value)]
         except ModelError as error:
@@ -183,7 +183,7 @@ def _forms(name: str, field: FieldInfo, value: Any) -> list[bytes | None]:
 
 
 def _readings(name: str, field: FieldInfo, data: bytes) -> Iterator[Any]:
-    if binary := _binary(field):
+    if binary := binary_mark(field):
         try:
             yield from binary._unpack(data)
         except ModelError as error:

@@ -118,8 +118,18 @@ def _fields_of(op: str, version: int = SCHEMA_VERSION) -> dict[str, Field]:
         wanted = suggest(op, names.keys() - reserved)
         if version == V0:
             raise ModelError(f"schema version {V0} has no primitive {wanted}")
+        if (kind := _activation_type(op, schema)) is not None:
+            advice = f"it is 'Activation', with activation_type={kind!r}"
+            raise ModelError(f"there is no primitive {op!r}; {advice}")
         raise ModelError(f"there is no primitive {wanted}; other operators are named 'Custom:TYPE'")
     return schema.tables[op].fields
+
+
+def _activation_type(op: str, schema: Schema) -> str | None:
+    """The activation that other frameworks call `op`."""
+    kinds = {kind.replace("_", ""): kind for kind in schema.enums["ActivationType"].numbers}
+    spelled = op.upper().replace("_", "").replace("SILU", "SWISH")
+    return kinds.get(spelled) or kinds.get(spelled.replace("HARD", "H"))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -19,6 +19,7 @@ from opulate.base.errors import (
     out_of_memory,
     printable,
 )
+from opulate.base.files import Source
 from opulate.base.forking import Lock
 from opulate.base.limits import IN_FORCE, Limits
 from opulate.graph import Model, Node, Tensor
@@ -28,6 +29,7 @@ from opulate.graph.edit.overflow import explained, with_overflow_checks
 from opulate.graph.gradients import with_forward_epsilons
 from opulate.graph.infer.constants import Constants
 from opulate.graph.infer.inference import declared_spec
+from opulate.graph.model import as_model
 from opulate.graph.names import look_up, unique_names
 from opulate.graph.validate import require_known_fields
 from opulate.graph.variables import refuse_training
@@ -66,7 +68,7 @@ class Session:
     @collector_paused()
     def __init__(
         self,
-        model: Model,
+        model: Model | Source,
         backend: str = "auto",
         threads: int | None = None,
         *,
@@ -74,8 +76,7 @@ class Session:
         precision: Precision = "float32",
         carry: Carry = None,
     ) -> None:
-        if not isinstance(model, Model):
-            raise InputError(f"expected a Model, as load returns it; found {type(model).__name__}")
+        model = as_model(model)
         if precision not in get_args(Precision):
             raise InputError(f"precision must be 'float32' or 'float16', not {precision!r}")
         self._model = model.copy()

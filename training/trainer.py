@@ -10,8 +10,10 @@ from functools import cached_property
 import numpy as np
 
 from opulate.base.errors import InputError, KernelError, ModelError, UnsupportedError, in_file
+from opulate.base.files import Source
 from opulate.graph import Model, Tensor
 from opulate.graph.infer.inference import declared_spec
+from opulate.graph.model import as_model
 from opulate.graph.names import unique_names
 from opulate.graph.variables import variables, writers
 from opulate.registry import TensorSpec
@@ -34,7 +36,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | Source,
         backend: str = "auto",
         threads: int | None = None,
         *,
@@ -42,8 +44,7 @@ class Trainer:
         outputs: Sequence[str] | None = None,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(model, Model):
-            raise InputError(f"expected a Model, as load returns it; found {type(model).__name__}")
+        model = as_model(model)
         if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed < 2**31):
             raise InputError(f"seed must be a whole number from 0 up to 2**31, not {seed!r}")
         self._model = model = model.copy()

@@ -61,8 +61,7 @@ def try_on(
     float16: bool = False,
 ) -> Trial:
     """Run `model`, or else the `data` that it was loaded from, beside opulate."""
-    is_coarse = any(is_quantized(n) or n.quant_type == "QUANT_DYNAMIC" for n in model.nodes)
-    usual = COARSE_TOLERANCE if is_coarse or float16 else TOLERANCE
+    usual = usual_tolerance(model, float16=float16)
     judge = _Judge(runtime, usual if tolerance is None else tolerance, float16=float16)
     wanted = _results(model, feeds)
     if not (problem := judge.problem(model, feeds, wanted, data)):
@@ -95,6 +94,11 @@ def try_on(
     if is_noisy:
         reason = "the model amplifies rounding as much by itself, and no node is at fault"
     return Trial(runtime.version, f"{problem.text}; {reason}", is_excused=is_noisy)
+
+
+def usual_tolerance(model: Model, *, float16: bool = False) -> float:
+    is_coarse = any(is_quantized(n) or n.quant_type == "QUANT_DYNAMIC" for n in model.nodes)
+    return COARSE_TOLERANCE if is_coarse or float16 else TOLERANCE
 
 
 def _blame(

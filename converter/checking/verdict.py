@@ -50,6 +50,10 @@ class OutputError:
     def max_error(self) -> float:
         return self.difference.max_error
 
+    def row(self) -> dict[str, str]:
+        errors = {"Max error": f"{self.max_error:.2e}", "Relative": f"{self.share:.2e}"}
+        return {"Output": self.name, **errors, "": self.note}
+
     def exceeds(self, tolerance: float) -> bool:
         return self.difference.exceeds(tolerance, must_be_exact=self.must_be_exact)
 

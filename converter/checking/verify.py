@@ -6,10 +6,19 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from opulate.base.errors import InputError, LimitError, OpulateError, UnsupportedError, in_file
+from opulate.base.errors import (
+    ConversionError,
+    InputError,
+    LimitError,
+    OpulateError,
+    UnsupportedError,
+    in_file,
+    printable,
+)
 from opulate.base.files import Source
 from opulate.converter.boundary import ORDER_TO
 from opulate.converter.checking.ports import Boundary, recoded
@@ -24,21 +33,23 @@ from opulate.converter.checking.verdict import (
     output_errors,
     random_nodes,
 )
-from opulate.converter.sources import open_source
+from opulate.converter.sources import Convertible, open_source
 from opulate.converter.sources.base import SourceFile
+from opulate.converter.sources.pytorch import Pytorch
 from opulate.converter.sources.running import run_isolated
 from opulate.graph import Model, load
+from opulate.graph.display import Summary
 from opulate.graph.state import first_run, state_pairs
 from opulate.inputs.arrays import input_specs
 from opulate.kernels.operators.quantize import QuantDTypeCastParameter
 from opulate.runtime import Session
-from opulate.runtime.feeds import bind_inputs
+from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.runtime.state import CarriedState
 from opulate.schema.dtypes import Array
 
 
-@dataclass(frozen=True)
-class Verification:
+@dataclass(frozen=True, repr=False)
+class Verification(Summary):
     runtime: str
     tolerance: float
     outputs: Sequence[OutputError] = ()
@@ -64,9 +75,33 @@ class Verification:
         differs = any(output.exceeds(self.tolerance) for output in self.outputs)
         return bool(self.failure) or (differs and not self.is_rounding)
 
+    @property
+    def reason(self) -> str:
+        """Why it has failed, if it has."""
+        if self.failure or not self.has_failed:
+            return self.failure and f"{self.runtime} runs, but the .ms model fails: {self.failure}"
+        wrong = [output for output in self.outputs if output.exceeds(self.tolerance)]
+        names = ", ".join(repr(output.name) for output in wrong)
+        reason = (
+            f"the error of {names} against {self.runtime} is over the tolerance of "
+            f"{self.tolerance:g} (see --tolerance and --input)"
+        )
+        if all(output.must_be_exact for output in wrong):
+            reason = f"the integers of {names} differ from those of {self.runtime}"
+        return reason + (f"; the first to go wrong is {self.node}" if self.node else "")
+
+    def _headline(self) -> str:
+        if not self.ok:
+            return f"FAILED: {self.reason}" if self.has_failed else f"NOT VERIFIED: {self.why_not}"
+        worst = max((output.share for output in self.outputs), default=0)
+        return f"passed against {self.runtime}, with an error of {worst:.2g}"
+
+    def _rows(self) -> list[dict[str, str]]:
+        return [output.row() for output in self.outputs]
+
 
 def verify(
-    source: Source,
+    source: Convertible,
     model: Model | Source,
     inputs: Mapping[str, Array] | Sequence[Array] | None = None,
     *,
@@ -77,14 +112,15 @@ def verify(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
+    example_inputs: Any = None,
 ) -> Verification:
     """Run a source model and its conversion on `inputs`, or else on random ones.
 
-    `nhwc_inputs`, `weight_file`, the names and `signature` are as they were given to `convert`.
+    `nhwc_inputs`, `weight_file`, the names, `signature` and `example_inputs` are as for `convert`.
     A tolerance is a share of an output's peak.
     """
     model = like = model if isinstance(model, Model) else load(model)
-    opened = open_source(source, weight_file, input_names, output_names, signature)
+    opened = open_source(source, weight_file, input_names, output_names, signature, example_inputs)
     kind, data, path = opened
     with in_file(path), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # converting has given them
@@ -125,7 +161,10 @@ def run_beside(
     excuses_rounding = tolerance is None and not random_nodes(model)
     if tolerance is None:
         tolerance = COARSE_TOLERANCE if any(kind.narrowness(data)) else TOLERANCE
-    blank = Verification(kind.runtime, tolerance)
+    stand_ins = ", ".join(map(printable, kind.stand_ins(data)))
+    blank = Verification(
+        kind.runtime + f" and the plugin's {stand_ins}" * bool(stand_ins), tolerance
+    )
     reasons = []
     try:
         session = Session(model, "numpy")
@@ -143,6 +182,41 @@ def run_beside(
     except (UnsupportedError, LimitError) as error:
         reasons = [str(error)]
     return replace(blank, why_not=reasons[0])
+
+
+def verify_outputs(
+    model: Model, inputs: Feeds, outputs: Feeds, *, tolerance: float | None = None
+) -> Verification:
+    """Run `model` on `inputs`, and hold its results against `outputs`, by name or in order."""
+    found = Session(model, "numpy").run(inputs)
+    if isinstance(outputs, Mapping) and outputs.keys() == found.keys():
+        outputs = [outputs[name] for name in found]
+    if isinstance(outputs, Mapping) or len(outputs) != len(found):
+        raise InputError(f"expected an array for each output: {', '.join(map(repr, found))}")
+    if tolerance is None:
+        tolerance = COARSE_TOLERANCE if any(x.quant for x in model.tensors) else TOLERANCE
+    errors = output_errors(list(map(np.asarray, outputs)), model.outputs, [*found.values()], model)
+    return Verification("the given outputs", tolerance, errors)
+
+
+def require_same_as_module(
+    model: Model, source: SourceFile, boundary: Boundary, *, takes_example: bool
+) -> None:
+    """Verify on a PyTorch module's example, and on other shapes if some extents are open."""
+    assert isinstance(source.kind, Pytorch)
+    tries: list[Sequence[Array] | None] = []
+    if takes_example:
+        back = np.argsort(boundary.input_order)
+        example = [x.transpose(back) if x.ndim == 4 else x for x in source.kind.example_arrays()]
+        tries.append(bind_inputs(input_specs(model), example))
+    if not tries or any(-1 in x.shape for x in model.inputs):
+        tries.append(None)
+    results = [run_beside(model, source, feeds, boundary=boundary) for feeds in tries]
+    # Random inputs need not be ones that the module was exported for.
+    if wrong := [r for r in results if r.has_failed and (r is results[0] or not r.failure)]:
+        raise ConversionError(wrong[0].reason)
+    if not any(result.ok for result in results):
+        warnings.warn(f"could not verify: {results[0].why_not}", stacklevel=5)
 
 
 def _unless_random(result: Verification, model: Model) -> Verification:

@@ -29,6 +29,7 @@ PHONE_FLOAT16 = f"{PHONE} with float16 enabled"
 ANY = "*"
 FLOAT16_MAX = 65504.0
 WITHOUT_FLOAT16 = "leave float16 off"
+RELOAD = "load the model again for each run"
 
 Severity: TypeAlias = Literal["error", "risk", "note"]
 """The form fails; it fails on some data or settings; it is right by default, but has a catch."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from opulate.converter import emit
 from opulate.converter.device.context import Context
-from opulate.converter.device.rules import BOTH, PHONE, loud, note, silent
+from opulate.converter.device.rules import BOTH, PHONE, RELOAD, loud, note, silent
 from opulate.converter.emit.lists import Items
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.graph import Node, Tensor
@@ -78,7 +78,7 @@ note(
     given=lambda context, n: context.reruns.has_control_flow and _goes_stale(context, n),
     seen_on=BOTH,
     is_silent=True,
-    advice="load the model again for each run",
+    advice=RELOAD,
 )
 
 

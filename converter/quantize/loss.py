@@ -16,7 +16,7 @@ from opulate.converter.quantize.answers import Answers, AnswerSums
 from opulate.converter.quantize.samples import Progress, Samples, SampleSource, Stage
 from opulate.graph import Model
 from opulate.graph.difference import squared_norms
-from opulate.graph.display import format_bytes
+from opulate.graph.display import Summary, format_bytes
 from opulate.graph.state import cache_pairs
 from opulate.runtime import Session
 from opulate.runtime.feeds import bind_inputs
@@ -26,8 +26,8 @@ _MOST_BYTES_ENCODED = 15 << 27
 """Near 2 GiB the weights go in a file of their own, beside which the graph is as nothing."""
 
 
-@dataclass(frozen=True)
-class Loss:
+@dataclass(frozen=True, repr=False)
+class Loss(Summary):
     """A key/value cache is no part of a model's answer, and is left out."""
 
     bytes_before: int
@@ -76,6 +76,12 @@ class Loss:
         return [answers for answers in found if answers.are_scores] or found
 
     def __str__(self) -> str:
+        return self._headline()
+
+    def _rows(self) -> list[dict[str, str]]:
+        return [output.row() for output in self.outputs]
+
+    def _headline(self) -> str:
         parts = [f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)}"]
         if any(answers.are_scores for answers in self._scores):
             parts += [f"top-1 agreement {self.agreement:.1%}", f"divergence {self.divergence:.3g}"]

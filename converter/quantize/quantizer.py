@@ -21,6 +21,7 @@ from opulate.converter.quantize.smoothing import Rounds, Smoother
 from opulate.converter.quantize.synthetic import made_up_samples
 from opulate.graph import Model, QuantParam, Tensor
 from opulate.graph.structure import WRITTEN_VERSION
+from opulate.graph.validate import require_known_fields
 from opulate.schema.dtypes import FLOAT32, Array
 
 BITS_PER_ENTRY = 160
@@ -103,6 +104,7 @@ class Quantizer(ABC):
         found = self.candidates(start, skip)
         self._bits_before = {layer: self._floated.bits(layer.weight) for layer in found}
         self.layers = self.chosen(self._bits_before)
+        require_known_fields(model)
         self._size = file_size(model)
         self._are_made_up = samples is None
         with within_memory("quantising"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from opulate.base.errors import FormatError, InputError, in_file
 from opulate.base.files import HOW_TO_FREEZE, Source, file_kind, read_source, why_unreadable
@@ -12,6 +13,7 @@ from opulate.converter.sources.base import Choices, SourceFile, SourceFormat
 from opulate.converter.sources.caffe import Caffe
 from opulate.converter.sources.mindir import Mindir
 from opulate.converter.sources.onnx import Onnx
+from opulate.converter.sources.pytorch import Pytorch, is_pytorch, open_pytorch
 from opulate.converter.sources.registered import registered_formats
 from opulate.converter.sources.tensorflow import Tensorflow
 from opulate.converter.sources.tflite import Tflite
@@ -24,6 +26,22 @@ _FLAGS = {
     "output_names": "--output-name",
     "signature": "--signature",
 }
+
+
+@runtime_checkable
+class _Proto(Protocol):
+    """Such as onnx.ModelProto."""
+
+    def SerializeToString(self) -> bytes: ...  # noqa: N802
+
+
+class _Module(Protocol):
+    """A torch.nn.Module or an ExportedProgram."""
+
+    def named_parameters(self) -> Any: ...
+
+
+Convertible: TypeAlias = Source | _Proto | _Module
 
 
 def find_format(data: bytes) -> SourceFormat | None:
@@ -52,24 +70,37 @@ def read_model(source: Source) -> tuple[bytes, Path | None]:
 
 
 def open_source(
-    source: Source | SourceFile,
+    source: Convertible | SourceFile,
     weight_file: Source | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
 ) -> SourceFile:
     if isinstance(source, SourceFile):
         return source
-    data, path = read_model(source)
     inputs, outputs = (
         [x] if isinstance(x, str) else list(x or ()) for x in (input_names, output_names)
     )
-    choices = Choices(weight_file, inputs, outputs, signature)
+    choices = Choices(weight_file, inputs, outputs, signature, example_inputs, dynamic_shapes)
+    if is_pytorch(source):
+        with in_file(source if isinstance(source, str | os.PathLike) else None):
+            _require_heeded(choices, Pytorch)
+            return open_pytorch(source, choices)
+    data, path = read_model(source.SerializeToString() if isinstance(source, _Proto) else source)  # type: ignore[arg-type]
     with in_file(path):
-        kind = format_of(data)
-        for field, value in choices._asdict().items():
-            if value and field not in kind.choosable:
-                takers = " and ".join(other.title for other in FORMATS if field in other.choosable)
-                raise InputError(f"{field} ({_FLAGS[field]}) is for {takers}, not {kind.title}")
+        _require_heeded(choices, kind := format_of(data))
         kind = kind.with_choices(choices)
         return SourceFile(kind, kind.chosen_part(data), path)
+
+
+def _require_heeded(choices: Choices, kind: SourceFormat | type[SourceFormat]) -> None:
+    for field, value in choices._asdict().items():
+        is_given = bool(value) if isinstance(value, list | str) else value is not None
+        if is_given and field not in kind.choosable:
+            takers = [other.title for other in FORMATS if field in other.choosable]
+            flag = f" ({_FLAGS[field]})" if field in _FLAGS else ""
+            raise InputError(
+                f"{field}{flag} is for {' and '.join(takers) or Pytorch.title}, not {kind.title}"
+            )

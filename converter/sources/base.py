@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from opulate.base.errors import InputError, UnsupportedError, import_extra
 from opulate.base.files import Source, file_kind
@@ -64,6 +64,8 @@ class Choices(NamedTuple):
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
     signature: str | None = None
+    example_inputs: Any = None
+    dynamic_shapes: Any = None
 
 
 class SourceFormat(ABC):
@@ -93,6 +95,14 @@ class SourceFormat(ABC):
     def fmk(self) -> str:
         """As converter_lite names it."""
         return self.title.upper()
+
+    def metadata(self, data: bytes) -> dict[str, str]:
+        """What the file says of the model, apart from what it computes."""
+        return {}
+
+    def stand_ins(self, data: bytes) -> list[str]:
+        """The operators that its runtime lacks, for which `run` takes a plugin's kernels."""
+        return []
 
     def require_runtime(self) -> None:
         if self.runtime_module:  # a plugin brings its own

@@ -21,8 +21,9 @@ from opulate.converter.sources.base import (
     SourceFormat,
     in_order,
 )
-from opulate.converter.sources.onnx_pieces import run_in_pieces
+from opulate.converter.sources.onnx_pieces import is_foreign, run_in_pieces
 from opulate.converter.sources.onnx_unsigned import with_unsigned_weights
+from opulate.runtime import Session
 from opulate.schema.dtypes import Array, Shape
 
 _ONNX_DTYPES = {"float": "float32", "double": "float64", "string": "object"}
@@ -42,6 +43,14 @@ class Onnx(SourceFormat):
 
         folder = path.parent if path else None
         return import_onnx(data, folder, input_shapes=shapes, allow_custom=allow_custom)
+
+    def metadata(self, data: bytes) -> dict[str, str]:
+        entries = ((entry.key, entry.value) for entry in _model(data).metadata_props)
+        return {k: v for k, v in entries if isinstance(k, str) and isinstance(v, str)}
+
+    def stand_ins(self, data: bytes) -> list[str]:
+        model = _model(data)
+        return sorted({node.op_type for node in model.graph.node if is_foreign(node, model)})
 
     def input_names(self, data: bytes) -> list[str]:
         graph = _graph(data)
@@ -85,6 +94,23 @@ class Onnx(SourceFormat):
     def run(
         self, data: bytes, path: Path | None, inputs: Inputs, intermediates: bool, optimized: bool
     ) -> dict[str, Array]:
+        if not self.stand_ins(data):
+            return self._run_whole(data, path, inputs, intermediates, optimized)
+        outputs = self.outline(data).outputs
+        tensors = self.tensors(data, path, in_order(inputs, self.input_names(data)))
+        found = {name: y for name, y in tensors if intermediates or name in outputs}
+        return {name: found[name] for name in outputs} | found
+
+    def _run_piece(self, data: bytes, path: Path | None, inputs: Inputs) -> dict[str, Array]:
+        if not self.stand_ins(data):
+            return self._run_whole(data, path, inputs, False, False)
+        feeds = list(in_order(inputs, names := self.input_names(data)))
+        shapes = {name: x.shape for name, x in zip(names, feeds, strict=True)}
+        return Session(self.import_model(data, path, shapes, True).model, "numpy").run(feeds)
+
+    def _run_whole(
+        self, data: bytes, path: Path | None, inputs: Inputs, intermediates: bool, optimized: bool
+    ) -> dict[str, Array]:
         runtime = _onnxruntime()
         options = runtime.SessionOptions()
         options.log_severity_level = 4
@@ -110,10 +136,8 @@ class Onnx(SourceFormat):
     def tensors(
         self, data: bytes, path: Path | None, inputs: Sequence[Array]
     ) -> Iterator[tuple[str, Array]]:
-        from opulate.converter.importers.onnx.protos import parse_model
-
-        model, feeds = parse_model(data), dict(zip(self.input_names(data), inputs, strict=True))
-        yield from run_in_pieces(model, feeds, lambda m, x: self.run(m, path, x, False, False))
+        model, feeds = _model(data), dict(zip(self.input_names(data), inputs, strict=True))
+        yield from run_in_pieces(model, feeds, lambda m, x: self._run_piece(m, path, x))
         outputs = {value.name for value in model.graph.output}
         for weight in (weight for weight in model.graph.initializer if weight.name in outputs):
             folder = str(path.parent) if path else ""
@@ -126,10 +150,14 @@ def _onnxruntime() -> ModuleType:
 
 
 def _graph(data: bytes) -> Any:
+    return _model(data).graph
+
+
+def _model(data: bytes) -> Any:
     import_extra("onnx", "onnx")
     from opulate.converter.importers.onnx.protos import parse_model
 
-    return parse_model(data).graph
+    return parse_model(data)
 
 
 def _with_every_output(data: bytes) -> bytes:

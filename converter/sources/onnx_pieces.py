@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from opulate.base.errors import import_extra
+from opulate.base.errors import UnsupportedError, import_extra
 from opulate.schema.dtypes import Array
 
 _NODES_AT_ONCE = 12
+_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.", "org.pytorch.")
+
+
+def is_foreign(node: Any, model: Any) -> bool:
+    """Whether the operator is someone's own, which neither onnxruntime nor the model defines."""
+    if not node.domain or node.domain.startswith(_RUNTIME_DOMAINS):
+        return False
+    return all((f.domain, f.name) != (node.domain, node.op_type) for f in model.functions)
 
 
 def run_in_pieces(
@@ -16,18 +25,25 @@ def run_in_pieces(
     inputs: Mapping[str, Array],
     run: Callable[[bytes, Mapping[str, Array]], Mapping[str, Array]],
 ) -> Iterator[tuple[str, Array]]:
-    """Each tensor that a node of the main graph computes. `run` returns a model's arrays."""
+    """Each tensor that a node of the main graph computes. `run` returns a model's arrays.
+
+    A foreign node is a piece by itself.
+    """
     graph, live = model.graph, dict(inputs)
     reads = [set(_names_read(node)) for node in graph.node]
     last_reader = {name: place for place, names in enumerate(reads) for name in names}
+    foreign = [place for place, node in enumerate(graph.node) if is_foreign(node, model)]
+    cuts = sorted({len(reads), *foreign, *(place + 1 for place in foreign)})
     start, count = 0, _NODES_AT_ONCE
     while start < len(reads):
-        end = start + count
+        end = min(start + count, cut := cuts[bisect.bisect(cuts, start)])
         nodes, needed = graph.node[start:end], set[str]().union(*reads[start:end])
         written = [name for node in nodes for name in node.output if name]
         feeds = {name: live[name] for name in live if name in needed}
         results = run(_piece(model, nodes, needed, feeds, written), feeds)
         if any(last_reader.get(name, 0) >= end and name not in results for name in written):
+            if end == cut:
+                raise UnsupportedError("a sequence cannot be carried past a plugin's operator")
             count *= 2  # a sequence cannot be carried from piece to piece
             continue
         yield from results.items()
@@ -69,6 +85,8 @@ def _piece(
         graph.input.append(
             declared.get(name) or onnx.helper.make_tensor_value_info(name, kind, None)
         )
+    results = {value.name: value for value in (*whole.value_info, *whole.output)}
     for name in written:
-        graph.output.add().name = name
+        is_told = is_foreign(nodes[0], model) and name in results  # nothing else may give its type
+        graph.output.append(results[name] if is_told else onnx.ValueInfoProto(name=name))
     return bytes(piece.SerializeToString())

@@ -65,7 +65,7 @@ def run_isolated(
     """As `run_source`, in another process: a runtime may abort on inputs that it dislikes."""
     kind, data, path = open_source(source)
     kind.require_runtime()
-    if not kind.runtime_module:  # a plugin's, which another process may not have
+    if not kind.runtime_module or kind.stand_ins(data):  # another process may lack the plugin
         return list(run_source(source, inputs, optimized=optimized).values())
     # The child must find opulate wherever this process did, and nothing else in its folder.
     script = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._serve()"

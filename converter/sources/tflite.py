@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import warnings
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opulate.base.errors import import_extra
+from opulate.base.errors import FormatError, import_extra
 from opulate.converter.importers.graph import Imported
 from opulate.converter.sources.base import (
     Inputs,
@@ -24,6 +27,7 @@ from opulate.converter.sources.base import (
     SourceFormat,
     in_order,
 )
+from opulate.inputs.text import decode_text
 from opulate.registry import Quantization
 from opulate.schema.dtypes import Array, Shape
 
@@ -40,6 +44,16 @@ class Tflite(SourceFormat):
         from opulate.converter.importers.tflite.file import with_signature
 
         return with_signature(data, name) if (name := self.choices.signature) else data
+
+    def metadata(self, data: bytes) -> dict[str, str]:
+        """The text files in the zip archive that TFLite's tools append, such as labels."""
+        found = {}
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
+            for file in archive.infolist():
+                if file.filename.endswith(".txt") and file.file_size <= len(data):
+                    with suppress(FormatError, RuntimeError, zlib.error):
+                        found[file.filename] = decode_text(archive.read(file), file.filename)
+        return found
 
     def import_model(
         self, data: bytes, path: Path | None, shapes: Mapping[str, Shape] | None, allow_custom: bool

@@ -20,6 +20,7 @@ from opulate.base.files import Source, describe_foreign, file_kind, folders_of, 
 from opulate.base.limits import Limits
 from opulate.graph.io import v0
 from opulate.graph.io.external import ExternalFiles
+from opulate.graph.io.metadata import read_metadata
 from opulate.graph.io.packed import PACKED, unpack
 from opulate.graph.node import UNREADABLE, Node
 from opulate.graph.structure import Structure, Subgraph
@@ -50,6 +51,8 @@ def read_into(model: Structure, source: Source, limits: Limits) -> list[OpulateE
         document = _read_v0(data) if version == V0 else read(ms_schema_of(data), data)
         decoder = _Decoder(ExternalFiles(*folders_of(path)), version)
         decoder.fill(model, document.root)
+        if path:
+            read_metadata(model, path, data)
     model._schema_version, model._packed_names = version, tuple(decoder.packed_names)
     model._unknown_fields = document.unknown_fields
     model._unkept = (*document.unknown_fields, *decoder.unkept)

@@ -7,6 +7,7 @@ from pathlib import Path
 from opulate.base.errors import UnsupportedError, in_file, located
 from opulate.base.files import PathLike, write_atomically
 from opulate.graph.io.external import moved_out
+from opulate.graph.io.metadata import write_metadata
 from opulate.graph.node import Node
 from opulate.graph.structure import Structure, Subgraph
 from opulate.graph.tensor import Tensor
@@ -36,7 +37,8 @@ def save_model(model: Structure, path: PathLike, external_data: bool) -> None:
     size = sum(record["data"].size for record in constants)
     large = [record for record in constants if record["data"].size >= _LEAST_EXTERNAL_BYTES]
     with moved_out(large if external_data or size > _MOST_INLINE_BYTES else [], Path(path)):
-        write_atomically(path, write_pieces(_schema_for(model), root))
+        write_atomically(path, pieces := list(write_pieces(_schema_for(model), root)))
+    write_metadata(model, Path(path), pieces)
 
 
 def require_savable(model: Structure) -> None:

@@ -1,5 +1,7 @@
 """A weight's real values, against the same layer in floats."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -13,22 +15,26 @@ X = RANDOM.standard_normal((8, 32), np.float32)
 W = (RANDOM.standard_normal((32, 12)) * np.geomspace(0.2, 1, 12)).astype(np.float32)
 BIAS = RANDOM.standard_normal(12, np.float32) * 3
 
+nearest = partial(opulate.quantize_weights, smooth=False)
+# Inputs that are not correlated leave error feedback nothing to do, and so give the nearest step.
+UNCORRELATED = [[rows] for rows in np.split(4 * np.eye(32, dtype=np.float32), 4)]
+
 FORMS = {
     "float32": (lambda model: model, 0),
     "float16": (opulate.to_float16, 1e-3),
-    "8 bits": (opulate.quantize_weights, 1 / 250),
-    "4 bits": (lambda model: opulate.quantize_weights(model, bits=4), 1 / 13),
-    "12 bits": (lambda model: opulate.quantize_weights(model, bits=12), 1 / 4000),
-    "one scale": (lambda model: opulate.quantize_weights(model, per_channel=False), 1 / 250),
-    "int8": (lambda model: opulate.quantize_int8(model, [[X]]), 1 / 250),
-    "int8, one scale": (lambda m: opulate.quantize_int8(m, [[X]], per_channel=False), 1 / 250),
+    "8 bits": (nearest, 1 / 250),
+    "4 bits": (partial(nearest, bits=4), 1 / 13),
+    "12 bits": (partial(nearest, bits=12), 1 / 4000),
+    "one scale": (partial(nearest, per_channel=False), 1 / 250),
+    "int8": (opulate.quantize_int8, 1 / 250),
+    "int8, one scale": (partial(opulate.quantize_int8, per_channel=False), 1 / 250),
 }
 
 
-def layer(form="float32", weight=W):
+def layer(form="float32", weight=W, samples=([X],)):
     builder = opulate.Builder()
     y = builder.add("MatMulFusion", builder.input("x", X.shape), weight, BIAS, name="layer")
-    model = FORMS[form][0](builder.finish(y=y))
+    model = FORMS[form][0](builder.finish(y=y), *[samples] * form.startswith("int8"))
     return model, *model.node("layer").inputs[1:]
 
 
@@ -42,7 +48,7 @@ def assert_near(found, expected, share):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_reading_gives_the_floats_back(form):
-    model, weight, _ = layer(form)
+    model, weight, _ = layer(form, samples=UNCORRELATED)
     values = model.real_values(weight.name)
     assert values.dtype == np.float32 and values.flags.writeable
     assert_near(values, W, FORMS[form][1])

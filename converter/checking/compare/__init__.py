@@ -18,13 +18,14 @@ from opulate.converter.sources.base import OutlineNode, SourceFile
 from opulate.graph import Model
 from opulate.graph.control.raising import CALLING
 from opulate.graph.difference import Difference
+from opulate.graph.display import Summary
 from opulate.runtime.feeds import Feeds
 from opulate.schema.dtypes import Array
 
 __all__ = ["Comparison", "Difference", "TensorComparison", "compare"]
 
 
-class Comparison(ComparisonResult):
+class Comparison(Summary, ComparisonResult):
     """What `compare` found, tensor by tensor."""
 
     def to_html(self) -> str:
@@ -32,6 +33,15 @@ class Comparison(ComparisonResult):
         from opulate.converter.checking.compare.page import render
 
         return render(self)
+
+    def _headline(self) -> str:
+        return f"{'passed' if self.passed else 'FAILED'}: {self.verdict()}"
+
+    def _rows(self) -> list[dict[str, str]]:
+        rows = ((row, row.difference) for row in self.tensors if row.status == "diverges")
+        return [
+            {"Tensor": r.tensor, "Node": r.node, "Relative": f"{d.share:.2e}"} for r, d in rows if d
+        ]
 
 
 def compare(
