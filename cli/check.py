@@ -19,6 +19,7 @@ from opulate.cli.official import runtime_option
 from opulate.converter import diagnose
 from opulate.converter.checking.findings import Finding
 from opulate.converter.checking.verdict import OutputError
+from opulate.converter.diagnose import Target
 from opulate.converter.float16.forecast import Forecast
 from opulate.graph import load
 from opulate.inputs.arrays import gather_inputs, input_specs
