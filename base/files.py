@@ -39,7 +39,7 @@ _PYTORCH_ENTRY = re.compile(rb"/(data\.pkl|data/|archive_format|models/|version)
 _BINARY = re.compile(rb"[\x01-\x08\x0e-\x19]")
 
 HOW_TO_FREEZE = (
-    "this is a TensorFlow SavedModel, and opulate reads frozen graphs. To freeze it:\n"
+    "this is a TensorFlow SavedModel. Give its folder where TensorFlow is, or freeze it:\n"
     "  from tensorflow.python.framework.convert_to_constants import "
     "convert_variables_to_constants_v2\n"
     "  model = tf.saved_model.load(FOLDER)\n"

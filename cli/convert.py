@@ -22,8 +22,9 @@ from opulate.cli.input_options import image_options, input_option, seed_option, 
 from opulate.cli.official import runtime_option
 from opulate.converter.pipeline import Options
 from opulate.converter.pixels import Pixels
-from opulate.converter.sources import open_source, read_model
+from opulate.converter.sources import open_source
 from opulate.converter.sources.base import SourceFile, SourceFormat
+from opulate.converter.sources.bundles import is_saved_model
 from opulate.graph import Model, load
 from opulate.inputs.arrays import by_name, input_specs, read_arrays
 from opulate.inputs.images import ImageOptions
@@ -54,8 +55,11 @@ _LITE_TYPES = {"FLOAT": "float32"} | {n.upper(): n for n in ("float32", "int8", 
     multiple=True,
     help="End a TensorFlow graph or a Caffe net at this tensor.",
 )
+@click.option("--signature", metavar="NAME", help="Which signature, or which model of a .task.")
 @click.option(
-    "--signature", metavar="NAME", help="The one to convert, if a TFLite file has several."
+    "--keep-state/--no-keep-state",
+    default=None,
+    help="Whether a TFLite sequence LSTM goes on from the last run.",
 )
 @click.option("--nhwc-inputs", is_flag=True, help="Take an NCHW model's 4-D inputs as NHWC.")
 @click.option("--float-inputs", is_flag=True, help="Take quantised inputs as float32.")
@@ -96,6 +100,7 @@ def command(
     input_names: tuple[str, ...],
     output_names: tuple[str, ...],
     signature: str | None,
+    keep_state: bool | None,
     nhwc_inputs: bool,
     float_inputs: bool,
     float_outputs: bool,
@@ -128,7 +133,8 @@ def command(
     source = _either(source, lite.model_file, "SOURCE", "--modelFile")
     if source is None:
         raise click.UsageError("Missing argument 'SOURCE'.")
-    kind = _kind(source, lite.weight_file, input_names, output_names, signature)
+    foreign = _foreign(source, lite.weight_file, input_names, output_names, signature, keep_state)
+    kind = foreign and foreign.kind
     layout = kind and kind.layout
     lite.check_source(kind)
     if tolerance is not None and math.isnan(tolerance):
@@ -154,7 +160,7 @@ def command(
         raise click.UsageError("--expect needs the inputs, with -i, and contradicts --no-verify")
     report = Report(as_json)
     recipe = quantizing.recipe(image, lite, is_layout_open, report.fit)
-    opened, shapes = _opened(source, kind, shapes)
+    opened, shapes = _opened(source, foreign, shapes)
     is_nchw = layout == "NHWC" and lite.input_format == "NCHW"
     options = Options(
         input_shapes=shapes,
@@ -195,17 +201,22 @@ def command(
         )
 
 
-def _kind(
+def _foreign(
     source: Path,
     weights: str | None,
     inputs: tuple[str, ...],
     outputs: tuple[str, ...],
     signature: str | None,
-) -> SourceFormat | None:
-    if file_kind(read_model(source)[0]) == "ms" and not (weights or inputs or outputs or signature):
+    keep_state: bool | None,
+) -> SourceFile | None:
+    """The source, unless it is a .ms file."""
+    is_own = not is_saved_model(source) and file_kind(read_source(source)[0]) == "ms"
+    if is_own and not (weights or inputs or outputs or signature or keep_state):
         return None
     try:
-        return open_source(source, weights or None, inputs, outputs, signature).kind
+        return open_source(
+            source, weights or None, inputs, outputs, signature, keep_state=keep_state
+        )
     except InputError as error:  # an option that is for another format
         raise click.UsageError(error.reason) from None
 
@@ -234,11 +245,10 @@ def _output(source: Path, kind: SourceFormat | None, output: Path | None) -> Pat
 
 
 def _opened(
-    path: Path, kind: SourceFormat | None, shapes: Mapping[str, Shape]
+    path: Path, source: SourceFile | None, shapes: Mapping[str, Shape]
 ) -> tuple[SourceFile | Model, Mapping[str, Shape]]:
     """The source, and `shapes` by the full names of its inputs."""
-    if kind is None:
+    if source is None:
         model = load(path)
         return model, by_name(shapes, list(input_specs(model)))
-    source = SourceFile(kind, kind.chosen_part(read_source(path)[0]), path)
-    return source, shapes and by_name(shapes, kind.input_names(source.data))
+    return source, shapes and by_name(shapes, source.kind.input_names(source.data))

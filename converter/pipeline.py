@@ -147,19 +147,28 @@ def convert(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
+    keep_state: bool | None = None,
 ) -> Model:
     """Convert an ONNX, TFLite, MindIR, TensorFlow or Caffe model, given as a path or as bytes.
 
     `weight_file` is a Caffe net's .caffemodel, if that does not share its stem. The names say where
     a TensorFlow graph starts and ends, or where a Caffe net ends. `signature` picks one of a TFLite
-    file's. A model that a device would compute wrongly is refused, unless `allow_device_faults`.
+    file's, and `keep_state` has its sequence layers go on from run to run. A model that a device
+    would compute wrongly is refused, unless `allow_device_faults`.
 
     A PyTorch module takes `example_inputs` and `dynamic_shapes` as `torch.export` does, and the
     result is verified against it. So is an ExportedProgram or a .pt2 file, whose loading can run
     code. The names then name the inputs and the outputs.
     """
     opened = open_source(
-        source, weight_file, input_names, output_names, signature, example_inputs, dynamic_shapes
+        source,
+        weight_file,
+        input_names,
+        output_names,
+        signature,
+        example_inputs,
+        dynamic_shapes,
+        keep_state,
     )
     options = Options(
         input_shapes=input_shapes,

@@ -7,12 +7,12 @@ from enum import Enum
 
 import opulate
 from opulate.base.errors import InputError, UnsupportedError
-from opulate.base.files import PathLike, why_unreadable
+from opulate.base.files import PathLike, read_source, why_unreadable
 from opulate.base.guard import guarding
 from opulate.compat._checks import Setting, attempting, check_type, describe, settings_of
 from opulate.compat._model import ModelType
 from opulate.compat._tensor import DataType, Format
-from opulate.converter.sources import FORMATS, TITLES, open_source, read_model
+from opulate.converter.sources import FORMATS, TITLES, open_source
 
 _PORT_TYPES = {
     DataType.FLOAT32: "float32",
@@ -81,7 +81,7 @@ class Converter:
         source, target = os.fspath(model_file), os.fspath(output_file)
         with attempting("convert"), guarding():
             self._refuse_unsupported(fmk_type)
-            data = read_model(source)[0]
+            data = read_source(source)[0]
             if not _FORMATS[fmk_type].recognizes(data):
                 advice = f": {reason}" if (reason := why_unreadable(data)) else ""
                 raise InputError(

@@ -13,6 +13,7 @@ from opulate.base.errors import OpulateError
 from opulate.converter.checking.compare import compare_sides
 from opulate.converter.checking.compare.result import TensorComparison
 from opulate.converter.checking.compare.sides import ModelSide, SourceSide
+from opulate.converter.checking.verdict import noise_of
 from opulate.converter.sources.base import SourceFile
 from opulate.graph import Model, Node
 from opulate.graph.difference import int8_range
@@ -90,3 +91,24 @@ def nudged(feeds: Sequence[Array], seed: int | np.random.Generator = 0) -> list[
         return x
 
     return list(map(nudge, feeds))
+
+
+def error_of_rounded_input(model: Model, feeds: Sequence[Array], error: NodeError) -> float:
+    """The share by which a product with integer weights moves if its input is rounded to 8 bits.
+
+    LiteRT's hybrid kernels round it so as they run, about zero or over its range.
+    """
+    node = next((n for n in model.nodes if n.name == error.node), None)
+    if node is None or node.params.int8_form() != "product" or node.inputs[0].dtype.kind != "f":
+        return 0
+    if node.inputs[1].is_constant and not node.inputs[1].quant:
+        return 0
+    x, y = node.inputs[0], node.outputs[0]
+    if x not in model.inputs:
+        feeds = list(Session(model.extract(outputs=[x]), "numpy").run(feeds).values())
+    value = feeds[model.inputs.index(x)] if x in model.inputs else feeds[0]
+    alone = Session(model.extract(inputs=[x], outputs=[y]), "numpy")
+    steps = np.abs(value).max() / 127, (max(value.max(), 0) - min(value.min(), 0)) / 255
+    inputs = [value, *(np.round(value / step) * step for step in steps if step)]
+    exact, *rounded = ([*alone.run([each]).values()] for each in inputs)
+    return noise_of(exact, [y], rounded)

@@ -22,7 +22,12 @@ from opulate.base.errors import (
 from opulate.base.files import Source
 from opulate.converter.boundary import ORDER_TO
 from opulate.converter.checking.ports import Boundary, recoded
-from opulate.converter.checking.rounding import NodeError, node_errors, nudged
+from opulate.converter.checking.rounding import (
+    NodeError,
+    error_of_rounded_input,
+    node_errors,
+    nudged,
+)
 from opulate.converter.checking.samples import sample_inputs
 from opulate.converter.checking.verdict import (
     COARSE_TOLERANCE,
@@ -178,7 +183,8 @@ def run_beside(
                 result = pair.run(excuses_rounding, has_random_inputs=inputs is None)
                 return _unless_random(result, model)
             except InputError as error:
-                reasons.append(str(error))
+                is_advised = inputs is not None or "real ones" in str(error)
+                reasons.append(str(error) + "; give real inputs, with -i" * (not is_advised))
     except (UnsupportedError, LimitError) as error:
         reasons = [str(error)]
     return replace(blank, why_not=reasons[0])
@@ -286,6 +292,13 @@ class _Pair:
         with suppress(OpulateError):  # the outputs' verdict then stands
             errors = node_errors(self.model, result.inputs, self.source, feeds)
         wrong = [error for error in errors if error.share > rounding.node_tolerance]
+        with suppress(OpulateError):
+            wrong = [
+                error
+                for error in wrong
+                if error.share - error_of_rounded_input(self.model, result.inputs, error)
+                > rounding.node_tolerance
+            ]
         if rounding.is_possible and errors and not wrong:
             return replace(result, node=max(errors, key=lambda e: e.share), is_rounding=True)
         # A source shows nothing of what it computes in a loop, and a plugin's only its outputs.

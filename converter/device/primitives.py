@@ -6,6 +6,7 @@ import numpy as np
 
 from opulate.converter import emit
 from opulate.converter.device.rules import ANY, loud, silent
+from opulate.converter.emit.spectra import fourier
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import is_quantized
 from opulate.graph import Node
@@ -14,10 +15,17 @@ from opulate.graph.infer.constants import Constants
 from opulate.graph.infer.inference import Inference
 from opulate.graph.quantization import WEIGHT_QUANTIZED
 from opulate.kernels.operators.activation import EluParameter, LeakyReluParameter
+from opulate.kernels.operators.audio import (
+    QUIETEST_BAND,
+    AudioSpectrogramParameter,
+    MfccParameter,
+    mel_filters,
+)
 from opulate.kernels.operators.reduce import ReduceParameter
 from opulate.kernels.operators.transpose import FormatTransposeParameter
 from opulate.registry.lowering import find_lowering
 from opulate.registry.primitive import THIRD_PARTY_MODEL, V0, primitive_types
+from opulate.schema.dtypes import FLOAT32
 
 UNREAD = "cannot read this primitive"
 NO_KERNEL = "has no kernel for this primitive"
@@ -30,7 +38,7 @@ _TRAINING = (
 loud(_TRAINING, "has no training kernels in its inference runtime", is_said_once=True)
 loud("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", UNREAD)
 loud("FftReal FftImag Rfft GenOP", UNREAD)
-loud("AudioSpectrogram Mfcc Attention LinSpace RandomStandardNormal UnsortedSegmentSum", NO_KERNEL)
+loud("Attention LinSpace RandomStandardNormal UnsortedSegmentSum", NO_KERNEL)
 loud("TensorArray TensorArrayRead TensorArrayWrite AllGather ReduceScatter", NO_KERNEL)
 loud(ANY, "cannot run a model that was compiled for an NPU", lambda n: n.op == THIRD_PARTY_MODEL)
 silent("AdderFusion", "computes wrong values")
@@ -52,6 +60,26 @@ def as_lowering(editor: Editor, node: Node) -> Replacement:
 @loud("Depend", NO_KERNEL)
 def identity(editor: Editor, node: Node) -> Replacement:
     return node.inputs[0] if len(node.outputs) == 1 else None
+
+
+@loud("AudioSpectrogram", NO_KERNEL)
+def as_products(editor: Editor, node: Node[AudioSpectrogramParameter]) -> Replacement:
+    params, sound = node.params, emit.transpose(node.inputs[0], [1, 0])
+    count = (emit.dim(sound, 1) - params.window_size) // params.stride + 1
+    starts = emit.unsqueeze(emit.arange(emit.maximum(count, 0)) * params.stride, [1])
+    frames = emit.gather(sound, starts + emit.arange(params.window_size), 1) * params.window()
+    z = fourier(frames, params.fft_length, onesided=True)
+    return emit.square(z.real) + emit.square(z.imaginary) if params.mag_square else z.magnitude()
+
+
+@loud("Mfcc", NO_KERNEL)
+def as_mel_bands(editor: Editor, node: Node[MfccParameter]) -> Replacement:
+    power, rate = node.inputs
+    if rate.data is None or not 0 < rate.data.item() < np.inf:
+        return None
+    filters = mel_filters(node.params, emit.fixed_extent(power, -1), rate.data.item())
+    bands = emit.maximum(emit.matmul(emit.sqrt(power), emit.const(filters, FLOAT32)), QUIETEST_BAND)
+    return emit.matmul(emit.log(bands), emit.const(node.params.cosines(), FLOAT32))
 
 
 @loud("Elu", UNREAD)

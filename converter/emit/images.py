@@ -1,4 +1,4 @@
-"""Resizing, moving pixels into the batch, and choosing boxes, as TensorFlow does. NHWC."""
+"""Resizing, and moving pixels into the batch, as TensorFlow does. NHWC."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from opulate.converter import emit
 from opulate.converter.emit.resize import Interpolation, resized_to
 from opulate.converter.emit.windows import Slide
 from opulate.graph import Tensor
-from opulate.graph.edit.emit import Operand
 from opulate.schema.dtypes import FLOAT32, INT32
 
 
@@ -77,15 +76,6 @@ def batch_and_space(x: Tensor, block: Tensor, edges: Tensor, *, to_batch: bool) 
         attrs = {block_field: emit.ints(block, "the block"), edges_field: (flat[:2], flat[2:])}
         y = emit.add(primitive, x, **attrs)
     return emit.add("Squeeze", y, axis=2) if is_sequence else y
-
-
-def surviving_boxes(
-    boxes: Tensor, scores: Tensor, limit: Operand, overlap: Operand, least_score: Tensor
-) -> Tensor:
-    """The indices that non-maximum suppression keeps, for one image and one class."""
-    batch = emit.add("Reshape", boxes, [1, -1, 4]), emit.add("Reshape", scores, [1, 1, -1])
-    rows = emit.add("NonMaxSuppression", *batch, limit, overlap, least_score)
-    return emit.add("Reshape", emit.add("Gather", rows, [2], [1]), [-1])
 
 
 def resize_bicubic(x: Tensor, size: Tensor, corners: bool, centres: bool) -> Tensor:

@@ -32,7 +32,10 @@ def widened(
     """
     if shape:
         return _unfolded("Reshape", widened(steps, scale, zero_point, name), emit.const(shape))
-    if np.ptp(zero_point) == 0:
+    if zero_point.dtype.kind == "f":  # which need not be whole
+        y = emit.dequantize(_packed(steps, QuantParam(), name))
+        y = _unfolded("SubFusion", y, Tensor.of(zero_point.astype(FLOAT32)))
+    elif np.ptp(zero_point) == 0:
         step = scale.flat[0] if np.ptp(scale) == 0 else 1.0
         y = emit.dequantize(_packed(steps, QuantParam(float(step), int(zero_point.flat[0])), name))
         if np.ptp(scale) == 0:

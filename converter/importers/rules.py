@@ -117,7 +117,8 @@ class Rules:
             (op, key) for ops, keys in pairs for op in ops.split() or [""] for key in keys.split()
         }
 
-    def __call__(self, *ops: str, override: bool = False) -> Callable[[F], F]:
+    def __call__(self, *ops: str, override: bool = False, yields: bool = False) -> Callable[[F], F]:
+        """A rule that `yields` gives way to a plugin's, as if that had `override`."""
         if not ops or not all(isinstance(op, str) for op in ops):
             raise PluginError(
                 f"an {self.table.kind} is registered by operator names, such as 'Relu'"
@@ -126,15 +127,17 @@ class Rules:
         def register(function: F) -> F:
             rule = Rule(function, self, owner_of(Rules))  # the caller's, even of `operator.add`
             for op in ops:
-                self.table.add(op, rule, source=Rules, label=op, override=override)
+                self.table.add(
+                    op, rule, source=Rules, label=op, override=override, is_implied=yields
+                )
             return function
 
         return register
 
-    def add(self, rules: Mapping[str, Callable[..., Any]]) -> None:
+    def add(self, rules: Mapping[str, Callable[..., Any]], *, yields: bool = False) -> None:
         """A key may name several operators, with spaces between."""
         for ops, rule in rules.items():
-            self(*ops.split())(rule)
+            self(*ops.split(), yields=yields)(rule)
 
     def get(self, op: str) -> Rule | None:
         entry = self.table.get(op)

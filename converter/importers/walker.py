@@ -41,7 +41,11 @@ _COST_OF_ADDED_NODE = 10
 _GROWTH = 64
 """Bytes of constants for each byte of the source. 2-bit weights grow 16-fold, and are copied."""
 
-HOW_TO_KEEP = "a plugin can add one, or allow_custom (--allow-custom) keeps it as a Custom node"
+
+def advice(can_keep: bool) -> str:
+    """For an operator without a rule. A Custom node takes only tensors, with none left out."""
+    keeping = ", or allow_custom (--allow-custom) keeps it as a Custom node"
+    return "a plugin can add one" + keeping * can_keep
 
 
 class Walker(ImportGraph):
@@ -172,7 +176,10 @@ class Walker(ImportGraph):
         self.computes_in_int64 = any(x.dtype == INT64 and not x.is_constant for x in tensors)
         if rule := rules.get(op):
             return self.apply_rule(rule, SourceNode(op, self.label), inputs, attrs)
-        emit.require(self.allow_custom, f"there is no importer for {op}; {HOW_TO_KEEP}")
+        can_keep = all(isinstance(x, Tensor | int | float) for x in inputs)
+        emit.require(
+            self.allow_custom and can_keep, f"there is no importer for {op}; {advice(can_keep)}"
+        )
         tensors = list(map(emit.as_tensor, inputs))
         plain = {k: _custom_attribute(v) for k, v in attrs.items() if not is_remark(k, v)}
         y = Tensor("", UNRANKED, computed_as(tensors[0].dtype) if tensors else FLOAT32)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from opulate.base.errors import FormatError, InputError, in_file
-from opulate.base.files import HOW_TO_FREEZE, Source, file_kind, read_source, why_unreadable
+from opulate.base.files import Source, file_kind, read_source, why_unreadable
 from opulate.converter.sources.base import Choices, SourceFile, SourceFormat
+from opulate.converter.sources.bundles import frozen, is_saved_model, is_task, model_in_task
 from opulate.converter.sources.caffe import Caffe
 from opulate.converter.sources.mindir import Mindir
 from opulate.converter.sources.onnx import Onnx
@@ -25,6 +26,7 @@ _FLAGS = {
     "input_names": "--input-name",
     "output_names": "--output-name",
     "signature": "--signature",
+    "keep_state": "--keep-state",
 }
 
 
@@ -61,14 +63,6 @@ def format_of(data: bytes) -> SourceFormat:
     raise FormatError(f"expected an {TITLES} model, but the file starts with {data[:8]!r}")
 
 
-def read_model(source: Source) -> tuple[bytes, Path | None]:
-    """As `read_source`, with advice for a SavedModel's folder."""
-    if isinstance(source, str | os.PathLike) and os.path.isfile(Path(source, "saved_model.pb")):  # noqa: PTH113 (it never raises)
-        with in_file(source):
-            raise FormatError(HOW_TO_FREEZE)
-    return read_source(source)
-
-
 def open_source(
     source: Convertible | SourceFile,
     weight_file: Source | None = None,
@@ -77,19 +71,32 @@ def open_source(
     signature: str | None = None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
+    keep_state: bool | None = None,
 ) -> SourceFile:
     if isinstance(source, SourceFile):
         return source
     inputs, outputs = (
         [x] if isinstance(x, str) else list(x or ()) for x in (input_names, output_names)
     )
-    choices = Choices(weight_file, inputs, outputs, signature, example_inputs, dynamic_shapes)
+    choices = Choices(
+        weight_file, inputs, outputs, signature, example_inputs, dynamic_shapes, keep_state
+    )
     if is_pytorch(source):
         with in_file(source if isinstance(source, str | os.PathLike) else None):
             _require_heeded(choices, Pytorch)
             return open_pytorch(source, choices)
-    data, path = read_model(source.SerializeToString() if isinstance(source, _Proto) else source)  # type: ignore[arg-type]
+    path: Path | None
+    if is_saved_model(source):
+        with in_file(path := Path(source)):  # type: ignore[arg-type]
+            data, results = frozen(path, signature)
+        choices = choices._replace(output_names=outputs or results, signature=None)
+    else:
+        data, path = read_source(
+            source.SerializeToString() if isinstance(source, _Proto) else source
+        )  # type: ignore[arg-type]
     with in_file(path):
+        if is_task(data) and not find_format(data) and (inner := model_in_task(data, signature)):
+            data, choices = inner, choices._replace(signature=None)
         _require_heeded(choices, kind := format_of(data))
         kind = kind.with_choices(choices)
         return SourceFile(kind, kind.chosen_part(data), path)

@@ -66,6 +66,7 @@ class Choices(NamedTuple):
     signature: str | None = None
     example_inputs: Any = None
     dynamic_shapes: Any = None
+    keep_state: bool | None = None
 
 
 class SourceFormat(ABC):

@@ -123,7 +123,7 @@ class Onnx(SourceFormat):
             options.add_session_config_entry(key, str(path.resolve().parent))
         if intermediates:
             data = _with_every_output(data)
-        data = with_unsigned_weights(data)
+        data = _with_sorted_top_k(with_unsigned_weights(data))
         session = runtime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
         wanted = session.get_inputs()
         feeds = {}
@@ -158,6 +158,18 @@ def _model(data: bytes) -> Any:
     from opulate.converter.importers.onnx.protos import parse_model
 
     return parse_model(data)
+
+
+def _with_sorted_top_k(data: bytes) -> bytes:
+    """Unsorted, any order is right, and so none could be compared."""
+    if b"TopK" not in data:
+        return data
+    model = _model(data)
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name) == ("TopK", "sorted"):
+                attribute.i = 1
+    return bytes(model.SerializeToString())
 
 
 def _with_every_output(data: bytes) -> bytes:

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 class Tflite(SourceFormat):
     name, title, layout = "tflite", "TFLite", "NHWC"
     runtime, runtime_module = "LiteRT", "ai_edge_litert"
-    choosable = ("signature",)
+    choosable = ("signature", "keep_state")
 
     def chosen_part(self, data: bytes) -> bytes:
         from opulate.converter.importers.tflite.file import with_signature
@@ -60,7 +60,9 @@ class Tflite(SourceFormat):
     ) -> Imported:
         from opulate.converter.importers.tflite import import_tflite
 
-        return import_tflite(data, input_shapes=shapes, allow_custom=allow_custom)
+        return import_tflite(
+            data, input_shapes=shapes, allow_custom=allow_custom, keep_state=self.choices.keep_state
+        )
 
     def input_names(self, data: bytes) -> list[str]:
         return _file(data).input_names()

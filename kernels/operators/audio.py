@@ -16,7 +16,7 @@ from opulate.kernels.common.checks import Positive, require, require_kind, requi
 from opulate.registry import OpParameter, TensorSpec, reg_kernel, reg_populate, reg_shape
 from opulate.schema.dtypes import Array
 
-_QUIETEST_BAND = 1e-12
+QUIETEST_BAND = 1e-12
 _DOUBLE, _COMPLEX = 8, 16  # bytes of the elements that the work is done in
 
 
@@ -40,6 +40,11 @@ class AudioSpectrogramParameter(OpParameter):
     def fft_length(self) -> int:
         return 1 << (self.window_size - 1).bit_length()
 
+    def window(self) -> Array:
+        return np.asarray(
+            0.5 - 0.5 * np.cos(2 * np.pi / self.window_size * np.arange(self.window_size))
+        )
+
 
 @reg_populate("Mfcc")
 class MfccParameter(OpParameter):
@@ -55,6 +60,12 @@ class MfccParameter(OpParameter):
         if self.dct_coeff_num > self.filter_bank_channel_num:
             raise ValueError("dct_coeff_num: must be at most filter_bank_channel_num")
         return self
+
+    def cosines(self) -> Array:
+        """[bands, coefficients]: the matrix of the cosine transform."""
+        bands = self.filter_bank_channel_num
+        angles = np.outer(np.arange(bands) + 0.5, np.arange(self.dct_coeff_num)) * (np.pi / bands)
+        return np.asarray(np.cos(angles) * math.sqrt(2 / bands))
 
 
 @reg_shape(RfftParameter)
@@ -111,8 +122,7 @@ def spectrogram(params: AudioSpectrogramParameter, x: Array) -> Array:
     if len(x) < size or not x.size:
         return np.empty(spectrogram_shape(params, TensorSpec.of(x)).shape, x.dtype)
     frames = sliding_window_view(x.T, size, axis=1)[:, :: params.stride]
-    window = 0.5 - 0.5 * np.cos(2 * np.pi / size * np.arange(size))
-    magnitudes = np.abs(np.fft.rfft(frames * window, params.fft_length))
+    magnitudes = np.abs(np.fft.rfft(frames * params.window(), params.fft_length))
     return np.asarray(magnitudes**2 if params.mag_square else magnitudes, x.dtype)
 
 
@@ -132,15 +142,13 @@ def mfcc_shape(params: MfccParameter, power: TensorSpec, sample_rate: TensorSpec
 @reg_kernel(MfccParameter)
 def mfcc(params: MfccParameter, power: Array, sample_rate: Array) -> Array:
     """From squared magnitudes: mel bands, their logarithms, and a cosine transform of those."""
-    rate, bands = sample_rate.item(), params.filter_bank_channel_num
+    rate = sample_rate.item()
     require(0 < rate < math.inf, f"the sample rate must be positive, found {rate}")
-    energies = np.sqrt(power) @ _mel_filters(params, power.shape[-1], rate)
-    angles = np.outer(np.arange(bands) + 0.5, np.arange(params.dct_coeff_num)) * (np.pi / bands)
-    cepstrum = np.log(np.maximum(energies, _QUIETEST_BAND)) @ np.cos(angles)
-    return np.asarray(cepstrum * math.sqrt(2 / bands), power.dtype)
+    energies = np.sqrt(power) @ mel_filters(params, power.shape[-1], rate)
+    return np.asarray(np.log(np.maximum(energies, QUIETEST_BAND)) @ params.cosines(), power.dtype)
 
 
-def _mel_filters(params: MfccParameter, bins: int, rate: float) -> Array:
+def mel_filters(params: MfccParameter, bins: int, rate: float) -> Array:
     """[bins, bands]: triangles, evenly spaced in mels, each reaching its neighbours' peaks."""
     lower, upper = params.freq_lower_limit, params.freq_upper_limit
     bin_width, index = np.float64(rate / 2 / (bins - 1)), np.arange(bins)

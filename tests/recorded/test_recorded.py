@@ -38,11 +38,11 @@ def test_converts(case, backend):
 
 
 @pytest.mark.filterwarnings("ignore::opulate.converter.pipeline.PortabilityWarning")
-@each_case("frameworks")
+@each_case("frameworks", "ordinary")
 @pytest.mark.slow
 def test_converts_from_a_framework(case):
     pytest.importorskip("google.protobuf")
-    weights = contents("frameworks").get(f"{case['name']}.caffemodel")
+    weights = contents(case["archive"]).get(f"{case['name']}.caffemodel")
     model = opulate.convert(model_bytes(case), weight_file=weights)
     assert_as_recorded(run(model.to_bytes(), case, "numpy"), case, lambda array: array.dtype.kind)
 

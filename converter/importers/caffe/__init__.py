@@ -1,6 +1,6 @@
 """Caffe's nets as .ms graphs. Importing this registers the rules."""
 
-from opulate.converter.importers.caffe import layers, shapes, windows  # noqa: F401 (they register)
+from opulate.converter.importers.caffe import detection, layers, shapes, windows  # noqa: F401 (they register)
 from opulate.converter.importers.caffe.file import RULES
 from opulate.converter.importers.caffe.net import import_caffe
 

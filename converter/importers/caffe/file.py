@@ -28,10 +28,11 @@ MESSAGES = Messages(
     OldLayer="OldestLayer inner 1, string name 4, Blob* blobs 6",
     OldestLayer="string name 1, Blob* blobs 50",
     Blob="""int32 num 1, int32 channels 2, int32 height 3, int32 width 4, bytes* floats 5,
-        Shape shape 7, bytes* doubles 8""",
+        Shape shape 7, bytes* doubles 8, int32 raw_type 10, bytes raw 12""",
     Shape="int64* dims 1",
 )
 
+_RAW_TYPES = ("<f8", "<f4", "<f2")
 _TRAINING_FIELDS = ("weight_filler", "bias_filler", "filler", "scale_filler", "engine")
 _WEIGHTED = (
     *("convolution", "deconvolution", "depthwise", "innerproduct"),
@@ -149,7 +150,10 @@ class Net:
         tops = {*self.inputs, *(top for layer in self.layers for top in layer.tops)}
         if unknown := [name for name in names if name not in tops]:
             raise InputError(f"the net has no blob {unknown[0]!r}")
-        return list(names or unread)
+        silenced = (
+            name for x in self.layers if squashed(x.type) == "silence" for name in x.bottoms
+        )
+        return list(names or unread or dict.fromkeys(silenced))
 
     def layers_for(self, outputs: Sequence[str]) -> list[Layer]:
         needed, kept = set(outputs), []
@@ -190,6 +194,10 @@ def _stated_shape(blob: Any) -> Shape | None:
 def _numbers(blob: Any) -> Array:
     raw, dtype = (blob.doubles, np.dtype("<f8")) if blob.doubles else (blob.floats, FLOAT32)
     data = b"".join(raw)
+    if blob.raw:  # as NVIDIA's fork and OpenCV store them
+        if blob.raw_type not in range(len(_RAW_TYPES)):
+            raise FormatError(f"a blob has raw data of type {blob.raw_type}, which is no float")
+        data, dtype = blob.raw, np.dtype(_RAW_TYPES[blob.raw_type])
     with np.errstate(over="ignore"):
         return np.frombuffer(data, dtype, len(data) // dtype.itemsize).astype(FLOAT32, copy=False)
 

@@ -144,7 +144,7 @@ def prior_boxes(
     max_size: Any = (),
     aspect_ratio: Any = (),
     flip: bool = True,
-    clip: bool = False,
+    clip: bool = True,
     variance: Any = 0.1,
     offset: float = 0.5,
     step: float = 0,

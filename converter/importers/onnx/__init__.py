@@ -11,6 +11,7 @@ from opulate.converter.importers.onnx import (  # noqa: F401 (each registers its
     activations,
     attention,
     bitwise,
+    blocks,
     control,
     convolution,
     dynamic,

@@ -9,20 +9,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from opulate.base.errors import ConversionError
 from opulate.converter import emit
-from opulate.converter.emit.weights import mark_dynamic, widened
+from opulate.converter.emit.weights import mark_dynamic
 from opulate.converter.importers.onnx.attention import attention
 from opulate.converter.importers.onnx.convolution import convolve
 from opulate.converter.importers.onnx.fused import embed_layer_norm
 from opulate.converter.importers.onnx.graph import current
 from opulate.converter.importers.onnx.quantization import dequantize
 from opulate.converter.importers.onnx.recurrent import recur
-from opulate.converter.importers.onnx.table import ORT, OnnxNode, one_of, reg_onnx_import
+from opulate.converter.importers.onnx.table import ORT, OnnxNode, reg_onnx_import
 from opulate.graph import Tensor
-from opulate.schema.dtypes import INT8, UINT8
 
 if TYPE_CHECKING:
     from onnx import NodeProto
@@ -191,39 +188,3 @@ def dynamic_lstm(node: OnnxNode, x: Tensor, *inputs: Tensor, **attrs: Any) -> li
     w, r = real(inputs[0], *inputs[7:9]), real(inputs[1], *inputs[9:])
     as_lstm = OnnxNode("LSTM", node.name, node.opset, node.outputs)
     return recur(as_lstm, x, w, r, *inputs[2:7], **attrs)
-
-
-@reg_onnx_import("MatMulNBits", domain=ORT)
-def block_matmul(
-    node: OnnxNode,
-    x: Tensor,
-    w: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    order: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    k: int,
-    n: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-) -> Tensor:
-    """The weight is [n, blocks, bytes], with a scale for each block and the lowest bits first."""
-    one_of("bits", bits, 2, 4, 8)
-    if order or (zeros and zeros.dtype != UINT8):
-        raise ConversionError("g_idx and float zero points are not supported")
-    middle, blocks = 1 << bits - 1, -(-k // block_size)
-
-    def unpacked(packed: Tensor, count: int) -> Any:
-        raw = emit.values(packed, "the weight").reshape(n, -1, 1)
-        fields = raw >> np.arange(0, 8, bits, dtype=UINT8) & np.uint8(2 * middle - 1)
-        return (
-            (fields.reshape(n, -1)[:, :count] - np.uint8(middle)).view(INT8).reshape(n, blocks, -1)
-        )
-
-    scale = emit.values(scales, "the scales").reshape(n, blocks, 1)
-    zero_point = unpacked(zeros, blocks) if zeros else np.zeros(1, INT8)
-    weight = widened(unpacked(w, blocks * block_size), scale, zero_point, w.name)
-    y = emit.matmul(x, emit.cut(emit.reshape(weight, [n, -1]), 1, 0, k), transpose_b=True)
-    return y + bias if bias else y

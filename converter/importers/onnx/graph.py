@@ -13,6 +13,8 @@ class OnnxImport(Walker):
         self.inputs: list[Tensor] = []
         self.coded: dict[Tensor, Tensor] = {}
         """For ONNX's plain integers, the same ones in a tensor that carries their scale."""
+        self.uncast: dict[Tensor, Tensor] = {}
+        """The floats that integers were cast from, since a device has no 16-bit casts."""
         self.coarse: set[Tensor] = set()
         """What is computed from dequantised values."""
         self.ones: set[Tensor] = set()

@@ -32,7 +32,7 @@ from opulate.converter.importers.onnx.scope import (
 from opulate.converter.importers.onnx.table import RULES, OnnxNode, domain_key, qualified
 from opulate.converter.importers.onnx.values import Body
 from opulate.converter.importers.rules import Rule
-from opulate.converter.importers.walker import HOW_TO_KEEP
+from opulate.converter.importers.walker import advice
 from opulate.graph import Node, Tensor
 from opulate.registry.table import BUILT_IN
 from opulate.schema.dtypes import FLOAT32, UNRANKED
@@ -121,7 +121,7 @@ class Nodes:
             return self._custom(node, inputs, scope)
         version = f"version {schema.since_version} of " if schema and is_too_new else ""
         operator = printable(qualified(domain, node.op_type))
-        hint = f"; {HOW_TO_KEEP}"
+        hint = f"; {advice(all(isinstance(value, Tensor) for value in inputs))}"
         raise ConversionError(f"there is no importer for {version}{operator}" + hint * (not schema))
 
     def _import(

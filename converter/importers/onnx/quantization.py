@@ -65,7 +65,7 @@ def dequantize(
     is_coded = len(grid) == 1 and q.data is None
     if is_coded and (codes := _codes_of(q, grid[0])):
         return emit.cast(_dequantized(codes), output_dtype or FLOAT32)
-    steps = emit.cast(q, FLOAT32)
+    steps = current().uncast.get(q) or emit.cast(q, FLOAT32)
     if zero:
         steps = steps - _spread(zero, q, axis, block_size)
     real = steps * _spread(scale, q, axis, block_size)
@@ -104,7 +104,9 @@ def quantize(
     steps = emit.rint(x / unit)
     grid = () if block_size else _grid(dtype, scale, zero)
     if len(grid) != 1 or x.data is not None:
-        return emit.cast(emit.clip(steps + offset, low, high), dtype)
+        q = emit.cast(steps := emit.clip(steps + offset, low, high), dtype)
+        current().uncast[q] = steps
+        return q
 
     # The primitive rounds halves away from zero and ONNX to even, so leave it no halves. Inside
     # the quantised part of a network that is not worth its cost: int8 kernels differ as much.
@@ -215,7 +217,9 @@ def linear_matmul(
 
 
 def _centred(q: Tensor, zero: Tensor | None, axis: int) -> Tensor:
-    steps = emit.cast(q, FLOAT32)
+    # A device cannot cast int8, but it can dequantise it.
+    codes = _codes_of(q, QuantParam(1.0, 0)) if q.dtype == INT8 else None
+    steps = emit.dequantize(codes) if codes else emit.cast(q, FLOAT32)
     return steps - _spread(zero, q, axis, 0) if zero else steps
 
 

@@ -1,34 +1,18 @@
-"""Fourier transforms, as products with their matrices. That suits the short frames of audio."""
+"""DFT and STFT, on pairs of real and imaginary parts."""
 
 from __future__ import annotations
 
-import numpy as np
-
-from opulate.base.errors import ConversionError
 from opulate.converter import emit
+from opulate.converter.emit.spectra import matrix_of
 from opulate.converter.importers.onnx.table import OnnxNode, reg_onnx_import
 from opulate.graph import Tensor
-
-_LONGEST = 4096
-"""The matrix grows with the square of the length."""
 
 
 def _transformed(x: Tensor, length: int, *, inverse: bool, onesided: bool) -> Tensor:
     """Along the last axis but one. The last holds the real part, and perhaps the imaginary."""
-    if not 0 < length <= _LONGEST:
-        raise ConversionError(f"expected a length from 1 to {_LONGEST}, found {length}")
-    if inverse and not onesided:
-        raise ConversionError("the inverse transform is supported only with onesided=1")
-    used = min(emit.fixed_extent(x, -2), length // 2 + 1 if inverse else length)
-    # The transform is linear, so its matrix is what it makes of each single real or imaginary 1.
-    parts = emit.fixed_extent(x, -1)
-    impulses = np.kron(np.eye(used), np.array([[1], [1j]])[:parts])
-    if inverse:
-        matrix = np.fft.irfft(impulses, length)[..., None]
-    else:
-        spectra = np.fft.fft(impulses, length)
-        spectra = spectra[:, : length // 2 + 1] if onesided else spectra
-        matrix = np.stack([spectra.real, spectra.imag], -1)
+    matrix = matrix_of(emit.fixed_extent(x, -2), length, inverse=inverse, onesided=onesided)
+    used = len(matrix)
+    matrix = matrix[:, : emit.fixed_extent(x, -1)].reshape(-1, *matrix.shape[2:])
     lead = emit.dims(x)[:-2]
     rows = emit.reshape(emit.cut(x, -2, 0, used), [*lead, len(matrix)])
     y = emit.matmul(rows, emit.const(matrix.reshape(len(matrix), -1), x.dtype))

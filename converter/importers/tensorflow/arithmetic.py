@@ -9,6 +9,7 @@ import numpy as np
 
 from opulate.converter import emit
 from opulate.converter.emit import contraction, functions, indexing
+from opulate.converter.emit.spectra import Complex
 from opulate.converter.importers.tensorflow.file import RULES
 from opulate.graph import Tensor
 from opulate.schema.dtypes import FLOAT32, INT32, INT64, DType
@@ -70,7 +71,10 @@ RULES.add(
 
 
 @RULES("Cast")
-def cast(x: Tensor, *, DstT: DType, Truncate: bool = False) -> Tensor:  # noqa: N803
+def cast(x: Tensor | Complex, *, DstT: DType, Truncate: bool = False) -> Tensor | Complex:  # noqa: N803
+    if DstT.kind == "c":
+        return Complex.of(x if isinstance(x, Complex) else emit.cast(x, FLOAT32))
+    x = x.real if isinstance(x, Complex) else x
     emit.require(not (Truncate and DstT == np.float16), TRUNCATES)
     return functions.converted(x, DstT)
 

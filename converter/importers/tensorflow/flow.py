@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from opulate.base.errors import ConversionError, ModelError, OpulateError
 from opulate.converter import emit
 from opulate.converter.emit import halves, structures
+from opulate.converter.emit.spectra import Complex
 from opulate.converter.importers.graph import Imported
 from opulate.converter.importers.tensorflow.arithmetic import TRUNCATES
 from opulate.converter.importers.tensorflow.file import RULES, FrozenGraph, Graph, Node, Ref
@@ -24,6 +25,16 @@ Scope: TypeAlias = ChainMap[Any, Any]
 """A node's results by its name, and what is fed by its `Ref`."""
 
 _EXITS, _MERGES = ("Exit", "RefExit"), ("Merge", "RefMerge")
+_MOVES = (
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "ExpandDims",
+    "StridedSlice",
+    "Slice",
+    "Pad",
+    "GatherV2",
+)
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 
@@ -127,6 +138,9 @@ class _TensorflowWalker(PortWalker):
             case "While" | "StatelessWhile":
                 test, body = (partial(self._call, node.attrs[part]) for part in ("cond", "body"))
                 return list(self.loop(lambda *x: emit.cast(test(*x)[0], BOOL), body, inputs))
+            case op if op in _MOVES and inputs and isinstance(z := inputs[0], Complex):
+                parts = ([part, *inputs[1:]] for part in (z.real, z.imaginary))
+                return Complex(*(self.operator(RULES, op, each, node.attrs) for each in parts))
             case op if op in self.file.functions:
                 return self._call(op, *inputs)
         return self.operator(RULES, node.op, inputs, node.attrs)
@@ -146,9 +160,8 @@ class _TensorflowWalker(PortWalker):
         loop = self.frames(graph).loop_of(way_out)
 
         def inside(refs: Sequence[Ref], *state: Any) -> list[Any]:
-            fed: dict[Any, Any] = {}
-            for switch, value in zip(loop.switches, state, strict=True):
-                fed |= {switch.inputs[0]: value, Ref(switch.name, 1): value}
+            fed: dict[Any, Any] = dict(zip(loop.merges, state, strict=True))
+            fed |= {Ref(switch.name, 1): fed[switch.inputs[0]] for switch in loop.switches}
             return self.evaluate(graph, refs, scope.new_child(fed))
 
         key = "final state", loop.condition

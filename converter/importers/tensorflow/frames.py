@@ -20,7 +20,9 @@ _ENTERS = ("Enter", "RefEnter")
 class LoopFrame(NamedTuple):
     condition: Ref
     switches: list[Node]
-    """One for each variable. Its first input is the variable's Merge."""
+    """One for each variable that the body or an Exit reads."""
+    merges: list[Ref]
+    """One for each variable: those of the switches, then those that only the condition reads."""
     initial: list[Ref]
     updated: list[Ref]
     captured: list[Ref]
@@ -86,20 +88,24 @@ class Frames:
             raise ConversionError("it leaves no loop")
         # A branch inside the loop may switch on the same condition, but not what a Merge gives.
         switches = [s for s in self._switches[condition] if "Merge" in graph[s.inputs[0].node].op]
-        pairs = [
-            sorted(graph[s.inputs[0].node].inputs, key=lambda x: graph[x.node].op not in _ENTERS)
-            for s in switches
-        ]
-        initial, updated = ([pair[side] for pair in pairs] for side in (0, 1))
-        frame = graph[initial[0].node].attrs["frame_name"]
+        merges = [switch.inputs[0] for switch in switches]
+
+        def sides(merge: Ref) -> list[Ref]:
+            return sorted(graph[merge.node].inputs, key=lambda x: graph[x.node].op not in _ENTERS)
+
+        frame = graph[sides(merges[0])[0].node].attrs["frame_name"]
 
         def is_way_in(node: Node) -> bool:
             return node.op in _ENTERS and node.attrs["frame_name"] == frame
 
-        ways_in = self._upstream([condition, *updated], is_way_in)
-        return LoopFrame(
-            condition, switches, initial, updated, [Ref(node.name) for node in ways_in]
-        )
+        def is_variable(node: Node) -> bool:
+            return "Merge" in node.op and any(is_way_in(graph[x.node]) for x in node.inputs)
+
+        tested = self._upstream([condition], lambda node: is_way_in(node) or is_variable(node))
+        merges += [Ref(n.name) for n in tested if is_variable(n) and Ref(n.name) not in merges]
+        initial, updated = ([sides(merge)[side] for merge in merges] for side in (0, 1))
+        captured = [Ref(node.name) for node in self._upstream([condition, *updated], is_way_in)]
+        return LoopFrame(condition, switches, merges, initial, updated, captured)
 
     def _branch(self, name: str) -> Branch:
         arms = self.graph[name].inputs

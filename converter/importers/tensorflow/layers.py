@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 from opulate.converter import emit
+from opulate.converter.emit import boxes as choosing
 from opulate.converter.emit import convolution, images, normalization, pooling
 from opulate.converter.emit.windows import Slide, check_fit, slides_over
 from opulate.converter.importers.tensorflow.file import RULES
 from opulate.graph import Tensor
+from opulate.schema.dtypes import INT32, INT64
 
 
 @dataclass
@@ -189,16 +191,59 @@ def non_max_suppression(
     pad_to_max_output_size: bool = False,
 ) -> list[Tensor]:
     """The chosen boxes' indices, their scores in V5, and their count."""
-    emit.require(not sigma or emit.is_all(sigma, 0), "soft suppression does not convert")
-    limits = (emit.reshape(emit.as_tensor(x), [1]) for x in (limit, iou_threshold, least))
-    chosen = images.surviving_boxes(boxes, scores, *limits)
-    lists, count = [chosen, *[emit.gather(scores, chosen, 0)] * bool(sigma)], emit.dim(chosen, 0)
+    most, overlap, lowest = (
+        emit.reshape(emit.as_tensor(x), [1]) for x in (limit, iou_threshold, least)
+    )
+    if sigma and emit.values(sigma, "sigma").item() > 0:  # which takes the threshold's place
+        lists = choosing.softly_surviving(boxes, scores, most, 1.0, lowest, sigma)
+    else:
+        chosen = choosing.surviving(boxes, scores, most, overlap, lowest)
+        lists = [chosen, *[emit.gather(scores, chosen, 0)] * bool(sigma)]
+    count = emit.dim(lists[0], 0)
     if pad_to_max_output_size:
         lists = [
             emit.cut(emit.concat([y, emit.full([limit], 0, y.dtype)], 0), 0, 0, limit)
             for y in lists
         ]
     return [*lists, count]
+
+
+@RULES("CombinedNonMaxSuppression", yields=True)
+def combined_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    limit: Tensor,
+    total: Tensor,
+    overlap: Tensor,
+    least: Tensor,
+    *,
+    pad_per_class: bool = False,
+    clip_boxes: bool = True,
+) -> list[Tensor]:
+    size = emit.one_int(total, "max_total_size")
+    if pad_per_class:
+        size = min(size, emit.one_int(limit, "the limit") * emit.fixed_extent(scores, 2))
+    by_class = emit.transpose(boxes, [0, 2, 1, 3]), emit.transpose(scores, [0, 2, 1])
+    best = choosing.best_of_all_classes(*by_class, limit, overlap, least, size)
+    count = emit.reduce("Sum", emit.cast(best.found, INT32), [1])
+    return [emit.clamp(best.boxes, 0, 1) if clip_boxes else best.boxes, *best[1:3], count]
+
+
+@RULES("MaxPoolWithArgmax", yields=True)
+def pool_with_indices(
+    x: Tensor, *, ksize: Sequence[int], include_batch_in_index: bool = False, **attrs: Any
+) -> list[Tensor]:
+    window, x = _Window(attrs), emit.with_rank(x, 4)
+    check_fit(slides := window.slides(emit.dims(x), window.spatial(ksize, 1)))
+    _, height, width, channels = emit.dims(x)
+    planes, pixels = emit.move_axis(x, -1, 1), height * width
+    places = emit.move_axis(pooling.max_indices(planes, slides, 0), 1, -1)
+    plane = places // pixels
+    places = places % pixels * channels + plane % channels
+    if include_batch_in_index:
+        places = places + plane // channels * (pixels * channels)
+    y = emit.move_axis(pooling.max_pool(planes, slides), 1, -1)
+    return [y, emit.cast(places, INT64)]
 
 
 def _by_squares(x: Tensor, edges: Tensor, *, op: str, block_size: int) -> Tensor:

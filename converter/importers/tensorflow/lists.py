@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opulate.converter import emit
-from opulate.converter.emit import indexing
+from opulate.converter.emit import indexing, structures
 from opulate.converter.emit.lists import Items
 from opulate.converter.importers.tensorflow.file import RULES
 from opulate.graph import Tensor
@@ -42,9 +42,22 @@ def _gather(items: Items, indices: Tensor) -> Tensor:
     return rows if is_all and indices.size else emit.gather(rows, indices, 0)
 
 
+@RULES("TensorArrayConcatV3", yields=True)
+def concat(grows: bool, items: Items, *, element_shape_except0: Any = None) -> Tensor:
+    return _joined(items)
+
+
 def _joined(items: Items) -> Tensor:
-    rows = items.stacked()
-    return emit.reshape(rows, [-1, *emit.dims(rows)[2:]])
+    if items.rows or items.shape == UNRANKED or min(items.shape[:1], default=0) >= 0:
+        rows = items.stacked()
+        return emit.reshape(rows, [-1, *emit.dims(rows)[2:]])
+    # Items of different lengths cannot be stacked.
+    _, joined = structures.loop(
+        lambda at, _: at < items.length,
+        lambda at, so_far: (at + 1, emit.concat([so_far, items.get(at)], 0)),
+        [emit.const(1), items.get(emit.const(0))],
+    )
+    return joined  # type: ignore[no-any-return]
 
 
 RULES.add(

@@ -9,7 +9,7 @@ from opulate.base.errors import InputError, located
 from opulate.converter.importers.tensorflow.file import FrozenGraph, Node, Ref
 from opulate.converter.importers.tensorflow.frames import SWITCHES, Frames
 from opulate.graph import Tensor
-from opulate.schema.dtypes import BOOL, OBJECT, UNRANKED, DType, Shape
+from opulate.schema.dtypes import BOOL, FLOAT32, INT32, OBJECT, UNRANKED, DType, Shape
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _NO_RESULTS = (*PLACEHOLDERS, "PlaceholderWithDefault", "Const", "NoOp", "Assert", "NextIteration")
@@ -92,6 +92,8 @@ def _port(graph: FrozenGraph, ref: Ref) -> Tensor:
 def _declared_type(node: Node, port: int) -> DType:
     if node.op.startswith(_TESTS):
         return BOOL
+    if node.op == "DecodeWav":
+        return INT32 if port else FLOAT32
     keys = ("dtype", "out_type", "output_type", "output_types", "component_types", "DstT")
     for key in (*keys, "Tparams", "T"):
         found = node.attrs.get(key)
@@ -102,6 +104,12 @@ def _declared_type(node: Node, port: int) -> DType:
 
 
 def _declared_shape(node: Node, port: int) -> Shape:
+    if node.op == "DecodeWav":  # the samples, and their rate
+        return (
+            ()
+            if port
+            else tuple(node.attrs.get(f"desired_{x}", -1) for x in ("samples", "channels"))
+        )
     listed = node.attrs.get("output_shapes") or node.attrs.get("_output_shapes")
     shapes = [node.attrs.get("shape")] * node.op.startswith("Placeholder")
     shapes += listed[port : port + 1] if isinstance(listed, tuple) else ()

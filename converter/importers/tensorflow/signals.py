@@ -2,34 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-import numpy as np
-
-from opulate.base.limits import current_limits
 from opulate.converter import emit
+from opulate.converter.emit.spectra import Complex, fourier, real_fourier
 from opulate.converter.importers.tensorflow.file import RULES
 from opulate.graph import Tensor
-from opulate.schema.dtypes import FLOAT32
 
 
-@dataclass(frozen=True)
-class _Spectrum:
-    """Complex numbers, which a device has no type for."""
+@RULES("FFT", "IFFT", "FFT2D", "IFFT2D", yields=True)
+def transform(z: Complex, *, op: str) -> Complex:
+    for axis in range(-2 if op.endswith("2D") else -1, 0):
+        z = fourier(z, emit.fixed_extent(z.real, axis), axis, inverse=op.startswith("I"))
+    return z
 
-    real: Tensor
-    imaginary: Tensor
 
-
-@RULES("RFFT")
-def rfft(x: Tensor, length: Tensor) -> _Spectrum:
-    """As two matrix products. A frame is cut to the length, or filled up with zeros."""
-    size = emit.one_int(length, "the length")
-    taken = min(size, emit.fixed_extent(x, -1))
-    current_limits().check_tensor([taken, size], 16)
-    basis = np.fft.rfft(np.eye(taken), size)
-    x = emit.cut(x, -1, 0, taken)
-    return _Spectrum(*(emit.matmul(x, emit.const(b, FLOAT32)) for b in (basis.real, basis.imag)))
+@RULES("IRFFT", "IRFFT2D", yields=True)
+def inverse_real_transform(z: Complex, lengths: Tensor) -> Tensor:
+    *others, last = emit.ints(lengths, "the lengths")
+    for length in others:
+        z = fourier(z, length, -2, inverse=True)
+    return fourier(z, last, inverse=True, onesided=True).real
 
 
 @RULES("Mfcc")
@@ -57,7 +48,8 @@ RULES.add(
     {
         "Real": lambda z: z.real,
         "Imag": lambda z: z.imaginary,
-        "ComplexAbs": lambda z: emit.sqrt(emit.square(z.real) + emit.square(z.imaginary)),
+        "ComplexAbs": lambda z: z.magnitude(),
+        "RFFT": real_fourier,
         "AudioSpectrogram": lambda x, window_size, stride, magnitude_squared=False: emit.add(
             "AudioSpectrogram",
             x,
@@ -66,4 +58,13 @@ RULES.add(
             mag_square=magnitude_squared,
         ),
     }
+)
+RULES.add(
+    {
+        "RFFT2D": real_fourier,
+        "Complex": lambda real, imaginary: Complex(real + imaginary * 0, imaginary + real * 0),
+        "Conj": lambda z: Complex(z.real, -z.imaginary),
+        "Angle": lambda z: z.angle(),
+    },
+    yields=True,
 )

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from opulate.converter import emit
-from opulate.converter.emit.functions import fake_quantized
+from opulate.converter.emit.functions import atan2, fake_quantized
 from opulate.converter.importers.tflite.activations import activated, fused
-from opulate.converter.importers.tflite.operation import TfliteOperator, reg_tflite_import, require
+from opulate.converter.importers.tflite.operation import (
+    RULES,
+    TfliteOperator,
+    reg_tflite_import,
+    require,
+)
 from opulate.graph import Tensor
 from opulate.schema.dtypes import FLOAT32, INT32
 
@@ -51,6 +56,11 @@ def unary(op: TfliteOperator, x: Tensor) -> Tensor:
 @reg_tflite_import(*_BINARY)
 def binary(op: TfliteOperator, a: Tensor, b: Tensor) -> Tensor:
     return emit.add(_BINARY[op.code], a, b)
+
+
+@RULES("ATAN2", yields=True)
+def arc_tangent(op: TfliteOperator, y: Tensor, x: Tensor) -> Tensor:
+    return atan2(y, x)
 
 
 @reg_tflite_import("ADD", "SUB", "MUL", "DIV")

@@ -74,7 +74,9 @@ class TfliteFile:
         subgraphs = self._root["subgraphs"]
         codes = {self.code_of(op) for graph in subgraphs for op in graph["operators"] or ()}
         tensors = (tensor for graph in subgraphs for tensor in graph["tensors"] or ())
-        return "FAKE_QUANT" in codes or any(map(has_scale, tensors))
+        return "FAKE_QUANT" in codes or any(
+            has_scale(tensor) or (tensor["quantization"] or {}).get("details") for tensor in tensors
+        )
 
     def code_of(self, operator: Record) -> str:
         """Such as "CONV_2D", or "Custom:" and the name of a custom operator."""

@@ -25,6 +25,9 @@ class TfliteImport(Walker):
         super().__init__(source_bytes, allow_custom)
         self.channel_axes: dict[Tensor, int | None] = {}
         """The axis of each constant that has a scale for each channel."""
+        self.keeps_state: bool | None = None
+        """Whether layers over sequences go on from the last run, which no file says."""
+        self.has_open_choice = False
         self._weights: dict[Tensor, Tensor] = {}
 
     def insert(self, node: Node, *, folds: bool = True) -> list[Tensor]:

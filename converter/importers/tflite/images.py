@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opulate.converter import emit
+from opulate.converter.emit import boxes as choosing
 from opulate.converter.emit import images
 from opulate.converter.importers.tflite.operation import TfliteOperator, reg_tflite_import, require
 from opulate.graph import Tensor
@@ -79,18 +80,20 @@ def non_max_suppression(
     sigma: Tensor | None = None,
 ) -> list[Tensor]:
     """The chosen boxes' indices, their scores in V5, and their count. Zeros fill the lists up."""
-    require(not (sigma and emit.values(sigma, "sigma").any()), "soft suppression does not convert")
     size = emit.one_int(limit, "the limit")
     require(size > 0, f"the limit must be positive, found {size}")
     # LiteRT suppresses at the threshold itself, and the .ms operator only above it.
     below = np.nextafter(emit.values(overlap, "the IoU threshold"), np.float32(-1))
     require(np.all(below >= 0), "the IoU threshold must be positive")
-    chosen = images.surviving_boxes(boxes, scores, [size], below, least_score)
-    count = emit.add("Size", chosen)
+    if sigma and emit.values(sigma, "sigma").item() > 0:
+        lists = choosing.softly_surviving(boxes, scores, [size], below, least_score, sigma)
+    else:
+        chosen = choosing.surviving(boxes, scores, [size], below, least_score)
+        lists = [chosen, emit.add("Gather", scores, chosen, [0])] if sigma else [chosen]
+    count = emit.add("Size", lists[0])
 
     def filled_up(values: Tensor) -> Tensor:
         joined = emit.concat([values, emit.full([size], 0, values.dtype)], 0)
         return op.declare(emit.cut(joined, 0, 0, size), [size])
 
-    lists = [chosen, emit.add("Gather", scores, chosen, [0])] if sigma else [chosen]
     return [*map(filled_up, lists), count]

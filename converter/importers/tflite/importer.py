@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -24,18 +25,27 @@ from opulate.converter.importers.tflite.file import TfliteFile, item, numbers
 from opulate.converter.importers.tflite.graph import TfliteImport
 from opulate.converter.importers.tflite.operation import TfliteOperator, require
 from opulate.converter.importers.tflite.rules import apply_rule, find_rule
+from opulate.converter.importers.tflite.spectra import on_complex
 from opulate.converter.importers.tflite.variables import Variable, Variables
 from opulate.graph import QuantParam, Tensor
 from opulate.schema import Record
 from opulate.schema.dtypes import BOOL, UINT8, UNRANKED, Shape
 
 _NESTING = ("IF", "WHILE", "STABLEHLO_COMPOSITE", "CALL_ONCE")
+_STATE_CHOICE = (
+    "its recurrent layers start each run from zero, where LiteRT goes on from the last run until "
+    "it is reset. Choose with keep_state (--keep-state or --no-keep-state)"
+)
 _HALVES = {"FLOAT16": halves.to_float16, "BFLOAT16": halves.to_bfloat16}
 _ON_VARIABLES = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 
 
 def import_tflite(
-    data: bytes, *, input_shapes: Mapping[str, Shape] | None = None, allow_custom: bool = False
+    data: bytes,
+    *,
+    input_shapes: Mapping[str, Shape] | None = None,
+    allow_custom: bool = False,
+    keep_state: bool | None = None,
 ) -> Imported:
     """The model that computes what a .tflite file does, not yet optimised.
 
@@ -48,8 +58,12 @@ def import_tflite(
             "choose one with signature (--signature)"
         )
     graph = _TfliteWalker(file, len(data), allow_custom)
+    graph.keeps_state = keep_state
     with graph.active():
-        return _Call(graph, 0).as_entry(input_shapes or {})
+        imported = _Call(graph, 0).as_entry(input_shapes or {})
+    if graph.has_open_choice:
+        warnings.warn(_STATE_CHOICE, stacklevel=2)
+    return imported
 
 
 class _TfliteWalker(TfliteImport):
@@ -159,6 +173,13 @@ class _Call:
         )
         if code in _ON_VARIABLES:
             return self._on_variable(op, reads, writes)
+        if any(
+            self._record(index)["type"] == "COMPLEX64"
+            for index in [*reads[:1], *writes]
+            if index >= 0
+        ):
+            op.outputs = [tensors.variable(self._record(i) | {"type": "FLOAT32"}) for i in writes]
+            return [on_complex(op, list(map(self._value, reads)))]
         rule = None if code in _NESTING else find_rule(code, self.graph.allow_custom)
         require(writes, "it has no output")
         op.outputs = [self._declared(index) for index in writes]
@@ -283,6 +304,9 @@ class _Call:
         elif stored is None and 0 not in tensors.default_shape(record):
             tensors.variable(record)  # a type that cannot be converted is the better reason
             raise FormatError("it has no data, and no earlier operator computes it")
+        if stored is not None and (blocks := tensors.blocks_of(record)):
+            zeros = self._value(blocks["zero_points"]) if blocks["zero_points"] >= 0 else None
+            return tensors.in_blocks(record, stored, self._value(blocks["scales"]), zeros)
         tensor, self.graph.channel_axes[tensor] = tensors.constant(record, stored)
         self.graph.count_constants([tensor])
         return tensor

@@ -1,4 +1,4 @@
-"""Recurrent layers. One over a sequence starts from zero; one that takes a step carries state."""
+"""Recurrent layers. One that takes a step carries state; one over a sequence only if asked."""
 
 from __future__ import annotations
 
@@ -24,9 +24,8 @@ def sequence_lstm(op: TfliteOperator, x: Tensor, *operands: Tensor | None) -> Te
     options = op.options("UnidirectionalSequenceLSTMOptions")
     require(len(operands) in (19, 23), f"expected 20 or 24 inputs, found {len(operands) + 1}")
     require(not options["diagonal_recurrent_tensors"], "diagonal recurrent weights do not convert")
-    _check_start(*operands[_LSTM_WEIGHTS:19])
     cell = _cell(operands[:_LSTM_WEIGHTS], operands[19:], options)
-    return _time_major(_run(cell, _time_major(x, options), options), options)
+    return _sequence(op, cell, x, list(filter(None, operands[_LSTM_WEIGHTS:19])), options)
 
 
 @reg_tflite_import("BIDIRECTIONAL_SEQUENCE_LSTM")
@@ -34,6 +33,7 @@ def bidirectional_lstm(op: TfliteOperator, x: Tensor, *operands: Tensor | None) 
     options = op.options("BidirectionalSequenceLSTMOptions")
     require(len(operands) == 47, f"expected 48 inputs, found {len(operands) + 1}")
     require(not any(operands[38:]), "an auxiliary input does not convert")
+    require(not op._graph.keeps_state, "a layer that runs both ways cannot keep its state")
     _check_start(*operands[2 * _LSTM_WEIGHTS : 38])
     ahead, back = (
         _cell(operands[start : start + _LSTM_WEIGHTS], (), options) for start in (0, _LSTM_WEIGHTS)
@@ -50,9 +50,8 @@ def sequence_rnn(
     op: TfliteOperator, x: Tensor, weight: Tensor, recurrent: Tensor, bias: Tensor, state: Tensor
 ) -> Tensor:
     options = op.options("SequenceRNNOptions")
-    _check_start(state)
     cell = Cell("RNN", weight, recurrent, bias, 0, [_function(options)])
-    return _time_major(_run(cell, _time_major(x, options), options), options)
+    return _sequence(op, cell, x, [state], options)
 
 
 @reg_tflite_import("RNN")
@@ -105,12 +104,27 @@ def _carried(op: TfliteOperator, state: Tensor) -> tuple[Variable, Tensor]:
     return variable, op._variables.read(variable, state)
 
 
+def _sequence(
+    op: TfliteOperator, cell: Cell, x: Tensor, state: Sequence[Tensor], options: Record
+) -> Tensor:
+    x = _time_major(x, options)
+    if op._graph.keeps_state:
+        return _time_major(_carrying(op, cell, x, state), options)
+    _check_start(*state)
+    op._graph.has_open_choice = op._graph.keeps_state is None
+    return _time_major(_run(cell, x, options), options)
+
+
 def _step(op: TfliteOperator, cell: Cell, x: Tensor, state: Sequence[Tensor]) -> Tensor:
+    return emit.squeeze(_carrying(op, cell, emit.unsqueeze(emit.with_rank(x, 2), [0]), state), [0])
+
+
+def _carrying(op: TfliteOperator, cell: Cell, x: Tensor, state: Sequence[Tensor]) -> Tensor:
     variables, values = zip(*(_carried(op, tensor) for tensor in state), strict=True)
-    y, *updated = cell.run(emit.unsqueeze(emit.with_rank(x, 2), [0]), values, most_unrolled=1)
+    y, *updated = cell.run(x, values, most_unrolled=_LONGEST_UNROLLED)
     for variable, value in zip(variables, updated, strict=True):
         variable.assigned = value
-    return emit.squeeze(y, [0])
+    return y
 
 
 def _time_major(x: Tensor, options: Record) -> Tensor:

@@ -8,6 +8,8 @@ import numpy as np
 
 from opulate.base.errors import ConversionError, FormatError
 from opulate.base.limits import current_limits
+from opulate.converter import emit
+from opulate.converter.emit.weights import widened
 from opulate.converter.importers.narrowing import Narrowing
 from opulate.converter.importers.tflite.file import has_scale, numbers
 from opulate.converter.importers.tflite.sparse import stored_coordinates
@@ -75,6 +77,29 @@ def constant(record: Record, stored: Array | None) -> tuple[Tensor, int | None]:
     return tensor, axis
 
 
+def blocks_of(record: Record) -> Record | None:
+    quantization = record["quantization"] or {}
+    is_by_block = quantization.get("details_type") == "BlockwiseQuantization"
+    return quantization["details"] if is_by_block else None
+
+
+def in_blocks(record: Record, stored: Array, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """A weight that has a scale for each block along its last axis."""
+    shape, blocks = default_shape(record), blocks_of(record) or {}
+    size = blocks["block_size"]
+    is_plain = record["type"] in ("INT8", *_PACKED_BITS) and not numbers(blocks["block_shape"])
+    is_plain = is_plain and not record["sparsity"] and size > 0 and shape[-1] % size == 0
+    emit.require(is_plain, "only signed integers in whole blocks along the last axis convert")
+    current_limits().check_tensor(shape, 4)
+    grouped = *shape[:-1], shape[-1] // size
+    steps = _decoded(stored, record["type"], math.prod(shape)).reshape(*grouped, size)
+    scale = emit.values(scales, "the scales").reshape(*grouped, 1)
+    zero = (
+        emit.values(zeros, "the zero points").reshape(scale.shape) if zeros else np.zeros(1, INT8)
+    )
+    return widened(steps, scale, zero, record["name"] or "", shape)
+
+
 def _dtype(record: Record) -> DType:
     name = record["type"]
     if name not in _STORED_AS:
@@ -86,8 +111,8 @@ def _dtype(record: Record) -> DType:
 
 def _entries(record: Record) -> tuple[QuantParam, ...]:
     quantization = record["quantization"]
-    if quantization and quantization["details_type"]:
-        raise ConversionError("it is quantised by block, or by a custom scheme")
+    if quantization and quantization["details_type"] not in (None, 0, "NONE"):
+        raise ConversionError("it is quantised by a custom scheme, or computed in blocks")
     if not has_scale(record):
         return ()
     scales, zero_points = quantization["scale"].tolist(), numbers(quantization["zero_point"])
