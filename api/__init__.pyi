@@ -84,7 +84,9 @@ from .registry import reg_prepare as reg_prepare
 from .registry import reg_provider as reg_provider
 from .registry import reg_shape as reg_shape
 from .registry import scoped_registrations as scoped_registrations
+from .registry.gradient import reg_gradient as reg_gradient
 from .runtime import Session as Session
+from .training.derive import for_training as for_training
 from .training.trainer import Trainer as Trainer
 
 __version__: str

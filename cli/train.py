@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import get_args
 
 import click
 from rich import progress
@@ -15,9 +16,11 @@ from opulate.base.files import real_path
 from opulate.base.guard import allow_replacing, claim_output
 from opulate.cli.console import console, json_option, print_json, say
 from opulate.cli.options import FILE, model_argument
-from opulate.graph import load
+from opulate.graph import Model, load
 from opulate.graph.display import counted
 from opulate.inputs.batches import Batches
+from opulate.training.derive import Optimizer, for_training
+from opulate.training.losses import Loss
 from opulate.training.trainer import Trainer
 
 
@@ -29,8 +32,12 @@ from opulate.training.trainer import Trainer
     "sources",
     metavar="[NAME=]FILE",
     multiple=True,
-    required=True,
     help="All samples of an input: .npy, .npz or raw .bin. Repeat for several.",
+)
+@click.option("--loss", type=click.Choice(get_args(Loss)), help="Add it to an inference model.")
+@click.option("--optimizer", type=click.Choice(get_args(Optimizer)), help="With --loss.  [adam]")
+@click.option(
+    "--trainable", metavar="NAME", multiple=True, help="With --loss: a node, or a pattern."
 )
 @click.option("--epochs", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--learning-rate", "--lr", type=click.FloatRange(0), help="[default: the model's]")
@@ -45,6 +52,9 @@ from opulate.training.trainer import Trainer
 def command(
     path: Path,
     sources: Sequence[str],
+    loss: Loss | None,
+    optimizer: Optimizer | None,
+    trainable: Sequence[str],
     epochs: int,
     learning_rate: float | None,
     batch_size: int | None,
@@ -56,28 +66,28 @@ def command(
     threads: int | None,
     as_json: bool,
 ) -> None:
-    """Train a model that was exported for on-device training.
+    """Train a training graph; or with --loss, make one of an inference model.
 
+    With --loss and no inputs, it only writes that graph, for a device to train.
     A loss that is not finite stops the run, and nothing is saved.
     """
-    trainer = Trainer(load(path), backend, threads, seed=seed)
-    _claim_outputs(path, output, inference_output)
+    if not sources and not (loss and output):
+        raise click.UsageError("Missing option '-i' / '--input'.")
+    trainer = Trainer(_graph(path, loss, optimizer, trainable), backend, threads, seed=seed)
+    _claim_outputs(None if loss else path, output, inference_output)
     if learning_rate is not None:
         trainer.learning_rate = learning_rate
+    if output and not sources:
+        trainer.model().save(output)
+        print_json({"model": str(path), "steps": 0}) if as_json else say(f"Saved {output}")
+        return
     if inference_output:
         trainer.inference_model()  # if there is none, say so before the work is done
     batches = Batches(trainer.inputs, sources, batch_size, (seed or 0) if shuffle else None)
     if not as_json:
         sizes = f"{counted(len(batches), 'step')} of {counted(batches.size, 'sample')}"
         say(f"{path}: {sizes} an epoch" + f", leaving out {batches.spare}" * bool(batches.spare))
-    reports = []
-    for epoch in range(1, epochs + 1):
-        start, label = time.perf_counter(), f"Epoch {epoch}/{epochs}"
-        loss = fmean(_epoch(trainer, batches, label))
-        seconds = time.perf_counter() - start
-        reports.append({"epoch": epoch, "loss": loss, "seconds": seconds})
-        if not as_json:
-            say(f"{label}: loss {loss:.6g}, {seconds:.2f} s")
+    reports = [_report(trainer, batches, at, epochs, as_json) for at in range(1, epochs + 1)]
     for target, model in (output, trainer.model), (inference_output, trainer.inference_model):
         if target:
             model().save(target)
@@ -88,13 +98,38 @@ def command(
         say("Nothing is saved without --output or --inference-output.")
 
 
-def _claim_outputs(checkpoint: Path, output: Path | None, inference_output: Path | None) -> None:
+def _graph(
+    path: Path, loss: Loss | None, optimizer: Optimizer | None, trainable: Sequence[str]
+) -> Model:
+    if loss:
+        return for_training(
+            path, loss=loss, optimizer=optimizer or "adam", trainable=trainable or None
+        )
+    if optimizer or trainable:
+        raise click.UsageError("--optimizer and --trainable need --loss.")
+    return load(path)
+
+
+def _report(
+    trainer: Trainer, batches: Batches, epoch: int, epochs: int, is_quiet: bool
+) -> dict[str, float]:
+    start, label = time.perf_counter(), f"Epoch {epoch}/{epochs}"
+    loss = fmean(_epoch(trainer, batches, label))
+    seconds = time.perf_counter() - start
+    if not is_quiet:
+        say(f"{label}: loss {loss:.6g}, {seconds:.2f} s")
+    return {"epoch": epoch, "loss": loss, "seconds": seconds}
+
+
+def _claim_outputs(
+    checkpoint: Path | None, output: Path | None, inference_output: Path | None
+) -> None:
     if inference_output:
         claim_output(inference_output)
         if output and real_path(output) == real_path(inference_output):
             raise click.UsageError("--output and --inference-output name the same file.")
     if output:
-        if output.exists() and output.samefile(checkpoint):
+        if checkpoint and output.exists() and output.samefile(checkpoint):
             allow_replacing(checkpoint)  # training goes on from it
         claim_output(output)
 

@@ -14,6 +14,7 @@ from opulate.converter.device.scheduling import Scheduling
 from opulate.converter.device.vanishing import Vanishing
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.infer.inference import Inference
+from opulate.graph.variables import writers
 from opulate.schema.dtypes import UNRANKED, Shape
 
 
@@ -42,6 +43,11 @@ class Context:
     @cached_property
     def reruns(self) -> Reruns:
         return Reruns(self.model)
+
+    @cached_property
+    def is_training(self) -> bool:
+        """Whether the model is for the training session, which has further kernels."""
+        return bool(writers(self.model))
 
     def readers(self, tensor: Tensor) -> list[Node[Any]]:
         return self._readers[tensor]

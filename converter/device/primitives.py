@@ -35,7 +35,12 @@ _TRAINING = (
     *("Assign", "AssignAdd", "SmoothL1Loss", "Adam", "AdamWeightDecay", "ApplyMomentum", "SGD"),
 )
 
-loud(_TRAINING, "has no training kernels in its inference runtime", is_said_once=True)
+loud(
+    _TRAINING,
+    "has no training kernels in its inference runtime",
+    given=lambda context, n: not context.is_training,
+    is_said_once=True,
+)
 loud("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", UNREAD)
 loud("FftReal FftImag Rfft GenOP", UNREAD)
 loud("Attention LinSpace RandomStandardNormal UnsortedSegmentSum", NO_KERNEL)

@@ -1,0 +1,180 @@
+"""`for_training`: an inference model with a loss, gradients and an optimiser added."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+
+from opulate.base.errors import InputError, in_file
+from opulate.base.files import Source
+from opulate.converter import emit
+from opulate.converter.diagnose import fix
+from opulate.graph import Model, Node, Tensor
+from opulate.graph.edit.emit import Emitter
+from opulate.graph.edit.expansion import lowered
+from opulate.graph.edit.inlining import require_one_graph
+from opulate.graph.model import as_model
+from opulate.graph.names import look_up, unique_names
+from opulate.graph.node import needed_for
+from opulate.graph.variables import refuse_training
+from opulate.schema.dtypes import FLOAT32, Array
+from opulate.training.backward import GRADIENTS, backward, depending_on, has_gradient
+from opulate.training.device import for_the_session, take_biases_out
+from opulate.training.losses import Loss, add_loss
+
+Optimizer: TypeAlias = Literal["adam", "sgd"]
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_WITH_WEIGHTS = (
+    *("Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion", "FullConnection"),
+    *("LayerNormFusion", "ScaleFusion", "PReLUFusion", "BiasAdd", "Gather"),
+)
+
+
+def for_training(
+    model: Model | Source,
+    *,
+    loss: Loss = "cross_entropy",
+    optimizer: Optimizer = "adam",
+    learning_rate: float = 1e-3,
+    trainable: Sequence[str] | None = None,
+    momentum: float = 0.9,
+    output: str | None = None,
+) -> Model:
+    """A training graph, whose last input is the labels, for `Trainer` or a device.
+
+    `trainable` has names or patterns, such as "layer4*", of nodes or of their weights; None is all.
+    `momentum` is SGD's. `output` names the one that the loss judges, if there are several.
+    """
+    for value, choices in (loss, Loss), (optimizer, Optimizer):
+        if value not in get_args(choices):
+            raise InputError(f"expected one of {list(get_args(choices))}, found {value!r}")
+    if not (0 <= learning_rate < math.inf and 0 <= momentum < 1):
+        raise InputError("the learning rate must be from 0 up, and the momentum from 0 to under 1")
+    model = as_model(model)
+    refuse_training(model, "has its gradients already")
+    model = fix(model)  # first, since some rewrites need the weights' values
+    with in_file(model.source), model.limits.in_force():
+        y = _only_output(model, output)
+        stored = _as_variables(model, trainable)
+        take_biases_out(model, stored)
+        inputs, model.inputs = model.inputs, [*model.inputs, *stored]
+        changing = depending_on(stored, model.nodes)
+
+        def needs_lowering(node: Node) -> bool:
+            return not has_gradient(node) and not changing.isdisjoint(node.inputs)
+
+        nodes, graph = lowered(model, needs_lowering, is_to_run=False)[0].nodes, Emitter()
+
+        @cache
+        def real(x: Tensor) -> Tensor:
+            return Tensor.of(model.real_values(x)) if x.is_constant and x.quant else x
+
+        with graph.active():
+            for x in model.inputs:
+                graph.input(x)
+            for node in nodes:
+                graph.insert(node, folds=False)
+            makers = {result: node for node in nodes for result in node.outputs}
+            name = "label" + "_" * ("label" in model.tensors_by_name())
+            goal = add_loss(loss, y, makers, name)
+            gradients = backward(nodes, goal.start, goal.gradient, stored, real)
+            if not gradients:
+                raise InputError(f"the output {y.name!r} depends on no trainable weight")
+            stored |= _add_optimizer(gradients, optimizer, learning_rate, momentum)
+        for tensor, values in stored.items():
+            tensor.data = values
+        goal.loss.name = "loss"
+        (main,) = model.subgraphs
+        main.inputs, main.outputs, model.outputs = [*inputs, goal.label], [goal.loss], [goal.loss]
+        main.nodes = needed_for([goal.loss], graph.steps, lambda n: n.params.has_side_effects)
+        return for_the_session(fix(model))
+
+
+def _only_output(model: Model, name: str | None) -> Tensor:
+    """Cut `model` down to the output that is trained."""
+    require_one_graph(model)
+    outputs = dict(zip(unique_names(model.outputs, "output"), model.outputs, strict=True))
+    if name is None and len(outputs) > 1:
+        raise InputError(f"name the `output` that the loss judges; there are {list(outputs)}")
+    y = model.outputs[0] if name is None else look_up(name, outputs, "output")
+    if y.dtype.kind != "f":
+        raise InputError(f"the loss needs real numbers, but the output is {y}")
+    (main,) = model.subgraphs
+    main.nodes, main.outputs, model.outputs = needed_for([y], main.nodes, lambda _: False), [y], [y]
+    return y
+
+
+def _weight_positions(node: Node) -> list[int]:
+    """A constant of other arithmetic is a weight if it has a value for each channel."""
+    floats = [
+        (at, x)
+        for at, x in enumerate(node.inputs)
+        if x.is_constant and (x.dtype.kind == "f" or x.quant)
+    ]
+    if node.op in ("AddFusion", "MulFusion"):
+        return [at for at, x in floats if x.size > 1 and (x.size,) == x.shape[-1:]]
+    return [at for at, _ in floats if node.op in _WITH_WEIGHTS or node.primitive.is_custom]
+
+
+def _as_variables(model: Model, patterns: Sequence[str] | None) -> dict[Tensor, Array]:
+    """Put tensors without data in the trained weights' places, so that nothing folds them."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    layers = {node: places for node in model.nodes if (places := _weight_positions(node))}
+    chosen = dict(layers) if patterns is None else {}
+    for pattern in patterns or ():
+        names = {
+            node: [node.name, *(node.inputs[at].name for at in layers[node])] for node in layers
+        }
+        found = [n for n in layers if pattern in (n.name, re.split("[/#]", n.name)[0])]
+        found = found or [n for n in layers if any(fnmatchcase(name, pattern) for name in names[n])]
+        if not found:
+            look_up(pattern, {node.name: node for node in layers}, "node with stored weights")
+        chosen |= {node: layers[node] for node in found}
+    values = {
+        x: model.real_values(x)
+        for node, places in chosen.items()
+        for x in (node.inputs[at] for at in places)
+    }
+    twins: dict[object, Tensor] = {}
+    stored = {}
+    for node, places in chosen.items():
+        for at, x in ((at, node.inputs[at]) for at in places):
+            # The converter merges equal vectors, such as biases of zero. Only matrices are tied.
+            key = x if sum(extent > 1 for extent in x.shape) > 1 else (node, at)
+            twin = twins.setdefault(key, Tensor(x.name, x.shape, FLOAT32, format=x.format))
+            node.inputs[at], stored[twin] = twin, values[x].astype(FLOAT32, copy=False)
+        node.quant_type = "QUANT_NONE" if node.quant_type == "QUANT_WEIGHT" else node.quant_type
+    return stored
+
+
+def _add_optimizer(
+    gradients: Mapping[Tensor, Tensor], kind: Optimizer, learning_rate: float, momentum: float
+) -> dict[Tensor, Array]:
+    """Return its variables, with their first values."""
+    graph, state = emit.graph(), dict[Tensor, Array]()
+    graph.label = f"{GRADIENTS}/{kind}"
+
+    def variable(name: str, shape: Sequence[int], value: float = 0) -> Tensor:
+        state[tensor := Tensor(name, tuple(shape), FLOAT32)] = np.full(shape, value, FLOAT32)
+        return graph.input(tensor)
+
+    rate = Tensor.constant(np.float32([learning_rate]), "learning_rate")
+    powers = [variable(f"beta{n}_power", [1], 1) for n in (1, 2)] if kind == "adam" else []
+    for power, beta in zip(powers, _BETAS, strict=False):
+        emit.add("Assign", power, power * beta)
+    numbers = [emit.const([x], FLOAT32) for x in ((*_BETAS, _EPSILON) if powers else [momentum])]
+    for weight, gradient in gradients.items():
+        first = variable(f"{weight.name}/moment1", weight.shape)
+        if kind == "sgd":
+            emit.add("ApplyMomentum", weight, first, rate, gradient, *numbers)
+        else:
+            second = variable(f"{weight.name}/moment2", weight.shape)
+            emit.add("Adam", weight, first, second, *powers, rate, *numbers, gradient)
+    return state
