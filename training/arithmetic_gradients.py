@@ -118,7 +118,8 @@ def of_unary(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) -> G
 
 @reg_gradient(unary.ExpParameter)
 def of_exp(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-    return dy * y * (params.scale * (1 if params.base == -1 else math.log(params.base)))
+    gain: float = params.scale * (1 if params.base == -1 else math.log(params.base))
+    return dy * y * gain
 
 
 @reg_gradient(unary.CastParameter)

@@ -165,7 +165,7 @@ def _add_optimizer(
         state[tensor := Tensor(name, tuple(shape), FLOAT32)] = np.full(shape, value, FLOAT32)
         return graph.input(tensor)
 
-    rate = Tensor.constant(np.float32([learning_rate]), "learning_rate")
+    rate = Tensor.constant(np.full(1, learning_rate, FLOAT32), "learning_rate")
     powers = [variable(f"beta{n}_power", [1], 1) for n in (1, 2)] if kind == "adam" else []
     for power, beta in zip(powers, _BETAS, strict=False):
         emit.add("Assign", power, power * beta)

@@ -91,9 +91,8 @@ def open_source(
             data, results = frozen(path, signature)
         choices = choices._replace(output_names=outputs or results, signature=None)
     else:
-        data, path = read_source(
-            source.SerializeToString() if isinstance(source, _Proto) else source
-        )  # type: ignore[arg-type]
+        given: Any = source.SerializeToString() if isinstance(source, _Proto) else source
+        data, path = read_source(given)
     with in_file(path):
         if is_task(data) and not find_format(data) and (inner := model_in_task(data, signature)):
             data, choices = inner, choices._replace(signature=None)

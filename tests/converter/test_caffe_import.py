@@ -123,7 +123,7 @@ def test_layers_by_their_definitions(net, expected):
         (layer("Pooling", "pooling_param { kernel_size: 1 round_mode: UP }"), "found 'UP'"),
         (layer("Dropout", "phase: TRAIN"), "as in training"),
         (layer("SoftmaxWithLoss"), "deploy version"),
-        (layer("DetectionOutput"), "no importer for DetectionOutput"),
+        (layer("Proposal"), "no importer for Proposal"),
         (layer("ReLU", bottoms="gone"), "'gone', which nothing gives"),
         (b"layer { include: 3 }", "wrong kind of value"),
     ],
@@ -134,7 +134,7 @@ def test_a_refusal_names_its_cause(net, reason):
 
 
 def test_a_named_output_ends_the_net_before_a_layer_that_does_not_convert():
-    net = layer("AbsVal") + b'layer { name: "d" type: "DetectionOutput" bottom: "y" top: "d" }'
+    net = layer("AbsVal") + b'layer { name: "d" type: "Proposal" bottom: "y" top: "d" }'
     assert np.array_equal(run(opulate.convert(net, output_names=["y"]), X)[0], abs(X))
 
 

@@ -254,13 +254,13 @@ def test_a_subgraph_that_calls_itself_is_refused():
 
 def test_every_refusal_is_listed_with_its_reason():
     graph, x = Graph(), fed(floats(1, 4))
-    y = graph.add("ATAN2", x, x, to=out(name="angle"))
+    y = graph.add("SKIP_GRAM", x, x, to=out(name="angle"))
     graph.add("RELU", graph.add("Custom:Roll", y, to=out(name="rolled")))
     graph.add("ARG_MAX", x, fed(0), to=out("int32", name="best"))
     heading, *lines = refusal(graph).splitlines()
     assert heading == "3 parts of the model cannot be converted:"
     wanted = [
-        ("'angle' (ATAN2)", "no .ms operators"),
+        ("'angle' (SKIP_GRAM)", "no .ms operators"),
         ("'rolled' (Custom:Roll)", "--allow-custom"),
         ("'best' (ARG_MAX)", "the axis must be constant"),
     ]

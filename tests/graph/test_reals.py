@@ -16,8 +16,6 @@ W = (RANDOM.standard_normal((32, 12)) * np.geomspace(0.2, 1, 12)).astype(np.floa
 BIAS = RANDOM.standard_normal(12, np.float32) * 3
 
 nearest = partial(opulate.quantize_weights, smooth=False)
-# Inputs that are not correlated leave error feedback nothing to do, and so give the nearest step.
-UNCORRELATED = [[rows] for rows in np.split(4 * np.eye(32, dtype=np.float32), 4)]
 
 FORMS = {
     "float32": (lambda model: model, 0),
@@ -31,10 +29,10 @@ FORMS = {
 }
 
 
-def layer(form="float32", weight=W, samples=([X],)):
+def layer(form="float32", weight=W):
     builder = opulate.Builder()
     y = builder.add("MatMulFusion", builder.input("x", X.shape), weight, BIAS, name="layer")
-    model = FORMS[form][0](builder.finish(y=y), *[samples] * form.startswith("int8"))
+    model = FORMS[form][0](builder.finish(y=y), *[[[X]]] * form.startswith("int8"))
     return model, *model.node("layer").inputs[1:]
 
 
@@ -48,10 +46,12 @@ def assert_near(found, expected, share):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_reading_gives_the_floats_back(form):
-    model, weight, _ = layer(form, samples=UNCORRELATED)
+    # Weights that lie on the steps leave error feedback nothing to move.
+    on_steps = np.vstack([np.full(12, 127), (W[1:] * 40).round()]).astype(np.float32) / 64
+    model, weight, _ = layer(form, wanted := on_steps if form.startswith("int8") else W)
     values = model.real_values(weight.name)
     assert values.dtype == np.float32 and values.flags.writeable
-    assert_near(values, W, FORMS[form][1])
+    assert_near(values, wanted, FORMS[form][1])
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -13,7 +13,9 @@ from opulate.schema.dtypes import INT8, UINT8, Array
 
 def _unpacked(packed: Array, bits: int) -> Array:
     """The fields along the last axis, the lowest bits first, less the middle of their range."""
-    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & np.uint8((1 << bits) - 1)
+    fields: Array = packed[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & np.uint8(
+        (1 << bits) - 1
+    )
     return (fields.reshape(*packed.shape[:-1], -1) - np.uint8(1 << bits - 1)).view(INT8)
 
 
@@ -47,9 +49,10 @@ def block_matmul(
     one_of("bits", bits, 2, 4, 8)
     emit.require(not order, "g_idx is not supported")
     steps = _unpacked(emit.values(w, "the weight").reshape(n, -1), bits)[:, :k]
-    zero = emit.values(zeros, "the zero points").reshape(n, -1) if zeros else np.zeros(1, INT8)
+    zero: Array = np.zeros(1, INT8)
     if zeros:
-        zero = _unpacked(zero, bits) if zero.dtype == UINT8 else np.float32(zero) - (1 << bits - 1)
+        zero = emit.values(zeros, "the zero points").reshape(n, -1)
+        zero = _unpacked(zero, bits) if zero.dtype == UINT8 else zero.astype("f4") - 2 ** (bits - 1)
     scale = emit.values(scales, "the scales").reshape(n, -1)
     y = emit.matmul(x, _real(steps, scale, zero, block_size, w.name), transpose_b=True)
     return y + bias if bias else y
