@@ -65,7 +65,8 @@ def _image_shape(x: Tensor) -> tuple[int, ...]:
 def _stated(x: Tensor) -> Tensor:
     """The shape as gradient primitives take it. A device tells its order by its format."""
     shape = emit.vector([emit.dim(x, axis) for axis in (0, 3, 1, 2)])
-    shape.format = "NCHW"
+    if shape.is_constant:
+        shape.format = "NCHW"
     return shape
 
 

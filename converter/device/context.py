@@ -14,7 +14,7 @@ from opulate.converter.device.scheduling import Scheduling
 from opulate.converter.device.vanishing import Vanishing
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.infer.inference import Inference
-from opulate.graph.variables import writers
+from opulate.graph.variables import variables, writers
 from opulate.schema.dtypes import UNRANKED, Shape
 
 
@@ -48,6 +48,10 @@ class Context:
     def is_training(self) -> bool:
         """Whether the model is for the training session, which has further kernels."""
         return bool(writers(self.model))
+
+    @cached_property
+    def variables(self) -> set[Tensor]:
+        return set(variables(self.model))
 
     def readers(self, tensor: Tensor) -> list[Node[Any]]:
         return self._readers[tensor]

@@ -58,6 +58,7 @@ def under_node(script):
     if sdk := os.environ.get("OPULATE_OPENHARMONY_SDK"):
         places = [f"{sdk}/{folder}/*.d.ts" for folder in ("kits", "api")]
         options |= {"baseUrl": ".", "paths": {"*": places}}
+    options["noImplicitAny"] = bool(sdk)  # without it, the kits have no types
     Path("entry/tsconfig.json").write_text(json.dumps({"compilerOptions": options}))
     checked = subprocess.run([shutil.which("tsc"), "-p", "entry"], capture_output=True, text=True)
     assert [line for line in checked.stdout.splitlines() if sdk or "TS2307" not in line] == []

@@ -124,6 +124,8 @@ def assert_gradients(model, x, label, loss_of, random, **options):
     model = opulate.fix(model)
     names = [name for name in model.tensors_by_name() if name[0] == "w"]
     graph = opulate.for_training(model, optimizer="sgd", learning_rate=1, **options)
+    is_custom = any(node.primitive.is_custom for node in graph.nodes)
+    assert opulate.check(graph, target="mindspore-lite").ok != is_custom
     trainer = opulate.Trainer(opulate.load(graph.to_bytes()), "numpy")
     assert trainer.step([x, label]) == pytest.approx(loss_of(run(model, x)), rel=1e-4)
     for name in names:
