@@ -187,6 +187,7 @@ def command(
         bound=quantizing.stated_bound(),
         is_strict=strict,
         must_run=bool(lite.infer),
+        trains=lite.train_model,
         expected=read_arrays(expect) if expect else None,
         labels=read_labels(labels) if labels else [],
         pixels=pixels,

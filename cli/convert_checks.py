@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,10 @@ from opulate.converter.quantize.loss import constant_bytes
 from opulate.converter.quantize.recipe import Quantized, Recipe
 from opulate.converter.quantize.samples import Stage
 from opulate.converter.sources.base import SourceFile
+from opulate.converter.sources.mindir import VERIFIED_STEPS
 from opulate.graph import Model, Tensor
 from opulate.graph.display import counted
+from opulate.graph.variables import writers
 from opulate.inputs.arrays import gather_inputs, input_specs
 from opulate.inputs.images import ImageOptions
 from opulate.runtime import Session
@@ -63,6 +66,8 @@ class CommandChecks(Checks):
     """Whether a model that runs on no input is refused, even if nothing verifies it."""
     expected: Array | Mapping[str, Array] | None
     """The outputs for the input files, which then take the place of the source's runtime."""
+    trains: bool | None
+    """Whether it has to be a training graph, or must not be one."""
     labels: list[str]
     pixels: Pixels | None
     _feeds: Sequence[Array] | None = field(default=None, init=False)
@@ -96,6 +101,12 @@ class CommandChecks(Checks):
         self, model: Model, faults: list[Fault], source: Boundary, options: Options
     ) -> None:
         """The faults that count are those of the final model, so these are passed over."""
+        if self.trains is False and writers(model):
+            raise self._refusal("--trainModel is false, but it is a training graph")
+        if self.trains and not writers(model):
+            raise self._refusal(
+                "--trainModel: it has no optimiser; `opulate train --loss` adds one"
+            )
         if options.input_type == "int32":
             self._require_int32_inputs(model)
         self._fed = list(map(copy.copy, model.inputs))
@@ -159,7 +170,13 @@ class CommandChecks(Checks):
             return
         with self.report.step("verifying"):
             found = run_beside(
-                model, other, self._feeds, boundary=sides, tolerance=self.tolerance, seed=self.seed
+                model,
+                other,
+                self._feeds,
+                boundary=sides,
+                tolerance=self.tolerance,
+                seed=self.seed,
+                compute=partial(_losses, model) if writers(model) else None,
             )
         self.report.verification(found)
         if found.has_failed:
@@ -240,3 +257,10 @@ class CommandChecks(Checks):
 
     def _refusal(self, reason: str) -> ConversionError:
         return ConversionError(f"{reason}; {self.output} was not written")
+
+
+def _losses(model: Model, feeds: list[Array]) -> dict[str, Array]:
+    from opulate.training.trainer import Trainer
+
+    trainer = Trainer(model, "numpy")
+    return {"loss": np.array([trainer.step(feeds) for _ in range(VERIFIED_STEPS)], np.float32)}

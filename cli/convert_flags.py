@@ -23,7 +23,7 @@ _OTHERS = (
     official.accepted("saveType", ("MINDIR_LITE",), _ONLY_MS),
     official.accepted("exportMindIR", ("MINDIR_LITE",), _ONLY_MS),
     official.accepted("device", ("CPU",), "opulate converts for the CPU"),
-    official.accepted("trainModel", official.OFF, "opulate converts for inference"),
+    official.switch("trainModel", "train_model"),
     official.accepted("optimizeTransformer", official.OFF, "opulate writes no fused transformers"),
     official.accepted("encryption", official.OFF, _NO_CIPHERS),
     official.accepted("encryptKey", (), _NO_CIPHERS),
@@ -47,6 +47,7 @@ class LiteFlags:
     optimize: str | None
     no_fusion: bool | None
     infer: bool | None
+    train_model: bool | None
 
     @property
     def output(self) -> Path | None:

@@ -41,7 +41,6 @@ from opulate.graph.validate import (
     require_known_fields,
     unknown_fields,
 )
-from opulate.graph.variables import sparing_variables
 from opulate.inputs.arrays import by_name, input_specs
 from opulate.registry.dispatch import check_input_count, find_kernel
 from opulate.runtime.feeds import Feeds, bind_inputs
@@ -147,7 +146,6 @@ def check(
     return CheckReport([*findings, *more], ran_on, forecast)
 
 
-@sparing_variables
 def fix(
     model: Model | Source,
     *,

@@ -42,7 +42,7 @@ from opulate.graph.control.raising import raise_in_place
 from opulate.graph.infer.inference import Inference
 from opulate.graph.state import STATE_IN, STATE_OUT, state_pairs
 from opulate.graph.validate import require_known_fields
-from opulate.graph.variables import sparing_variables
+from opulate.graph.variables import sparing_variables, variables_as_inputs
 from opulate.inputs.labels import labels_in
 from opulate.registry.primitive import V0
 from opulate.schema.dtypes import Shape
@@ -241,10 +241,11 @@ def _imported(source: SourceFile, options: Options) -> tuple[Model, list[Fault],
         model, inference = kind.import_model(data, path, shapes, options.allow_custom)
         # Ahead of the passes, which cancel the new Transposes where they can.
         ports = _change_boundary(model, options, kind.layout)
-        if options.optimizes:
-            passes.optimize(model, inference)
-        lower_to_int8(model, inference)
-        flatten(model)
+        with variables_as_inputs(model):
+            if options.optimizes:
+                passes.optimize(model, inference)
+            lower_to_int8(model, inference)
+            flatten(model)
         return model, inference, ports
 
     def build_again(shapes: Mapping[str, Shape]) -> Model:
@@ -257,7 +258,8 @@ def _imported(source: SourceFile, options: Options) -> tuple[Model, list[Fault],
         pin_folded_extents(model, build_again)
         faults = legalize(model, inference)
         if any(narrowness := kind.narrowness(data)):
-            store_narrowly(model, halves=narrowness.has_halves)
+            with variables_as_inputs(model):
+                store_narrowly(model, halves=narrowness.has_halves)
             faults = legalize(model)  # again, since nodes now compute some of the weights
             if wide := left_wide(model):
                 warnings.warn(_WIDE_NOTE.format(wide[0], len(wide) - 1), stacklevel=4)

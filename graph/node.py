@@ -177,3 +177,12 @@ def _validated(params: OpParameter) -> OpParameter:
         raise ModelError(describe_invalid(error)) from None
     except TypeError as error:  # a validator that counts on the types that a file has
         raise ModelError(f"a value has the wrong type: {error}") from error
+
+
+def following(sources: Iterable[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
+    """`sources`, and all that is computed from them."""
+    reached = set(sources)
+    for node in nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    return reached

@@ -15,6 +15,7 @@ from opulate.base.errors import InputError, in_file
 from opulate.base.files import Source
 from opulate.converter import emit
 from opulate.converter.diagnose import fix
+from opulate.converter.gradients import backward, depending_on, has_gradient
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.edit.emit import Emitter
 from opulate.graph.edit.expansion import lowered
@@ -22,10 +23,8 @@ from opulate.graph.edit.inlining import require_one_graph
 from opulate.graph.model import as_model
 from opulate.graph.names import look_up, unique_names
 from opulate.graph.node import needed_for
-from opulate.graph.variables import refuse_training
+from opulate.graph.variables import GRADIENTS, refuse_training
 from opulate.schema.dtypes import FLOAT32, Array
-from opulate.training.backward import GRADIENTS, backward, depending_on, has_gradient
-from opulate.training.device import for_the_session, take_biases_out
 from opulate.training.losses import Loss, add_loss
 
 Optimizer: TypeAlias = Literal["adam", "sgd"]
@@ -33,7 +32,7 @@ Optimizer: TypeAlias = Literal["adam", "sgd"]
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _WITH_WEIGHTS = (
     *("Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion", "FullConnection"),
-    *("LayerNormFusion", "ScaleFusion", "PReLUFusion", "BiasAdd", "Gather"),
+    *("LayerNormFusion", "InstanceNorm", "ScaleFusion", "PReLUFusion", "BiasAdd", "Gather"),
 )
 
 
@@ -63,7 +62,6 @@ def for_training(
     with in_file(model.source), model.limits.in_force():
         y = _only_output(model, output)
         stored = _as_variables(model, trainable)
-        take_biases_out(model, stored)
         inputs, model.inputs = model.inputs, [*model.inputs, *stored]
         changing = depending_on(stored, model.nodes)
 
@@ -94,7 +92,7 @@ def for_training(
         (main,) = model.subgraphs
         main.inputs, main.outputs, model.outputs = [*inputs, goal.label], [goal.loss], [goal.loss]
         main.nodes = needed_for([goal.loss], graph.steps, lambda n: n.params.has_side_effects)
-        return for_the_session(fix(model))
+        return fix(model)
 
 
 def _only_output(model: Model, name: str | None) -> Tensor:
@@ -167,8 +165,9 @@ def _add_optimizer(
 
     rate = Tensor.constant(np.full(1, learning_rate, FLOAT32), "learning_rate")
     powers = [variable(f"beta{n}_power", [1], 1) for n in (1, 2)] if kind == "adam" else []
-    for power, beta in zip(powers, _BETAS, strict=False):
-        emit.add("Assign", power, power * beta)
+    for at, power in enumerate(powers):
+        powers[at] = power * _BETAS[at]
+        emit.add("Assign", power, powers[at])
     numbers = [emit.const([x], FLOAT32) for x in ((*_BETAS, _EPSILON) if powers else [momentum])]
     for weight, gradient in gradients.items():
         first = variable(f"{weight.name}/moment1", weight.shape)

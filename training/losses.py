@@ -8,13 +8,11 @@ from typing import Literal, NamedTuple, TypeAlias
 from opulate.base.errors import InputError
 from opulate.converter import emit
 from opulate.graph import Node, Tensor
+from opulate.graph.variables import GRADIENTS, LOSS_NAMES
 from opulate.schema.dtypes import FLOAT32, INT32
-from opulate.training.backward import GRADIENTS
 
 Loss: TypeAlias = Literal["cross_entropy", "binary_cross_entropy", "squared_error"]
 
-_LOSS = "_loss_fn"
-"""A device knows the loss's nodes by this word in their names, and predicts what they read."""
 _LEAST_CHANCE = 1e-30
 _SPARSE = "SparseSoftmaxCrossEntropyWithLogits"
 
@@ -30,7 +28,7 @@ class Objective(NamedTuple):
 def add_loss(kind: Loss, y: Tensor, makers: Mapping[Tensor, Node], name: str) -> Objective:
     """The mean over all labels. `name` is for their input."""
     graph = emit.graph()
-    graph.label = _LOSS
+    graph.label = LOSS_NAMES[0]
     logits = _logits_of(y, makers, kind)
     if kind == "cross_entropy":
         if y.ndim < 2 or y.shape[-1] < 2:

@@ -2,34 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from opulate.base.errors import ModelError
 from opulate.graph import Model, Node, Tensor
-from opulate.graph.node import needed_for
-from opulate.graph.variables import has_training_mode, variables, writers
-
-_LOSS_NAMES = ("loss_fct", "_loss_fn")
-"""What MindSpore's cells put in the names of the nodes that make up the loss."""
-
-
-def following(sources: Iterable[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
-    """`sources`, and all that is computed from them."""
-    reached = set(sources)
-    for node in nodes:
-        if not reached.isdisjoint(node.inputs):
-            reached.update(node.outputs)
-    return reached
-
-
-def _is_loss(node: Node) -> bool:
-    return node.params.is_loss or any(name in node.name for name in _LOSS_NAMES)
+from opulate.graph.node import following, needed_for
+from opulate.graph.variables import has_training_mode, is_loss, variables, writers
 
 
 def find_loss(model: Model) -> Tensor:
     """The first output that is a float, by preference from a loss node and of one element."""
     tokens = {tensor for node in writers(model) for tensor in node.outputs}
-    losses = following((y for n in model.nodes if _is_loss(n) for y in n.outputs), model.nodes)
+    losses = following((y for n in model.nodes if is_loss(n) for y in n.outputs), model.nodes)
     outputs = [y for y in model.outputs if y not in tokens and y.dtype.kind == "f"]
     return min(outputs or model.outputs, key=lambda y: (y not in losses, y.size != 1))
 
@@ -37,7 +21,7 @@ def find_loss(model: Model) -> Tensor:
 def find_predictions(model: Model, loss: Tensor) -> list[Tensor]:
     """What the network hands to the loss. If no node marks that, the last input is the label."""
     nodes = needed_for([loss], model.nodes, lambda _: False)
-    starts = [y for node in nodes if _is_loss(node) for y in node.outputs] or model.inputs[-1:]
+    starts = [y for node in nodes if is_loss(node) for y in node.outputs] or model.inputs[-1:]
     inside = following(starts, nodes)
     learned = following(variables(model), nodes) & following(model.inputs, nodes) - inside
     handed = (x for node in nodes if not inside.isdisjoint(node.outputs) for x in node.inputs)

@@ -14,7 +14,7 @@ from opulate.graph import Model, Node, Tensor
 from opulate.graph.edit.emit import Emitter, real_type
 from opulate.graph.infer.constants import Constants
 from opulate.graph.infer.inference import Inference
-from opulate.graph.variables import has_training_mode, variables
+from opulate.graph.variables import has_training_mode, is_optimizer, variables
 from opulate.schema.dtypes import UNRANKED
 from opulate.training.parts import keep_only
 
@@ -68,7 +68,7 @@ class _Step:
     def add(self, node: Node, key: Tensor, index: int) -> None:
         graph, params, targets = self.graph, node.params, list(node.inputs)
         awaited = frozenset[Node]().union(*(self.awaited.get(x, ()) for x in targets))
-        is_optimiser = params.learning_rate_input is not None
+        is_optimiser = is_optimizer(node)
         self.awaited |= dict.fromkeys(node.outputs, awaited | {node} if is_optimiser else awaited)
         node.inputs = [
             self._value(x, awaited, is_written=at in params.variable_inputs)

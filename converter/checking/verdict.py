@@ -19,6 +19,7 @@ from opulate.graph.difference import INCOMPARABLE, Difference, int8_range, measu
 from opulate.graph.infer.inference import declared_spec
 from opulate.graph.names import unique_names
 from opulate.graph.tensor import has_scale
+from opulate.graph.variables import writers
 from opulate.kernels.operators.random import RandomNormalParameter, RandomOfShapeParameter
 from opulate.schema.dtypes import Array
 
@@ -120,4 +121,10 @@ class Rounding:
 def random_nodes(model: Model) -> list[Node]:
     """No two runtimes draw the same numbers, so a difference after one of these shows nothing."""
     kinds = RandomNormalParameter, RandomOfShapeParameter
-    return [node for node in model.nodes if isinstance(node.params, kinds)]
+    # A Dropout that is only compared tells a batch norm the mode, whatever it draws.
+    read = {x for n in model.nodes if n.op != "Equal" for x in n.inputs} if writers(model) else ()
+    return [
+        node
+        for node in model.nodes
+        if isinstance(node.params, kinds) or (node.op == "Dropout" and node.outputs[0] in read)
+    ]

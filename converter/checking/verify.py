@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -51,6 +51,8 @@ from opulate.runtime import Session
 from opulate.runtime.feeds import Feeds, bind_inputs
 from opulate.runtime.state import CarriedState
 from opulate.schema.dtypes import Array
+
+Compute: TypeAlias = Callable[[list[Array]], Mapping[str, Array]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -151,8 +153,12 @@ def run_beside(
     boundary: Boundary | None = None,
     tolerance: float | None = None,
     seed: int = 0,
+    compute: Compute | None = None,
 ) -> Verification:
-    """As `verify`, for a caller that knows how the boundary was changed."""
+    """As `verify`, for a caller that knows how the boundary was changed.
+
+    `compute` gives the model's results, where a `Session` cannot.
+    """
     kind, data, _ = source = open_source(source)
     boundary = boundary or Boundary(model.inputs, model.outputs)
     if state_pairs(model) and (count := len(kind.input_names(data))) < len(model.inputs):
@@ -172,14 +178,14 @@ def run_beside(
     )
     reasons = []
     try:
-        session = Session(model, "numpy")
+        compute = compute or Session(model, "numpy").run
         samples = (
             list(map(recoded, arrays, boundary.inputs, model.inputs))
             for arrays in sample_inputs(model.inputs, seed, typed_as=boundary.inputs)
         )
         for feeds in samples if inputs is None else [inputs]:
             try:
-                pair = _Pair(session, model, source, boundary, replace(blank, inputs=feeds))
+                pair = _Pair(compute, model, source, boundary, replace(blank, inputs=feeds))
                 result = pair.run(excuses_rounding, has_random_inputs=inputs is None)
                 return _unless_random(result, model)
             except InputError as error:
@@ -235,7 +241,7 @@ def _unless_random(result: Verification, model: Model) -> Verification:
 class _Pair:
     """The two models, on the inputs in `blank`."""
 
-    session: Session
+    compute: Compute
     model: Model
     source: SourceFile
     boundary: Boundary
@@ -247,7 +253,7 @@ class _Pair:
         # Ours goes first: its limits stop a loop that these inputs would keep going for ever.
         found, failure = [], ""
         try:
-            found = boundary.in_source_layout([*self.session.run(list(blank.inputs)).values()])
+            found = boundary.in_source_layout([*self.compute(list(blank.inputs)).values()])
         except LimitError:
             raise
         except OpulateError as error:

@@ -11,7 +11,15 @@ from opulate.base.errors import ConversionError
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.registered import registered_rules
-from opulate.converter.device.rules import ANY, PHONE_FLOAT16, RULES, DeviceRule, FileRule, Rules
+from opulate.converter.device.rules import (
+    ANY,
+    PHONE_FLOAT16,
+    PHONE_TRAINING,
+    RULES,
+    DeviceRule,
+    FileRule,
+    Rules,
+)
 from opulate.converter.hints import annotate, forget_unknown_hints
 from opulate.converter.passes.editor import Editor, Replacement, editors, tolerated
 from opulate.converter.passes.redundant import drop_round_trip
@@ -21,6 +29,7 @@ from opulate.graph.defaults import stated
 from opulate.graph.edit.expansion import report_unlowered
 from opulate.graph.infer.inference import Inference
 from opulate.graph.tensor import has_scale
+from opulate.graph.variables import has_training_mode, variables_as_inputs
 
 __all__ = [
     *("RULES", "Fault", "broken_rules", "find_faults", "grouped", "keep_portable", "legalize"),
@@ -32,7 +41,7 @@ _FAMILIES = (
     *("quantized", "primitives", "arithmetic", "broadcasting", "reductions", "normalization"),
     *("measuring", "reshaping", "slices", "indexing", "convolution", "deconvolution", "images"),
     *("matrices", "types", "selections", "stale_shapes", "resizing", "container"),
-    *("masks", "float16_range", "float16_kernels", "float16_partitions"),
+    *("masks", "float16_range", "float16_kernels", "float16_partitions", "training", "workspace"),
 )
 _MOST_ROUNDS = 16  # a rewrite may use rules that need rewriting in turn
 
@@ -119,8 +128,9 @@ def _legalize(model: Model, earlier: Inference | None, rules: Rules) -> list[Fau
         faults = list(_faults(model, inference, rules))
         first = [f for f in faults if isinstance(f.rule, DeviceRule) and f.rule.goes_first]
         steps = (_keep_labels, faults), (_rewrite, first), (_rewrite, faults)
-        if not any(some and step(model, some, inference) for step, some in steps):
-            break
+        with variables_as_inputs(model):
+            if not any(some and step(model, some, inference) for step, some in steps):
+                break
     else:
         faults = list(_faults(model, inference, rules))
     forget_unknown_hints(model)
@@ -143,7 +153,11 @@ def keep_portable(model: Model, broken: Collection[DeviceRule | FileRule]) -> No
 
 def _faults(model: Model, inference: Inference, rules: Rules) -> Iterator[Fault]:
     context, said = Context(model, inference), set()
-    rules = [*registered_rules(), *rules]
+    # A training session has a mixed precision of its own, of which the rules know nothing.
+    # Its rules look at every node's parameters, and so wait until those are all valid.
+    unrelated = {PHONE_FLOAT16} if context.is_training else {PHONE_TRAINING}
+    unrelated.update([PHONE_TRAINING] * bool(inference.faults))
+    rules = [*registered_rules(), *(rule for rule in rules if rule.seen_on not in unrelated)]
     by_op = {
         op: [f for f in rules if isinstance(f, DeviceRule) and (op in f.ops or ANY in f.ops)]
         for op in {node.op for node in model.nodes}
@@ -168,6 +182,12 @@ def _by_node(faults: list[Fault]) -> dict[Node | None, list[DeviceRule]]:
     return rules
 
 
+def _with_own_mode(faults: list[Fault]) -> set[Node]:
+    """Only a rule of the training session allows for what these do in training."""
+    nodes = (fault.node for fault in faults if fault.rule.seen_on == PHONE_TRAINING)
+    return {node for node in nodes if node and has_training_mode(node)}
+
+
 def _keep_labels(model: Model, faults: list[Fault], inference: Inference) -> bool:
     """A wrong label that spreads to many nodes is cheaper to avoid than to mend at each."""
     from opulate.converter.device.images import MISLABELLED, keep_label
@@ -188,11 +208,11 @@ def _rewrite(model: Model, faults: list[Fault], inference: Inference) -> bool:
 
     changed = False
     for editor in editors(model, inference):
-        if editor.sweep(first_equivalent):
+        if editor.sweep(first_equivalent, also=_with_own_mode(faults)):
             changed = True
             editor.sweep(drop_round_trip)
     for _, rule, *_ in faults:
-        if isinstance(rule, FileRule) and rule.mend:
+        if isinstance(rule, FileRule) and rule.mend and rule.when(model):
             rule.mend(model)
             changed = True
     return changed
@@ -213,7 +233,7 @@ def _with_fixability(model: Model, faults: list[Fault], inference: Inference) ->
             fixable.add(node)
 
     for editor in editors(model, inference):
-        editor.sweep(rehearse)
+        editor.sweep(rehearse, also=_with_own_mode(faults))
     for node, rule, *_ in faults:
         has_way = rule.mend if isinstance(rule, FileRule) else rule.rewrite and node in fixable
         yield Fault(node, rule, bool(has_way))

@@ -14,7 +14,7 @@ from opulate.converter.device.scheduling import Scheduling
 from opulate.converter.device.vanishing import Vanishing
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.infer.inference import Inference
-from opulate.graph.variables import variables, writers
+from opulate.graph.variables import written
 from opulate.schema.dtypes import UNRANKED, Shape
 
 
@@ -47,11 +47,13 @@ class Context:
     @cached_property
     def is_training(self) -> bool:
         """Whether the model is for the training session, which has further kernels."""
-        return bool(writers(self.model))
+        valid = (node for node in self.model.nodes if node not in self._inference.faults)
+        return any(node.params.variable_inputs for node in valid)
 
     @cached_property
     def variables(self) -> set[Tensor]:
-        return set(variables(self.model))
+        """Also while they pass for inputs."""
+        return set(written(self.model)) - self._producers.keys()
 
     def readers(self, tensor: Tensor) -> list[Node[Any]]:
         return self._readers[tensor]

@@ -6,10 +6,11 @@ import numpy as np
 
 from opulate.base.dims import is_static
 from opulate.converter import emit
+from opulate.converter.device.context import Context
 from opulate.converter.device.convolution import CONVOLUTIONS
 from opulate.converter.device.helpers import spelled
 from opulate.converter.device.primitives import UNREAD
-from opulate.converter.device.rules import PHONE, loud, silent
+from opulate.converter.device.rules import PHONE, PHONE_TRAINING, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import permutation
 from opulate.converter.passes.windows import block_and_edges
@@ -61,6 +62,24 @@ def keep_label(editor: Editor, node: Node) -> Replacement:
 @MISLABELLED
 def relabel_input(editor: Editor, node: Node) -> Replacement:
     return editor.redo(node, [_as_nhwc(node.inputs[0]), *node.inputs[1:]])
+
+
+def _mislabelled_images(context: Context, node: Node) -> bool:
+    return any(
+        x.ndim == 4 and context.is_computed(x) and "NCHW" in context.loading.labels(x)
+        for x in node.inputs
+    )
+
+
+@loud(
+    "Conv2DBackpropInputFusion Conv2DBackpropFilterFusion MaxPoolGrad AvgPoolGrad BatchNormGrad",
+    "refuses an operand that it takes to be NCHW",
+    given=_mislabelled_images,
+    seen_on=PHONE_TRAINING,
+)
+def relabel_operands(editor: Editor, node: Node) -> Replacement:
+    images = {x for x in node.inputs if x.ndim == 4 and editor.producer(x)}
+    return editor.redo(node, [_as_nhwc(x) if x in images else x for x in node.inputs])
 
 
 @loud(

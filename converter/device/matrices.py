@@ -70,7 +70,7 @@ def _shares_a_matrix_turned(context: Context, node: Node) -> bool:
     others = (
         n for n in context.readers(weight) if n.op == "MatMulFusion" and n.inputs[1] is weight
     )
-    is_packed_once = weight.is_constant and weight not in context.variables
+    is_packed_once = weight.is_constant and not context.is_training
     return is_packed_once and _is_turned(node) and not all(map(_is_turned, others))
 
 

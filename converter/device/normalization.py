@@ -64,6 +64,7 @@ def _may_get_one_thread(node: Node[LayerNormParameter]) -> bool:
     is_said_once=False,
     goes_first=True,
 )
+@loud("LayerNormFusion", "needs both gamma and beta", lambda n: len(n.inputs) < 3)
 @loud("LayerNormFusion", "refuses a rank above 4", lambda n: rank_above(n, 4))
 @silent(
     "LayerNormFusion",
@@ -71,11 +72,13 @@ def _may_get_one_thread(node: Node[LayerNormParameter]) -> bool:
     _has_wide_parameters,
 )
 def layer_norm(editor: Editor, node: Node[LayerNormParameter]) -> Replacement:
-    x, gamma, beta = node.inputs
+    x, *weights = node.inputs
     if len(node.outputs) > 1 or x.shape == UNRANKED:
         return None
     axes = range(node.params.begin_norm_axis % len(x.shape), len(x.shape))
-    return emit.standardized(x, axes, node.params.epsilon) * gamma + beta
+    y = emit.standardized(x, axes, node.params.epsilon)
+    y = y * weights[0] if weights else y
+    return y + weights[1] if weights[1:] else y
 
 
 @loud(

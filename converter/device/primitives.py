@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opulate.converter import emit
+from opulate.converter.device.context import Context
 from opulate.converter.device.rules import ANY, loud, silent
 from opulate.converter.emit.spectra import fourier
 from opulate.converter.passes.editor import Editor, Replacement
@@ -35,15 +36,21 @@ _TRAINING = (
     *("Assign", "AssignAdd", "SmoothL1Loss", "Adam", "AdamWeightDecay", "ApplyMomentum", "SGD"),
 )
 
+
+def _is_for_inference(context: Context, node: Node) -> bool:
+    return not context.is_training
+
+
 loud(
     _TRAINING,
     "has no training kernels in its inference runtime",
-    given=lambda context, n: not context.is_training,
+    given=_is_for_inference,
     is_said_once=True,
 )
 loud("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel", UNREAD)
 loud("FftReal FftImag Rfft GenOP", UNREAD)
-loud("Attention LinSpace RandomStandardNormal UnsortedSegmentSum", NO_KERNEL)
+loud("Attention LinSpace RandomStandardNormal", NO_KERNEL)
+loud("UnsortedSegmentSum", NO_KERNEL, given=_is_for_inference)
 loud("TensorArray TensorArrayRead TensorArrayWrite AllGather ReduceScatter", NO_KERNEL)
 loud(ANY, "cannot run a model that was compiled for an NPU", lambda n: n.op == THIRD_PARTY_MODEL)
 silent("AdderFusion", "computes wrong values")
@@ -61,7 +68,7 @@ def as_lowering(editor: Editor, node: Node) -> Replacement:
     return lower_in(editor, node) if find_lowering(node.params) else None
 
 
-@loud("Dropout", UNREAD)
+@loud("Dropout", UNREAD, given=_is_for_inference)
 @loud("Depend", NO_KERNEL)
 def identity(editor: Editor, node: Node) -> Replacement:
     return node.inputs[0] if len(node.outputs) == 1 else None

@@ -25,6 +25,7 @@ PHONE = "2.3.0 for ARM64"
 """The version that OpenHarmony ships, run under QEMU."""
 BOTH = f"{DESKTOP}, like {PHONE},"
 PHONE_FLOAT16 = f"{PHONE} with float16 enabled"
+PHONE_TRAINING = f"{PHONE} in its training session"
 
 ANY = "*"
 FLOAT16_MAX = 65504.0

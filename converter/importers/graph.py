@@ -82,4 +82,8 @@ def _prune(graph: Subgraph) -> None:
             for region in node.regions:
                 _prune(region)
             node.capture()
-    graph.nodes = needed_for(graph.outputs, graph.nodes, lambda node: not node.outputs)
+    graph.nodes = needed_for(graph.outputs, graph.nodes, _stays)
+
+
+def _stays(node: Node) -> bool:
+    return not node.outputs or bool(node.params.variable_inputs)

@@ -17,10 +17,11 @@ from opulate.converter.passes import (
     transposes,
     windows,
 )
-from opulate.converter.passes.editor import Editor, Rule, editors
+from opulate.converter.passes.editor import Editor, Rule, editors, sparing
 from opulate.converter.passes.registered import registered_passes
 from opulate.graph import Model
 from opulate.graph.infer.inference import Inference
+from opulate.graph.variables import judging
 
 __all__ = ["optimize"]
 
@@ -29,19 +30,24 @@ _ROUNDS = 3  # one rewrite can expose another; a fixed number keeps the time lin
 
 def optimize(model: Model, inference: Inference) -> None:
     """Run every pass on every subgraph, in place. `inference` has written the model's hints."""
-    for editor in editors(model, annotate(model, inference)):
-        editor.drop_unread(everywhere=True)
-        while editor.sweep(branches.inline_settled, of_control=True):
-            pass
-        for _ in range(_ROUNDS):
-            changes = [editor.sweep(rule) for rule in _passes(editor)]
-            if not any(changes):
-                break
-        shuffles.absorb_shuffles(editor)
-        editor.sweep(transposes.absorb_into_matmul)
-        editor.sweep(sharing.share_weights(editor))
-        editor.sweep(transposes.as_reshape)
-        editor.sweep(redundant.merge_reshapes)
+    with sparing(judging(model)):
+        for editor in editors(model, annotate(model, inference)):
+            _optimize(editor)
+
+
+def _optimize(editor: Editor) -> None:
+    editor.drop_unread(everywhere=True)
+    while editor.sweep(branches.inline_settled, of_control=True):
+        pass
+    for _ in range(_ROUNDS):
+        changes = [editor.sweep(rule) for rule in _passes(editor)]
+        if not any(changes):
+            break
+    shuffles.absorb_shuffles(editor)
+    editor.sweep(transposes.absorb_into_matmul)
+    editor.sweep(sharing.share_weights(editor))
+    editor.sweep(transposes.as_reshape)
+    editor.sweep(redundant.merge_reshapes)
 
 
 def _passes(editor: Editor) -> Iterator[Rule]:

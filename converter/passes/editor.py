@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar, overload
@@ -38,7 +38,7 @@ _SPARED: ContextVar[frozenset[Node]] = ContextVar("spared", default=frozenset())
 @contextmanager
 def sparing(nodes: Iterable[Node]) -> Iterator[None]:
     """Within the block, no sweep offers these nodes to its rule."""
-    token = _SPARED.set(frozenset(nodes))
+    token = _SPARED.set(_SPARED.get().union(nodes))
     try:
         yield
     finally:
@@ -121,12 +121,15 @@ class Editor(Emitter):
         for node in nodes:
             self._link(node, self._positions[self._anchor])
 
-    def sweep(self, rule: Rule, *, of_control: bool = False) -> bool:
-        """Offer `rule` each plain node, or each `If` and `While`. Return whether it changed any."""
+    def sweep(self, rule: Rule, *, of_control: bool = False, also: Container[Node] = ()) -> bool:
+        """Offer `rule` each plain node, or each `If` and `While`. Return whether it changed any.
+
+        It is `also` offered those, though a training graph has them in a role of their own.
+        """
         changed, spared = False, _SPARED.get()
         for node in (node for node in self.nodes if node not in spared):
             is_offered = isinstance(node, ControlNode) if of_control else self._is_shown(node)
-            if is_offered and node in self._positions and node.outputs:
+            if (is_offered or node in also) and node in self._positions and node.outputs:
                 self.work_at(node)
                 try:
                     result = rule(self, node)

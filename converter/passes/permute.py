@@ -44,6 +44,8 @@ def permuter_of(node: Node) -> tuple[Permuter | None, int]:
     """How to move `node` above a transpose, and how many of its first inputs are data."""
     if data := broadcast_inputs(node):
         return _elementwise, len(data)
+    if node.op == "ActivationGrad" and len({x.shape for x in node.inputs}) == 1:
+        return _elementwise, len(node.inputs)
     if node.params.axis_field:
         return _along_axis, len(data_inputs(node))
     permuter = _PERMUTERS.get(type(node.params))

@@ -28,10 +28,16 @@ from opulate.schema.dtypes import BOOL, FLOAT32, OBJECT, UNRANKED, computed_as
 
 
 def drop_identity(editor: Editor, node: Node) -> Replacement:
-    """Casts to the same type, reshapes to the same shape, adding 0, multiplying by 1."""
+    """Casts to the same type, reshapes to the same shape, adding 0, multiplying by 1.
+
+    So too a Where that always chooses the same.
+    """
     if not node.inputs or len(node.outputs) != 1 or not keeps_scale(node):
         return None
     x, y = node.inputs[0], node.outputs[0]
+    if node.op == "Where" and node.inputs[2:] and x.is_constant:
+        chosen = emit.where(*node.inputs)
+        return chosen if chosen in node.inputs[1:] else None
     if OBJECT in (x.dtype, y.dtype) or computed_as(x.dtype) != computed_as(y.dtype):
         return None
     if is_a(node, BinaryParameter):

@@ -25,6 +25,9 @@ from opulate.schema.dtypes import Array, Shape
 if TYPE_CHECKING:
     from opulate.converter.importers.mindir.file import MindirFile
 
+VERIFIED_STEPS = 3
+"""The result of a training export is the loss of each of so many steps, on one batch."""
+
 
 class Mindir(Framework):
     name, title, layout = "mindir", "MindIR", "NCHW"
@@ -47,6 +50,8 @@ class Mindir(Framework):
     def run(
         self, data: bytes, path: Path | None, inputs: Inputs, intermediates: bool, optimized: bool
     ) -> dict[str, Array]:
+        from opulate.converter.importers.mindir.variables import is_for_training
+
         os.environ.setdefault("MS_OM_PATH", tempfile.gettempdir())  # where it reports a failure
         mindspore, file = importlib.import_module("mindspore"), _file(data)
         mindspore.set_context(mode=mindspore.GRAPH_MODE)
@@ -55,7 +60,11 @@ class Mindir(Framework):
         with tempfile.TemporaryDirectory(prefix="opulate-") as folder:
             if path is None or path.suffix != ".mindir":  # the only thing that MindSpore loads
                 (path := Path(folder, "model.mindir")).write_bytes(data)
-            results = _flattened(mindspore.nn.GraphCell(mindspore.load(str(path)))(*feeds))
+            cell = mindspore.nn.GraphCell(mindspore.load(str(path)))
+            results = _flattened(cell(*feeds))
+            if is_for_training(file):
+                later = (_flattened(cell(*feeds)) for _ in range(VERIFIED_STEPS - 1))
+                results = [np.array([step[0].mean() for step in (results, *later)])]
         return dict(zip(file.output_names(len(results)), results, strict=True))
 
 

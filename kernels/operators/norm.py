@@ -109,6 +109,7 @@ class FusedBatchNormParameter(_NormParameter):
     momentum: float = 0.9
     """The share of a batch in the running statistics."""
     mode: int = 0
+    """If set, it trains on a batch's statistics even when its scale and offset are frozen."""
 
     def in_training(self, graph: Graph, inputs: Sequence[Value], key: Value) -> Sequence[Value]:
         x, scale, offset, *running = inputs

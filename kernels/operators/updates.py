@@ -142,6 +142,7 @@ def adam_weight_decay(
     epsilon: Value,
     decay: Value,
     gradient: Value,
+    token: Value = None,
 ) -> list[Value]:
     rate, epsilon = _numbers(graph, learning_rate=learning_rate, epsilon=epsilon)
     beta1, beta2, decay = _numbers(graph, beta1=beta1, beta2=beta2, decay=decay)

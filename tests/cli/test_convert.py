@@ -367,7 +367,6 @@ def test_a_key_that_cannot_be_honoured_is_named(convert, old, new, named):
         ("net.onnx --weightFile=w.caffemodel", "(--weightFile) is for Caffe, not ONNX"),
         ("net.onnx --optimize=ascend_oriented", "ascend_oriented"),
         ("net.onnx --saveType=MINDIR", "not MindIR; give MINDIR_LITE"),
-        ("net.onnx --trainModel=true", "for inference"),
         ("net.onnx --encryption=true", "does not encrypt"),
         ("net.onnx --encryptKey=0123", "--encryptKey is not supported"),
         ("net.onnx --device=Ascend", "for the CPU"),

@@ -45,6 +45,7 @@ def split(b, x, w):
 KINDS = "RELU RELU6 LEAKY_RELU ELU SIGMOID TANH HSIGMOID HSWISH SOFTPLUS SWISH FAST_GELU GELU"
 PADS = {"pad_mode": "PAD", "pad_list": [1, 0, 2, 1]}
 POOL = {"kernel_size": 3, "strides": 2, "pad_mode": "PAD", "pad": [1, 1, 1, 0]}
+STATISTICS = np.float32([[2, -1, 0.5, 1], [0, 1, 2, 3], [1, 0, -1, 0], [0.5, 1, 2, 3]])
 FORMS = {
     **{k: on("Activation", activation_type=k, alpha=0.3) for k in KINDS.split()},
     **{op: on(op) for op in ("Abs", "Cos", "Erf", "Neg", "Sin", "Square", "ExpFusion", "Flatten")},
@@ -84,6 +85,28 @@ FORMS = {
     "averages": on("AvgPoolFusion", round_mode="CEIL", **POOL),
     "global": on("AvgPoolFusion", **{"global": True}),
     "split": split,
+    "unstack": lambda b, x, w: b.add("AddN", *b.add_multi("Unstack", x, outputs=5, axis=1)[1:3]),
+    "select": lambda b, x, w: b.add("Select", b.tensor("x") > 0, x * x, x),
+    "eltwise": lambda b, x, w: b.add("Eltwise", x, b.add("Sin", x), mode="PROD"),
+    "running sum": with_operands("CumSum", 2, exclusive=True),
+    "bare layer norm": on("LayerNormFusion", begin_norm_axis=2, begin_params_axis=2),
+    "instance norm": on("InstanceNorm", [4], [4], epsilon=0.1),
+    "group norm": on("GroupNormFusion", [4], [4], num_groups=2),
+    "batch norm": with_operands("BatchNorm", *STATISTICS[2:], epsilon=0.1),
+    "fused batch norm": with_operands("FusedBatchNorm", *STATISTICS),
+    "unit length": on("L2NormalizeFusion", axis=[-1]),
+    "nearest": with_operands("Resize", [8, 4], method="NEAREST"),
+    "bilinear": with_operands("Resize", [10, 9], coordinate_transform_mode="HALF_PIXEL"),
+    "bicubic": with_operands("Resize", [7, 12], method="CUBIC", cubic_coeff=-0.75),
+    "depth to space": on("DepthToSpace", block_size=2),
+    "space to batch": on("SpaceToBatchND", block_shape=[2, 2], paddings=[[1, 0], [0, 2]]),
+    "mirror": with_operands("PadFusion", [[0, 0], [1, 2], [2, 1], [0, 0]], padding_mode="REFLECT"),
+    "transposed depthwise": on("Conv2dTransposeFusion", [4, 2, 2, 1], stride=2, group=4),
+    "transposed grouped": on("Conv2dTransposeFusion", [4, 2, 2, 3], stride=2, group=2),
+    "pointwise": on("Conv2DFusion", [6, 1, 1, 4], [6]),
+    "square": on("Conv2DFusion", [8, 3, 3, 4], [8], pad_mode="SAME"),
+    "added weight": on("AddFusion", [4]),
+    "factor": on("MulFusion", [4]),
     "gather": with_operands("Gather", [[0, 3], [3, -1]], 2),
     "embedding": lambda b, x, w: (
         b.add("Gather", w([7, 4]), b.add("ArgMaxFusion", b.tensor("x"), axis=3), 0) * x
@@ -125,7 +148,8 @@ def assert_gradients(model, x, label, loss_of, random, **options):
     names = [name for name in model.tensors_by_name() if name[0] == "w"]
     graph = opulate.for_training(model, optimizer="sgd", learning_rate=1, **options)
     is_custom = any(node.primitive.is_custom for node in graph.nodes)
-    assert opulate.check(graph, target="mindspore-lite").ok != is_custom
+    is_open = any("Backprop" in n.op and not n.inputs[2].is_constant for n in graph.nodes)
+    assert opulate.check(graph, target="mindspore-lite").ok != (is_custom or is_open)
     trainer = opulate.Trainer(opulate.load(graph.to_bytes()), "numpy")
     assert trainer.step([x, label]) == pytest.approx(loss_of(run(model, x)), rel=1e-4)
     for name in names:

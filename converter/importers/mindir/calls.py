@@ -10,7 +10,6 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from opulate.base.errors import ConversionError, FormatError, ModelError
@@ -32,23 +31,6 @@ from opulate.schema.dtypes import BOOL, UNRANKED, Shape
 
 _RETURN = ""
 """The ending of a path that goes back to no loop's header."""
-
-
-def import_mindir(
-    data: bytes, folder: Path | None, shapes: Mapping[str, Shape] | None, allow_custom: bool
-) -> Imported:
-    """The model that computes what `data` does. Split weights are looked for in `folder`."""
-    file = MindirFile(data, folder)
-    walk = _MindirWalker(file, len(data), shapes, allow_custom)
-    with walk.active():
-        inputs = list(walk.inputs.values())
-        result = walk.run(file.graph, inputs, walk.weights, _Path())
-        results = structures.leaves(result)
-        is_whole = walk.refusals or len(results) >= file.output_count()
-        emit.require(
-            is_whole, "the model returns a further output of an operator that is not supported"
-        )
-        return walk.close(inputs, zip(file.output_names(len(results)), results, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +58,7 @@ class _Path:
     """If set, the result is only whether the path ends by calling this header."""
 
 
-class _MindirWalker(PortWalker):
+class MindirWalker(PortWalker):
     def __init__(
         self, file: MindirFile, size: int, shapes: Mapping[str, Shape] | None, allow_custom: bool
     ) -> None:
@@ -88,6 +70,15 @@ class _MindirWalker(PortWalker):
         self.nodes = {name: n for graph in graphs for n in graph.nodes for name in n.outputs}
         self.weights = ChainMap({p.name: file.tensor(p) for g in graphs for p in g.parameters})
         self.source_bytes += file.external_bytes
+
+    def walk(self) -> Imported:
+        file, inputs = self.file, list(self.inputs.values())
+        results = structures.leaves(self.run(file.graph, inputs, self.weights, _Path()))
+        is_whole = self.refusals or len(results) >= file.output_count()
+        emit.require(
+            is_whole, "the model returns a further output of an operator that is not supported"
+        )
+        return self.close(inputs, zip(file.output_names(len(results)), results, strict=True))
 
     def run(
         self, graph: Message, arguments: Sequence[Any], outer: ChainMap[str, Any], path: _Path
@@ -149,7 +140,9 @@ class _MindirWalker(PortWalker):
             return structures.branch(condition, lambda: then, lambda: otherwise)
         while inputs and inputs[-1] is Marker.MONAD and op != "MakeTuple":
             inputs = inputs[:-1]
-        attrs = self._attributes(node)
+        return self._convert(node, op, inputs, self._attributes(node))
+
+    def _convert(self, node: Message, op: str, inputs: list[Any], attrs: dict[str, Any]) -> Any:
         if (rule := RULES.get(op)) and rule.is_terse:
             attrs["release"] = self.file.release
             if "data_format" in attrs:

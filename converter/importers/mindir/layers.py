@@ -123,8 +123,11 @@ def layer_norm(
     begin_norm_axis: int = 1,
     begin_params_axis: int = 1,
     epsilon: float = 1e-7,
+    op: str = "",
 ) -> tuple[Tensor, ...]:
-    return tuple(normalization.layer_norm(x, scale, bias, begin_norm_axis, epsilon)[:2])
+    y, mean, inverse = normalization.layer_norm(x, scale, bias, begin_norm_axis, epsilon)
+    variance = emit.moments(x, range(emit.axis_of(x, begin_norm_axis), x.ndim))[2]
+    return y, mean, variance if op == "LayerNorm" else inverse
 
 
 @RULES("LayerNormExt")

@@ -11,7 +11,7 @@ from support.faults import CASES
 from support.forms import GENERATORS, Draw, make_dynamic, mismatch, sample
 from support.packing import huffman, packed_tensor
 
-from . import loading_cases, phone_cases
+from . import loading_cases, phone_cases, training_cases
 
 NONE = np.zeros(0, np.int32)
 IMAGE, FILTERS = [1, 4, 4, 3], np.ones([2, 3, 3, 3], "f4")
@@ -199,6 +199,8 @@ EXAMPLES = {
     "GroupNorm: no kernel": one(
         "GroupNormFusion", [1, 4, 2, 4], np.ones(4), np.ones(4), num_groups=2
     ),
+    "gamma and beta": one("LayerNormFusion", [2, 400], begin_norm_axis=1, begin_params_axis=1),
+    "SegmentSum: no kernel": one("UnsortedSegmentSum", [3, 2], (0, 1, 0), 2),
     "middle channel": one("LRN", IMAGE, depth_radius=1, bias=1.0, alpha=1.0, beta=0.5),
     "LpNormalization: cannot read": one("LpNormalization", [2, 3], axis=1, p=2),
     "leaves a scalar": one("Reshape", [], fed([1, 1])),
@@ -269,6 +271,8 @@ def test_every_rule_fires():
         silent -= {fault.rule for fault in find_faults(loading_cases.build(words)[0])}
     for words in phone_cases.CASES:
         silent -= {fault.rule for fault in find_faults(phone_cases.build(words)[0])}
+    for words in training_cases.CASES:
+        silent -= {fault.rule for fault in find_faults(training_cases.build(words)[0])}
     for model in random_models():
         silent -= {fault.rule for fault in find_faults(model)}
         if not silent:

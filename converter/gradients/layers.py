@@ -10,12 +10,22 @@ import numpy as np
 from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.emit import indexing
+from opulate.converter.gradients.arithmetic import Gradients, unbroadcast
 from opulate.graph import Node, Tensor
 from opulate.graph.edit.emit import Emitter
-from opulate.kernels.operators import conv, deconv, gather, join, matmul, pad, pool, transpose
+from opulate.kernels.operators import (
+    conv,
+    deconv,
+    gather,
+    join,
+    matmul,
+    pad,
+    pool,
+    resize,
+    transpose,
+)
 from opulate.registry.gradient import reg_gradient
 from opulate.schema.dtypes import FLOAT32
-from opulate.training.arithmetic_gradients import Gradients, unbroadcast
 
 _LOWEST = float(np.finfo(FLOAT32).min)
 
@@ -62,12 +72,9 @@ def _image_shape(x: Tensor) -> tuple[int, ...]:
     return 1, *x.shape[1:]
 
 
-def _stated(x: Tensor) -> Tensor:
-    """The shape as gradient primitives take it. A device tells its order by its format."""
-    shape = emit.vector([emit.dim(x, axis) for axis in (0, 3, 1, 2)])
-    if shape.is_constant:
-        shape.format = "NCHW"
-    return shape
+def stated(x: Tensor) -> Tensor:
+    """The shape as gradient primitives take it."""
+    return emit.vector([emit.dim(x, axis) for axis in (0, 3, 1, 2)])
 
 
 def _pads(sliding: Any) -> list[int]:
@@ -93,9 +100,15 @@ def of_convolution(
     params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor, w: Tensor, *bias: Tensor
 ) -> Gradients:
     window = _window(params.sliding(_image_shape(x), w.shape), x, w)
-    dx = emit.add("Conv2DBackpropInputFusion", dy, w, _stated(x), **window)
-    dw = emit.add("Conv2DBackpropFilterFusion", dy, x, _stated(w), **window)
+    dx = emit.add("Conv2DBackpropInputFusion", dy, w, stated(x), **window)
+    dw = emit.add("Conv2DBackpropFilterFusion", dy, x, stated(w), **window)
     return [dx, dw, *_of_bias(dy, bias)]
+
+
+def window_behind(params: Any, y: Tensor, w: Tensor) -> dict[str, Any]:
+    """That of the convolution whose transpose, with these `params`, gives `y`."""
+    fields = {key: getattr(params, key) for key in ("stride", "dilation", "pad_mode", "pad_list")}
+    return _window(conv.Conv2DParameter(**fields).sliding(_image_shape(y), w.shape), y, w)
 
 
 @reg_gradient(deconv.Conv2dTransposeParameter)
@@ -103,16 +116,10 @@ def of_transposed(
     params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor, w: Tensor, *bias: Tensor
 ) -> Gradients:
     """It is itself the gradient of a convolution, which is then its own."""
-    fields = {
-        name: getattr(params, name) for name in ("stride", "dilation", "pad_mode", "pad_list")
-    }
-    window = _window(conv.Conv2DParameter(**fields).sliding(_image_shape(y), w.shape), y, w)
-    if (
-        params.group > 1
-        or (dx := emit.add("Conv2DFusion", dy, w, **window)).shape[1:] != x.shape[1:]
-    ):
+    window = window_behind(params, y, w)
+    if (dx := emit.add("Conv2DFusion", dy, w, **window)).shape[1:] != x.shape[1:]:
         return None
-    dw = emit.add("Conv2DBackpropFilterFusion", x, dy, _stated(w), **window)
+    dw = emit.add("Conv2DBackpropFilterFusion", x, dy, stated(w), **window)
     return [dx, dw, *_of_bias(dy, bias)]
 
 
@@ -128,7 +135,7 @@ def of_maxima(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) -> 
 
 
 @reg_gradient(pool.AvgPoolParameter)
-def of_averages(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+def of_averages(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
     """As a convolution with ones, since a device's AvgPoolGrad gives padding a share."""
     sliding = params.sliding(_image_shape(x))
     shares = dy / np.asarray(pool.divisors(sliding), FLOAT32)
@@ -136,8 +143,23 @@ def of_averages(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) -
         return emit.expand(shares, emit.dims(x))
     ones = emit.const(np.ones((x.shape[3], *sliding.kernel, 1), FLOAT32))
     return emit.add(
-        "Conv2DBackpropInputFusion", shares, ones, _stated(x), **_window(sliding, x, ones)
+        "Conv2DBackpropInputFusion", shares, ones, stated(x), **_window(sliding, x, ones)
     )
+
+
+@reg_gradient(resize.ResizeParameter)
+def of_resize(
+    params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor, *_: Tensor
+) -> Gradients:
+    """Along each axis it is a matrix. A device's ResizeGrad knows only some of the modes."""
+    for axis in 1, 2:
+        old, new = _image_shape(x)[axis], _image_shape(y)[axis]
+        taps, matrix = params.taps(old, new), np.zeros((old, new), FLOAT32)
+        np.add.at(matrix, (taps.indices, np.arange(new)), taps.weights)
+        lines = emit.reshape(dy, [-1, new, emit.product(emit.dims(dy)[axis + 1 :])])
+        extents = [old if at == axis else extent for at, extent in enumerate(emit.dims(dy))]
+        dy = emit.reshape(emit.matmul(emit.const(matrix), lines), extents)
+    return dy
 
 
 @reg_gradient(transpose.TransposeParameter)
@@ -156,6 +178,11 @@ def of_concat(params: Any, graph: Emitter, dy: Tensor, y: Tensor, *parts: Tensor
 @reg_gradient(join.StackParameter)
 def of_stack(params: Any, graph: Emitter, dy: Tensor, y: Tensor, *parts: Tensor) -> Gradients:
     return [emit.gather(dy, at, params.axis) for at in range(len(parts))]
+
+
+@reg_gradient(join.UnstackParameter)
+def of_unstack(params: Any, graph: Emitter, dy: Any, y: Any, x: Tensor) -> Gradients:
+    return emit.stack(dy if isinstance(dy, list) else [dy], params.axis)
 
 
 @reg_gradient(join.SplitParameter)
@@ -178,20 +205,22 @@ def of_pad(
     params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor, widths: Tensor, *_: Tensor
 ) -> Gradients:
     if params.padding_mode != "CONSTANT":
-        return None
+        return None  # it only moves elements
     for axis, before in enumerate(emit.ints(widths, "the paddings")[::2]):
         if y.shape[axis] != x.shape[axis] or x.shape[axis] < 0:
             dy = emit.cut(dy, axis, before, emit.dim(x, axis) + before)
     return dy
 
 
-def of_move(node: Node, dy: Tensor, x: Tensor, *others: Tensor) -> Gradients:
-    """For any operator that copies the elements of one input: it moves their numbers too."""
+def of_move(node: Node, dy: Tensor, x: Tensor, *others: Tensor) -> Tensor:
+    """For any operator that copies the elements of one input: it moves their numbers too.
+
+    They start at 1, so that 0 is for what it fills with zeros.
+    """
     if node.params.only_reshapes:
         return emit.reshape_like(dy, x)
     size = emit.product(emit.dims(x))
-    numbers = emit.add(
-        node.op, emit.reshape_like(emit.arange(size), x), *others, **node.primitive.attrs
-    )
-    flat = (emit.reshape(each, [-1]) for each in (dy, numbers))
-    return emit.reshape_like(indexing.segment_sum(next(flat), next(flat), size), x)
+    numbers = emit.reshape_like(emit.arange(size) + 1, x)
+    moved = emit.add(node.op, numbers, *others, **node.primitive.attrs)
+    sums = indexing.segment_sum(emit.reshape(dy, [-1]), emit.reshape(moved, [-1]), size + 1)
+    return emit.reshape_like(emit.cut(sums, 0, 1, None), x)

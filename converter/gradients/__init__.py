@@ -8,14 +8,19 @@ from typing import Any
 
 from opulate.base.errors import PluginError, UnsupportedError, located
 from opulate.converter import emit
+from opulate.converter.gradients import norms  # noqa: F401 (it registers its gradients)
+from opulate.converter.gradients.arithmetic import before_clamp, of_activation
+from opulate.converter.gradients.layers import of_move
 from opulate.graph import Node, Tensor
+from opulate.graph.variables import GRADIENTS
 from opulate.registry.gradient import find_gradient
-from opulate.training.arithmetic_gradients import before_clamp, of_activation
-from opulate.training.layer_gradients import of_move
 
-GRADIENTS = "Gradients"
-"""A device knows the backward nodes by this word in their names."""
 _NONE = "NO_ACTIVATION"
+_MOVES = (
+    *("BatchToSpace", "BatchToSpaceND", "SpaceToBatch", "SpaceToBatchND", "DepthToSpace"),
+    *("SpaceToDepth", "PadFusion", "Triu", "Tril"),
+)
+"""These copy the elements of input 0 or write zeros, though they do not state `only_moves`."""
 
 
 def depending_on(weights: Collection[Tensor], nodes: Sequence[Node]) -> set[Tensor]:
@@ -34,7 +39,7 @@ def has_gradient(node: Node) -> bool:
 def _is_simple_move(node: Node) -> bool:
     params, is_single = node.params, len(node.outputs) == 1
     moves = params.only_moves and list(params.data_inputs(len(node.inputs))) == [0]
-    return is_single and (params.only_reshapes or moves)
+    return is_single and (params.only_reshapes or moves or node.op in _MOVES)
 
 
 def backward(
@@ -42,7 +47,7 @@ def backward(
     start: Tensor,
     gradient: Tensor,
     weights: Collection[Tensor],
-    real: Callable[[Tensor], Tensor],
+    real: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> dict[Tensor, Tensor]:
     """From the `gradient` of `start`, that of each weight that it depends on.
 
@@ -53,7 +58,7 @@ def backward(
     for node in reversed(nodes):
         if not any(y in terms and y in changing for y in node.outputs):
             continue
-        emit.graph().label = f"{GRADIENTS}/{node.name}"
+        emit.graph().label = f"{GRADIENTS}/{node.name.removeprefix(f'{GRADIENTS}/')}"
         with located(node):
             slopes = [emit.total(terms[y]) if y in terms else y * 0 for y in node.outputs]
             found = _through(node, slopes, list(map(real, node.inputs)))
@@ -64,6 +69,20 @@ def backward(
     return {weight: emit.total(terms[weight]) for weight in weights if weight in terms}
 
 
+def pulled_back(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """The gradients of the `inputs` of a `function` that adds nodes, given that of its result."""
+    graph = emit.graph()
+    label, copies = graph.label, list(map(emit.copy, inputs))
+    for x in copies:  # each is then a tensor of its own, and nothing folds it
+        graph.inference.specs[x] = graph.spec(x).with_value(None)
+    with graph.block() as nodes:
+        y = function(*copies)
+    graph.steps += nodes
+    found = backward(nodes, y, emit.reshape_like(dy, y), copies)
+    graph.label = label
+    return tuple(found[x] for x in copies)
+
+
 def _through(node: Node, slopes: list[Tensor], inputs: list[Tensor]) -> list[Any]:
     params, results = node.params, list(node.outputs)
     if any(tensor.dtype.kind != "f" and tensor.quant for tensor in (*inputs, *results)):
@@ -71,10 +90,10 @@ def _through(node: Node, slopes: list[Tensor], inputs: list[Tensor]) -> list[Any
     if node.op != "Activation" and getattr(params, "activation_type", _NONE) != _NONE:
         slopes[0], results[0] = _unfused(node, slopes[0], inputs)
     dy, y = (slopes, results) if slopes[1:] else (slopes[0], results[0])
-    if rule := find_gradient(params):
-        found = rule.value(params, emit.graph(), dy, y, *inputs)
-    else:
-        found = of_move(node, slopes[0], *inputs) if _is_simple_move(node) else None
+    rule = find_gradient(params)
+    found = rule.value(params, emit.graph(), dy, y, *inputs) if rule else None
+    if found is None and _is_simple_move(node):
+        found = of_move(node, slopes[0], *inputs)
     return list(found) if isinstance(found, list | tuple) else [found]
 
 

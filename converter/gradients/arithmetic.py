@@ -1,4 +1,4 @@
-"""The gradients of element-wise operators, reductions and norms."""
+"""The gradients of element-wise operators and of reductions."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from opulate.converter import emit
 from opulate.graph import Tensor
 from opulate.graph.edit.emit import Emitter
-from opulate.kernels.operators import activation, binary, norm, reduce, softmax, unary
+from opulate.kernels.operators import activation, binary, reduce, softmax, unary
 from opulate.registry.gradient import reg_gradient
 from opulate.schema.dtypes import FLOAT32
 
@@ -140,6 +140,14 @@ def of_sum(params: Any, graph: Emitter, dy: Tensor, y: Tensor, *terms: Tensor) -
     return [unbroadcast(dy, term) for term in terms]
 
 
+@reg_gradient(binary.EltwiseParameter)
+def of_eltwise(
+    params: Any, graph: Emitter, dy: Tensor, y: Tensor, a: Tensor, b: Tensor
+) -> Gradients:
+    op = {"SUM": "AddFusion", "PROD": "MulFusion", "MAXIMUM": "Maximum"}[params.mode]
+    return list(map(unbroadcast, _BINARY[op](dy, a, b), (a, b)))
+
+
 @reg_gradient(binary.PowParameter)
 def of_power(
     params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor, power: Tensor
@@ -148,10 +156,10 @@ def of_power(
     return unbroadcast(dy * slope, x)
 
 
-@reg_gradient(binary.WhereParameter)
+@reg_gradient(binary.WhereParameter, binary.SelectParameter)
 def of_where(params: Any, graph: Emitter, dy: Tensor, y: Tensor, *inputs: Tensor) -> Gradients:
     condition, a, b = inputs
-    if condition.ndim != y.ndim:
+    if condition.ndim not in (0, y.ndim):
         return None
     return [None, unbroadcast(chosen := _where(condition, dy), a), unbroadcast(dy - chosen, b)]
 
@@ -181,6 +189,13 @@ def of_reduction(
     return None
 
 
+@reg_gradient(reduce.CumSumParameter)
+def of_running_sum(
+    params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor, axis: Tensor
+) -> Gradients:
+    return emit.cumsum(dy, axis, params.exclusive, not params.reverse)
+
+
 @reg_gradient(softmax.SoftmaxParameter)
 def of_softmax(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
     return y * (dy - emit.reduce("Sum", dy * y, params.axis, keep=True))
@@ -189,30 +204,3 @@ def of_softmax(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) ->
 @reg_gradient(softmax.LogSoftmaxParameter)
 def of_log_softmax(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
     return dy - emit.exp(y) * emit.reduce("Sum", dy, [params.axis], keep=True)
-
-
-@reg_gradient(norm.LayerNormParameter)
-def of_layer_norm(
-    params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor, gain: Tensor, bias: Tensor
-) -> Gradients:
-    """Spelled out, since a device's LayerNormGrad has an epsilon of its own."""
-    axes, shared = range(params.begin_norm_axis % x.ndim, x.ndim), params.begin_params_axis % x.ndim
-
-    def mean(values: Tensor) -> Tensor:
-        return emit.reduce("Mean", values, axes, keep=True)
-
-    centred, row = x - mean(x), emit.reshape(gain, emit.dims(x)[shared:])
-    inverse = 1 / emit.sqrt(mean(centred * centred) + params.epsilon)
-    standard, scaled = centred * inverse, dy * row
-    dx = (scaled - mean(scaled) - standard * mean(scaled * standard)) * inverse
-    sums = unbroadcast(dy * standard, row), unbroadcast(dy, row)
-    return [dx, *map(emit.reshape_like, sums, (gain, bias))]
-
-
-@reg_gradient(norm.ScaleParameter)
-def of_scale(
-    params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor, *weights: Tensor
-) -> Gradients:
-    scale, *offset = (emit.along(w, params.axis % x.ndim, x.ndim) for w in weights)
-    sums = [unbroadcast(dy * x, scale), *(unbroadcast(dy, each) for each in offset)]
-    return [dy * scale, *map(emit.reshape_like, sums, weights)]

@@ -1,0 +1,281 @@
+"""Device rules for the training session, which has further kernels and keeps weights in place."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opulate.base.dims import is_static
+from opulate.converter import emit
+from opulate.converter.device import rules
+from opulate.converter.device.container import rename_nodes
+from opulate.converter.device.context import Context
+from opulate.converter.device.rules import ANY, PHONE_TRAINING, file_rule
+from opulate.converter.gradients import layers
+from opulate.converter.hints import from_hints
+from opulate.converter.passes.editor import Editor, Replacement
+from opulate.converter.passes.operands import is_quantized
+from opulate.graph import Model, Node, Tensor
+from opulate.graph.edit.emit import Emitter
+from opulate.graph.edit.expansion import lower_in
+from opulate.graph.node import following
+from opulate.graph.variables import LOSS_NAMES, is_optimizer, writers
+from opulate.kernels.operators.image_gradients import PoolGradParameter
+from opulate.kernels.operators.norm import FusedBatchNormParameter
+from opulate.kernels.operators.pool import AvgPoolParameter
+from opulate.schema.dtypes import type_id_of
+
+loud = partial(rules.loud, seen_on=PHONE_TRAINING)
+silent = partial(rules.silent, seen_on=PHONE_TRAINING)
+
+file_rule(
+    f"finds the predictions by a loss with {LOSS_NAMES[0]!r} in its name, and there is none",
+    lambda model: not any(word in node.name for node in model.nodes for word in LOSS_NAMES),
+    seen_on=PHONE_TRAINING,
+    severity="note",
+)
+
+
+file_rule(
+    "finds the nodes that predict by their names, and so confuses namesakes",
+    lambda model: len({node.name for node in model.nodes}) < len(model.nodes),
+    mend=rename_nodes,
+    seen_on=PHONE_TRAINING,
+    is_silent=True,
+)
+
+
+@silent(
+    "FusedBatchNorm",
+    "never trains a batch norm",
+    given=lambda context, n: not context.variables.isdisjoint(n.inputs),
+)
+def batch_norm(editor: Editor, node: Node[FusedBatchNormParameter]) -> Replacement:
+    """OpenHarmony's build leaves out the file that tells this kernel the mode.
+
+    Dropout shows it instead: only in evaluation does that give its input back.
+    """
+    x, scale, offset, *stored = node.inputs
+    running = list(map(emit.copy, stored))
+    *results, new_mean, new_variance = node.params.in_training(
+        editor, [x, scale, offset, *running], None
+    )
+    for variable, value in zip(stored, (new_mean, new_variance), strict=True):
+        emit.add("Assign", variable, value)
+    probe = running[1] + 1
+    dropped, _ = emit.add_multi("Dropout", probe, outputs=2, keep_prob=0.5)
+    is_evaluated = emit.equal(dropped, probe)
+    mean, variance = map(partial(emit.where, is_evaluated), running, results[3:])
+    y = (x - mean) * (scale / emit.sqrt(variance + node.params.epsilon)) + offset
+    return [y, *results[1:]]
+
+
+def _short_decays(model: Model) -> list[Node]:
+    return [node for node in model.nodes if node.op == "AdamWeightDecay" and not node.inputs[9:]]
+
+
+@file_rule(
+    "needs a tenth input of AdamWeightDecay, which it does not read",
+    _short_decays,
+    seen_on=PHONE_TRAINING,
+)
+def add_tenth_input(model: Model) -> None:
+    for node in _short_decays(model):
+        node.inputs.append(Tensor.constant([0.0]))
+
+
+silent(
+    ANY,
+    "reads the learning rate as it loads, and so never sees one that is computed",
+    lambda n: is_optimizer(n) and not n.inputs[n.params.learning_rate_input].is_constant,
+    is_said_once=True,
+    advice="set each step's learning rate itself",
+)
+
+
+@silent(
+    "Conv2dTransposeFusion",
+    "gives zeros for a depthwise transposed convolution",
+    lambda n: 1 < n.params.group == n.inputs[1].shape[0] and not is_quantized(n),
+)
+def as_input_gradient(editor: Editor, node: Node) -> Replacement:
+    (x, w, *bias), (y,) = node.inputs, node.outputs
+    if not is_static(y.shape):
+        return None
+    window = layers.window_behind(node.params, y, w)
+    return _finished(
+        node, emit.add("Conv2DBackpropInputFusion", x, w, layers.stated(y), **window), bias
+    )
+
+
+def _finished(node: Node, y: Tensor, bias: Sequence[Tensor]) -> Tensor:
+    """`y` with the bias and the activation that `node` has fused."""
+    y, kind = emit.add("BiasAdd", y, *bias) if bias else y, node.primitive.attrs["activation_type"]
+    return y if kind == "NO_ACTIVATION" else emit.activation(kind, y)
+
+
+def _casts_to_half(node: Node | None) -> bool:
+    return bool(
+        node and node.inputs[1:] and emit.is_all(node.inputs[1], type_id_of(np.dtype("float16")))
+    )
+
+
+loud(
+    "MatMulFusion",
+    "crashes on a product of computed float16 tensors, unless float16 is enabled",
+    given=lambda context, n: any(_casts_to_half(context.producer(x, "Cast")) for x in n.inputs),
+    severity="risk",
+    is_said_once=True,
+)
+loud("DeConv2DGradFilter", "cannot work out this primitive's shape")
+
+
+def _broadcasts(node: Node) -> bool:
+    return len({x.shape for x in node.inputs}) > 1
+
+
+def _is_for(kind: str, node: Node[Any]) -> bool:
+    return bool(node.params.activation_type == kind)
+
+
+@loud("AddGrad SubGrad MulGrad DivGrad NegGrad RsqrtGrad", "cannot run this primitive")
+@loud("ActivationGrad", "has no gradient of SOFTPLUS", partial(_is_for, "SOFTPLUS"))
+@silent("ActivationGrad", "has the gradient of ELU wrong", partial(_is_for, "ELU"))
+@silent(
+    "MaximumGrad MinimumGrad",
+    "can be wrong for operands that broadcast",
+    _broadcasts,
+    severity="risk",
+)
+def spelled_out(editor: Editor, node: Node) -> Replacement:
+    return lower_in(editor, node)
+
+
+loud("AssignAdd", "has no kernel for this primitive")
+
+
+@loud("BatchNormGrad", "needs a sixth input, which it does not read", lambda n: not n.inputs[5:])
+def with_reserve(editor: Editor, node: Node) -> Replacement:
+    return editor.redo(node, [*node.inputs, node.inputs[2]])
+
+
+def _forward_epsilon(context: Context | Editor, node: Node) -> float:
+    forward: Node[Any] | None = context.producer(node.inputs[2], "LayerNormFusion")
+    return float(forward.params.epsilon) if forward else 0
+
+
+@silent(
+    "LayerNormGrad",
+    "takes an epsilon of 1e-12, whatever the layer norm's",
+    given=lambda context, n: _forward_epsilon(context, n) > 2e-12,
+    severity="risk",
+)
+def with_forward_epsilon(editor: Editor, node: Node) -> Replacement:
+    operands = [*node.inputs, emit.const(_forward_epsilon(editor, node))]
+    return lower_in(editor, editor.producer(editor.redo(node, operands)[0]) or node)
+
+
+def _forward_pool(node: Node[PoolGradParameter]) -> AvgPoolParameter:
+    sliding = node.params.sliding(node.inputs[0].shape, node.inputs[2].shape)
+    fields = {"kernel_size": sliding.kernel, "strides": sliding.stride, "pad_mode": "SAME"}
+    return AvgPoolParameter.model_validate(fields)
+
+
+@silent(
+    "AvgPoolGrad",
+    "gives the padding a share",
+    lambda n: n.params.pad_mode == "SAME" and any(_forward_pool(n).sliding(n.inputs[0].shape).pads),
+)
+def as_convolution(editor: Editor, node: Node[PoolGradParameter]) -> Replacement:
+    x, y, dy = node.inputs
+    return layers.of_averages(_forward_pool(node), editor, dy, y, x)
+
+
+@silent(
+    "StridedSliceGrad",
+    "takes the extents that its masks stand for from the gradient",
+    lambda n: n.params.end_mask or n.params.ellipsis_mask or n.params.new_axis_mask,
+    severity="risk",
+)
+def as_sums(editor: Editor, node: Node) -> Replacement:
+    dy, shape, *bounds = node.inputs
+    forward = Node("StridedSlice", [], [], node.primitive.attrs)
+    return layers.of_move(forward, dy, emit.full(shape, 0.0), *bounds)
+
+
+@loud(
+    "Conv2DBackpropInputFusion Conv2DBackpropFilterFusion",
+    "needs the shape as a constant whose format is NCHW",
+    lambda n: not (n.inputs[2].is_constant and n.inputs[2].format in ("NCHW", "KCHW")),
+)
+def label_shape(editor: Editor, node: Node) -> Replacement:
+    shape = copy.copy(node.inputs[2])
+    shape.format = "NCHW"
+    return editor.redo(node, [*node.inputs[:2], shape]) if shape.is_constant else None
+
+
+@silent(
+    "Conv2DFusion Conv2dTransposeFusion MatMulFusion FullConnection",
+    "copies the bias once, and never sees it change",
+    given=lambda context, n: not context.variables.isdisjoint(n.inputs[2:]),
+)
+def bias_apart(editor: Editor, node: Node) -> Replacement:
+    fields: dict[str, Any] = {"has_bias": False} if node.op == "FullConnection" else {}
+    (y,) = editor.redo(node, node.inputs[:2], activation_type="NO_ACTIVATION", **fields)
+    return _finished(node, y, node.inputs[2:])
+
+
+def _broadcasts_a_variable(context: Context, node: Node) -> bool:
+    is_arithmetic = node.params.broadcast_inputs(len(node.inputs)) > 1 and node.op != "BiasAdd"
+    sizes = {x.size for x in context.variables.intersection(node.inputs)} - {1}
+    return bool(
+        sizes - {node.outputs[0].size} if is_arithmetic else node.op == "ScaleFusion" and sizes
+    )
+
+
+@silent(ANY, "broadcasts a variable once, and never sees it change", given=_broadcasts_a_variable)
+def read_afresh(editor: Editor, node: Node) -> Replacement:
+    """So is any other input copied, since the variables are among those for now."""
+    given = set(editor.model.inputs)
+    return editor.redo(node, [emit.copy(x) if x in given else x for x in node.inputs])
+
+
+def _early_updates(model: Model) -> Iterator[tuple[Node, int, int]]:
+    """Each optimiser that may run before a reader of its weight.
+
+    With it come the position of its deepest input, and by how many levels that is too early.
+    """
+    depths, last_read = defaultdict[Tensor, int](int), defaultdict[Tensor, int](int)
+    optimizers = list(filter(is_optimizer, writers(model)))
+    later = following((y for node in optimizers for y in node.outputs), model.nodes)
+    for node in model.nodes:
+        depth = 1 + max((depths[x] for x in node.inputs), default=0)
+        depths.update(dict.fromkeys(node.outputs, depth))
+        if later.isdisjoint(node.outputs) and not is_optimizer(node):
+            last_read.update({x: max(depth, last_read[x]) for x in node.inputs})
+    for node in optimizers:
+        depth, at = max((depths[x], at) for at, x in enumerate(node.inputs))
+        if (levels := last_read[node.inputs[0]] - depth) > 0:
+            yield node, at, levels
+
+
+@file_rule(
+    "runs nodes breadth first, and so can update a weight before its last reader has run",
+    lambda model: any(_early_updates(model)),
+    seen_on=PHONE_TRAINING,
+    is_silent=True,
+)
+def wait_for_readers(model: Model) -> None:
+    """The optimiser's deepest input comes by way of a copy for each level."""
+    nodes = model.subgraphs[0].nodes
+    for node, at, levels in list(_early_updates(model)):
+        with (graph := Emitter(from_hints(model))).active():
+            graph.label = f"{node.name}/wait"
+            for _ in range(levels):
+                node.inputs[at] = emit.copy(node.inputs[at])
+        nodes[nodes.index(node) : nodes.index(node)] = graph.steps
