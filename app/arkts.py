@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from opulate.app.plan import AppPlan, Port
-from opulate.app.spelling import camel_case, ets_string, pascal_case, template
+from opulate.app.spelling import camel_case, ets_string, indented, pascal_case, template
 
 
 def sources(plan: AppPlan) -> dict[str, str]:
@@ -21,31 +19,32 @@ def sources(plan: AppPlan) -> dict[str, str]:
         name=name,
         imports="import { image } from '@kit.ImageKit';\n" * bool(picture),
         file=f"opulate/{plan.name}",
-        input_fields=_lines(f"{_field(x)}: opulate.Input<{_array(x)}>;" for x in plan.inputs),
-        output_fields=_lines(f"{_field(y)}: opulate.Tensor<{_array(y)}>;" for y in plan.outputs),
-        inputs=_lines(map(_port, plan.inputs), 4),
-        outputs=_lines(map(_port, plan.outputs), 4),
-        state=_lines(
-            (
-                f"{{ input: {s.input}, output: {s.output}, shape: {list(s.first.shape)}, "
-                f"bytes: {s.first.nbytes} }},"
-                for s in plan.state
-            ),
-            4,
+        input_fields=indented(
+            (f"{_field(x)}: opulate.Input<{_array(x)}>;" for x in plan.inputs), 2
+        ),
+        output_fields=indented(
+            (f"{_field(y)}: opulate.Tensor<{_array(y)}>;" for y in plan.outputs), 2
+        ),
+        inputs=indented(map(_port, plan.inputs)),
+        outputs=indented(map(_port, plan.outputs)),
+        state=indented(
+            f"{{ input: {s.input}, output: {s.output}, shape: {list(s.first.shape)}, "
+            f"bytes: {s.first.nbytes} }},"
+            for s in plan.state
         ),
         threads=plan.threads,
         precision="preferred_fp16" if plan.float16 else "enforce_fp32",
         reloads=str(plan.reloads).lower(),
         test_runs=plan.test_runs,
-        labels=_lines((f"{ets_string(label)}," for label in plan.model.labels), 4),
-        arguments=_lines(
+        labels=indented(f"{ets_string(label)}," for label in plan.model.labels),
+        arguments=indented(
             (
                 f"opulate.feed(inputs.{_field(x)}.data, inputs.{_field(x)}.shape),"
                 for x in plan.inputs
             ),
             6,
         ),
-        results=_lines(
+        results=indented(
             (
                 f"{_field(y)}: new opulate.Tensor(new {_array(y)}(found[{at}].data), "
                 f"found[{at}].shape),"
@@ -56,10 +55,6 @@ def sources(plan: AppPlan) -> dict[str, str]:
         methods=methods,
     )
     return {"Runner.ets": template("Runner.ets"), f"{name}Model.ets": text}
-
-
-def _lines(lines: Iterable[str], indent: int = 2) -> str:
-    return "".join(f"\n{' ' * indent}{line}" for line in lines)
 
 
 def _field(port: Port) -> str:

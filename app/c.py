@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from opulate.app.plan import AppPlan, Port
-from opulate.app.spelling import c_string, template
+from opulate.app.spelling import c_string, indented, template
 from opulate.schema.dtypes import Shape
 
 
@@ -13,7 +13,7 @@ def sources(plan: AppPlan) -> dict[str, str]:
     prefix = plan.name.upper()
 
     def positions(ports: Iterable[Port], role: str) -> str:
-        return _lines(
+        return indented(
             f"{prefix}_{role}_{x.identifier.upper()}, /* {x.recorded.dtype}{list(x.shape)} */"
             for x in ports
         )
@@ -26,24 +26,20 @@ def sources(plan: AppPlan) -> dict[str, str]:
         "prefix": prefix,
         "input_positions": positions(plan.inputs, "IN"),
         "output_positions": positions(plan.outputs, "OUT"),
-        "inputs": _lines(map(_port, plan.inputs)),
-        "outputs": _lines(map(_port, plan.outputs)),
-        "state": _lines(states),
+        "inputs": indented(map(_port, plan.inputs)),
+        "outputs": indented(map(_port, plan.outputs)),
+        "state": indented(states),
         "state_count": len(plan.state),
         "threads": plan.threads,
         "float16": str(plan.float16).lower(),
         "reloads": str(plan.reloads).lower(),
         "test_runs": plan.test_runs,
-        "labels": _lines(f"{c_string(label)}," for label in plan.model.labels),
+        "labels": indented(f"{c_string(label)}," for label in plan.model.labels),
         "label_count": len(plan.model.labels),
     }
     shared = {file: template(file) for file in ("opulate.h", "opulate.c")}
     own = {f"{plan.name}_model.{kind}": template(f"model.{kind}.in", **values) for kind in "hc"}
     return shared | own
-
-
-def _lines(lines: Iterable[str]) -> str:
-    return "".join(f"\n    {line}" for line in lines)
 
 
 def _shape(shape: Shape) -> str:

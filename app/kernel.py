@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,12 @@ from opulate.app.project import write_files
 from opulate.app.spelling import c_string, pascal_case, snake_case, template
 from opulate.base.errors import InputError, ModelError
 from opulate.converter.checking.samples import accepted_inputs
+from opulate.converter.checking.trial import first_calls
 from opulate.converter.diagnose import bound_inputs
 from opulate.graph import Model, Node, Tensor
 from opulate.registry.attributes import as_text, binary_mark
 from opulate.registry.lowering import find_lowering
 from opulate.registry.primitive import CUSTOM_PREFIX
-from opulate.runtime import Session
 from opulate.runtime.feeds import Feeds
 from opulate.schema.dtypes import Array, type_id_of
 
@@ -52,32 +52,20 @@ def write_kernels(
 
 def _cases(model: Model, nodes: Sequence[Node], inputs: Feeds) -> list[tuple[Model, list[Array]]]:
     """Each node that runs as a model by itself, with the values of its inputs and outputs."""
-    cases: dict[Node, tuple[Model, list[Array]]] = {}
-    values: dict[Tensor, Any] = {}
+    calls = first_calls(model, bound_inputs(model, inputs))
+    return [_alone(node, values) for node, values in calls.items() if node in nodes]
 
-    def keep(node: Node, outputs: list[Any]) -> None:
-        values.update(zip(node.outputs, outputs, strict=False))
-        for index in node.params.called_subgraphs():
-            arguments = [x.data if x.is_constant else values.get(x) for x in node.inputs]
-            values.update(zip(model.subgraphs[index].inputs, arguments, strict=False))
-        if node in nodes and node not in cases:
-            given = list(dict.fromkeys(x for x in node.inputs if not x.is_constant))
-            arrays = {x: np.array(values[x]) for x in (*given, *node.outputs)}
-            twins = {
-                x: Tensor(f"tensor_{at}", value.shape, value.dtype, quant=x.quant)
-                for at, (x, value) in enumerate(arrays.items())
-            }
-            alone = node.reading([twins.get(x, x) for x in node.inputs])
-            alone.outputs = [twins[y] for y in node.outputs]
-            cases[node] = (
-                Model(map(twins.__getitem__, given), alone.outputs, [alone]),
-                [*arrays.values()],
-            )
 
-    session = Session(model, "numpy")
-    values.update(zip(model.inputs, bound_inputs(model, inputs), strict=True))
-    session.run(inputs, on_node=keep)
-    return list(cases.values())
+def _alone(node: Node, values: Mapping[Tensor, Any]) -> tuple[Model, list[Array]]:
+    given = list(dict.fromkeys(x for x in node.inputs if not x.is_constant))
+    arrays = {x: np.array(values[x]) for x in (*given, *node.outputs)}
+    twins = {
+        x: Tensor(f"tensor_{at}", value.shape, value.dtype, quant=x.quant)
+        for at, (x, value) in enumerate(arrays.items())
+    }
+    alone = node.reading([twins.get(x, x) for x in node.inputs])
+    alone.outputs = [twins[y] for y in node.outputs]
+    return Model(map(twins.__getitem__, given), alone.outputs, [alone]), [*arrays.values()]
 
 
 def _skeleton(name: str, nodes: Sequence[Node]) -> str:

@@ -23,7 +23,7 @@ from opulate.converter.diagnose import check, fix
 from opulate.graph import Model, Tensor
 from opulate.graph.difference import LEAST_PEAK
 from opulate.graph.names import unique_names
-from opulate.graph.state import growing_axes, state_pairs
+from opulate.graph.state import first_value, growing_axes, state_pairs
 from opulate.graph.variables import refuse_training
 from opulate.inputs.arrays import input_specs
 from opulate.inputs.labels import scores_output
@@ -67,11 +67,14 @@ class AppPlan:
     test_runs: int
     """How often the self-test runs on its inputs, so that it covers the state too."""
     threads: int
-    float16: bool
     reloads: bool
     """Whether the runtime is wrong on a second run, so that each needs a fresh load."""
     reason: str
     """Why float16 is off, if it is."""
+
+    @property
+    def float16(self) -> bool:
+        return not self.reason
 
     @property
     def recording(self) -> bytes:
@@ -104,7 +107,8 @@ def plan_app(
     runtime: str | os.PathLike[str] | None,
 ) -> AppPlan:
     model, faults = _for_a_device(model)
-    feeds, carried = _first_feeds(model, inputs)
+    session = Session(model)
+    feeds, carried = _first_feeds(model, session, inputs)
     reason = "it was not allowed" if not allows_float16 else ""
     reason = reason or _against_float16(model, faults, None if inputs is None else feeds, runtime)
     threads = _THREADS
@@ -113,7 +117,7 @@ def plan_app(
             if (trial := try_on(official, model, feeds)).has_failed:
                 raise ConversionError(str(trial))
         threads = 1 if trial.needs_one_thread else threads
-    results, runs = _recorded(model, feeds, carried)
+    results, runs = _recorded(session, feeds, carried)
     allowed = _allowed_errors(model, results, usual_tolerance(model, float16=not reason))
     given = _ports(model.inputs, feeds, set(carried), "input")
     outputs = _ports(model.outputs, results, set(carried.values()), "output")
@@ -128,7 +132,6 @@ def plan_app(
         state=[State(x, y, feeds[x]) for x, y in carried.items()],
         test_runs=runs,
         threads=threads,
-        float16=not reason,
         reloads=any(fault.rule.advice == RELOAD for fault in faults),
         reason=reason,
     )
@@ -153,17 +156,16 @@ def _for_a_device(model: Model) -> tuple[Model, list[Fault]]:
     return model, faults
 
 
-def _first_feeds(model: Model, inputs: Feeds | None) -> tuple[list[Array], dict[int, int]]:
+def _first_feeds(
+    model: Model, session: Session, inputs: Feeds | None
+) -> tuple[list[Array], dict[int, int]]:
     """The inputs of a first run; and by position, the output that feeds each one that is state."""
     specs = input_specs(model)
     axes: dict[tuple[Tensor, Tensor], int | None] = dict.fromkeys(state_pairs(model).items())
     axes |= growing_axes(model)
     carried = {model.inputs.index(x): model.outputs.index(y) for x, y in axes}
     # A device refuses an empty tensor, so a cache starts with one entry.
-    firsts = {
-        model.inputs.index(x): np.zeros([1 if n < 0 else n for n in x.shape], x.dtype)
-        for x, _ in axes
-    }
+    firsts = {at: first_value(spec) for at, spec in enumerate(specs.values()) if at in carried}
     names = list(specs)
     if inputs is None:
         given = accepted_inputs(model)
@@ -179,15 +181,15 @@ def _first_feeds(model: Model, inputs: Feeds | None) -> tuple[list[Array], dict[
         given = bind_inputs(specs, inputs)
     feeds = [firsts.get(at, x) for at, x in enumerate(given)]
     caches = {model.inputs.index(x) for (x, _), axis in axes.items() if axis is not None}
-    if caches and not _ignores(model, feeds, caches, set(carried.values())):
+    if caches and not _ignores(session, feeds, caches, set(carried.values())):
         carried = {x: y for x, y in carried.items() if x not in caches}
         feeds = [given[at] if at in caches else x for at, x in enumerate(feeds)]
     return feeds, carried
 
 
-def _ignores(model: Model, feeds: list[Array], caches: set[int], carried: set[int]) -> bool:
+def _ignores(session: Session, feeds: list[Array], caches: set[int], carried: set[int]) -> bool:
     """Whether the entry that starts each cache is masked. If not, no first state is right."""
-    session, random = Session(model), np.random.default_rng(0)
+    random = np.random.default_rng(0)
     noisy = [
         random.standard_normal(x.shape).astype(x.dtype) if at in caches else x
         for at, x in enumerate(feeds)
@@ -216,10 +218,9 @@ def _against_float16(
 
 
 def _recorded(
-    model: Model, feeds: list[Array], carried: Mapping[int, int]
+    session: Session, feeds: list[Array], carried: Mapping[int, int]
 ) -> tuple[list[Array], int]:
     """The outputs of a second run if there is state, and the same inputs suit that run too."""
-    session = Session(model)
     first = list(session.run(feeds).values())
     if carried:
         with suppress(OpulateError):  # a mask has to grow

@@ -24,8 +24,12 @@ def template(name: str, /, **values: object) -> str:
     return Template(text).substitute(values) if values else text
 
 
-def c_string(text: str | bytes) -> str:
-    data = text if isinstance(text, bytes) else text.encode(errors="replace")
+def indented(lines: Iterable[str], indent: int = 4) -> str:
+    return "".join(f"\n{' ' * indent}{line}" for line in lines)
+
+
+def c_string(text: str) -> str:
+    data = text.encode(errors="replace")
     return '"' + "".join(chr(b) if b in _PLAIN else f"\\{b:03o}" for b in data) + '"'
 
 

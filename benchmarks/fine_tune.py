@@ -38,14 +38,7 @@ def resnet():
 
 
 def minilm():
-    """As once converted, positions are constants and the queries hold attention's factor."""
     body = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    for table in body.embeddings.position_embeddings, body.embeddings.token_type_embeddings:
-        table.requires_grad_(False)
-    for attention in (layer.attention.self for layer in body.encoder.layer):
-        for weight in attention.query.parameters():
-            weight.data *= attention.scaling
-        attention.scaling = 1.0
     module = Classifier(body, 384, lambda y: y.last_hidden_state.mean(1))
     mask = (torch.arange(32) < torch.arange(25, 25 + BATCH)[:, None]).long()
     return module, lambda: [torch.randint(1000, 20000, (BATCH, 32)), mask], None

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from opulate.graph.tensor import Tensor
 
 _TAG, _MARKS = 0x6F700000, 0xFFFFF
@@ -15,6 +17,8 @@ _TAG, _MARKS = 0x6F700000, 0xFFFFF
 _INT64, _SAMPLES = 1 << 19, 1 << 18
 _LAST_AXIS = 17
 """This axis stands for all later ones too."""
+_FACTOR, _DROPPED = _SAMPLES - 1, 13
+"""A constant has no pins. Those bits hold the leading ones of a positive float32 instead."""
 
 
 def stands_for_int64(tensor: Tensor) -> bool:
@@ -43,6 +47,17 @@ def has_folded_batch(tensor: Tensor) -> bool:
 
 def mark_folded_batch(tensor: Tensor) -> None:
     _add(tensor, _SAMPLES)
+
+
+def folded_factor(weight: Tensor) -> float:
+    """What the converter has multiplied the source's values by, to three digits."""
+    bits = _marks(weight) & _FACTOR if weight.is_constant else 0
+    return float(np.uint32(bits << _DROPPED).view(np.float32)) or 1.0
+
+
+def mark_folded_factor(weight: Tensor, factor: float) -> None:
+    if 0 < abs(factor) != 1:
+        _add(weight, int(np.float32(abs(factor)).view(np.uint32)) >> _DROPPED)
 
 
 def copy_pins(old: Tensor, new: Tensor, order: Sequence[int] | None = None) -> None:

@@ -6,7 +6,7 @@ irregular file, is served from a stack of frames, so that loops of tail calls ne
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,18 +51,23 @@ class Executor:
         """The first partition, which is planned now if need be."""
         return self.cache.find(self._start, self.entry.graph.inputs, inputs, None)
 
-    def run(self, inputs: Sequence[Any], watcher: Watcher | None = None) -> list[Array]:
-        """The wanted values, as arrays that share memory with nothing."""
+    def run(
+        self,
+        inputs: Sequence[Any],
+        watcher: Watcher | None = None,
+        into: Sequence[Array | None] = (),
+    ) -> list[Array]:
+        """The wanted values, as arrays that share memory with nothing. They may be those `into`."""
         if watcher is None:
             sized = self.plan(inputs)
             if sized.partition.is_whole and (program := sized.partition.program):
-                return program.run(inputs, sized.sizes)[0]
-        found = _Run(self, watcher).finish(inputs)
+                return program.run(inputs, sized.sizes, None, into)[0]
+        found = _Run(self, watcher, dict(zip(self.wanted, into, strict=False))).finish(inputs)
         return list(_owned(found[t] if t in found else _constant(t) for t in self.wanted))
 
     def partitions(self, inputs: Sequence[Any]) -> list[Partition]:
         """The partitions that a run on `inputs` goes through."""
-        run = _Run(self, None)
+        run = _Run(self, None, {})
         run.finish(inputs)
         return list(run.partitions)
 
@@ -99,10 +104,12 @@ class _Frame:
 
 
 class _Run:
-    __slots__ = ("calls", "executor", "partitions", "planned_bytes", "watcher")
+    __slots__ = ("calls", "executor", "into", "partitions", "planned_bytes", "watcher")
 
-    def __init__(self, executor: Executor, watcher: Watcher | None) -> None:
-        self.executor, self.watcher = executor, watcher
+    def __init__(
+        self, executor: Executor, watcher: Watcher | None, into: Mapping[Tensor, Array | None]
+    ) -> None:
+        self.executor, self.watcher, self.into = executor, watcher, into
         self.calls = self.planned_bytes = 0
         self.partitions: dict[Partition, int] = {}
         """The partitions that have run, with the bytes that each keeps."""
@@ -131,7 +138,8 @@ class _Run:
             if partition.program:
                 watch = partial(watcher.step, partition) if watcher else None
                 given = [values[tensor] for tensor in partition.inputs]
-                results, calls = partition.program.run(given, sized.sizes, watch)
+                into = self._places(partition) if self.into else ()
+                results, calls = partition.program.run(given, sized.sizes, watch, into)
                 self.calls += calls
                 for tensor, position in partition.outputs:
                     result = results[position]
@@ -147,6 +155,10 @@ class _Run:
             if isinstance(outputs, Invoke):
                 return outputs
             frame.move_on(node.outputs if node else (), outputs)
+
+    def _places(self, partition: Partition) -> list[Array | None]:
+        places = {position: self.into.get(tensor) for tensor, position in partition.outputs}
+        return [places[position] for position in range(len(places))]
 
     def _admit(self, frame: _Frame, sized: SizedPartition) -> None:
         """Count the buffers of each partition met so far, and the values that are still needed."""

@@ -61,9 +61,13 @@ class Program:
         return sum([max(map(number, places)) for places in self._storage])
 
     def run(
-        self, values: Sequence[Array], sizes: Sizes, watcher: StepWatcher | None = None
+        self,
+        values: Sequence[Array],
+        sizes: Sizes,
+        watcher: StepWatcher | None = None,
+        into: Sequence[Array | None] = (),
     ) -> tuple[list[Array], int]:
-        """New arrays for the outputs, and what its loops have counted against `max_calls`."""
+        """As `Linked.run`, and what its loops have counted against `max_calls`."""
         try:
             linked = self._idle.pop()
         except IndexError:
@@ -71,9 +75,9 @@ class Program:
         if self._calls_python:
             limit = blas_threads(self._blas_threads) if self._blas_threads else nullcontext()
             with np.errstate(all="ignore"), limit:
-                results = linked.run(values, sizes, watcher)
+                results = linked.run(values, sizes, watcher, into)
         else:
-            results = linked.run(values, sizes, watcher)
+            results = linked.run(values, sizes, watcher, into)
         calls = linked.cells[_CALLS]
         self._idle.append(linked)  # not after an error, which may have left its state half made
         return results, calls
@@ -121,7 +125,7 @@ class Linked:
         values: Sequence[Array],
         sizes: Sizes,
         watcher: StepWatcher | None = None,
-        into: Sequence[Array] = (),
+        into: Sequence[Array | None] = (),
     ) -> list[Array]:
         """Arrays of the outputs that share no memory with the plan. They may be those `into`."""
         if sizes != self.arena.sizes:
@@ -149,7 +153,9 @@ class Linked:
     def _holds(self, view: View) -> bool:
         return pointer_to(view).resolved().buffer not in self._borrowed
 
-    def _borrow(self, values: Sequence[Array], into: Sequence[Array], *, is_watched: bool) -> None:
+    def _borrow(
+        self, values: Sequence[Array], into: Sequence[Array | None], *, is_watched: bool
+    ) -> None:
         arrays = {}
         for x, value in zip(self.plan.inputs, values, strict=True):
             if is_borrowed(x.buffer):  # a watcher may write to it
@@ -161,8 +167,9 @@ class Linked:
         for at, y in enumerate(self.plan.outputs):
             if is_borrowed(y.buffer) and y.buffer not in self._stacks:
                 shape = self.arena.place_of(y)[2]
-                fits = into and into[at].flags.c_contiguous
-                arrays[y.buffer] = into[at] if fits else np.empty(shape, y.dtype)
+                given = into[at] if into else None
+                fits = given is not None and given.flags.c_contiguous
+                arrays[y.buffer] = cast(Array, given) if fits else np.empty(shape, y.dtype)
         self.arena.borrow(arrays)
         self.cells[_LAST_ROW] = -1
 

@@ -265,6 +265,11 @@ class Session:
 class PureSession(Session):
     """Runs optimisers and assignments too, as functions that only return the new values."""
 
+    def run_into(self, inputs: Feeds, into: Sequence[Array | None]) -> list[Array]:
+        """As `run`, but an output may be written to its array in `into`, which has its form."""
+        with _Running(self._model):
+            return self._plain.run(bind_inputs(self._inputs, inputs), None, into)
+
     def _admit(self) -> None:
         pass
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Literal, TypeAlias, get_args
@@ -20,6 +20,7 @@ from opulate.graph import Model, Node, Tensor
 from opulate.graph.edit.emit import Emitter
 from opulate.graph.edit.expansion import lowered
 from opulate.graph.edit.inlining import require_one_graph
+from opulate.graph.marks import folded_factor
 from opulate.graph.model import as_model
 from opulate.graph.names import look_up, unique_names
 from opulate.graph.node import needed_for
@@ -109,22 +110,40 @@ def _only_output(model: Model, name: str | None) -> Tensor:
     return y
 
 
-def _weight_positions(node: Node) -> list[int]:
-    """A constant of other arithmetic is a weight if it has a value for each channel."""
+def _weight_positions(node: Node, embeddings: Container[Tensor]) -> list[int]:
+    """A constant of other arithmetic is a weight if it has a value for each channel.
+
+    So is one that is added to embeddings: it was itself looked up, at fixed positions.
+    """
     floats = [
         (at, x)
         for at, x in enumerate(node.inputs)
         if x.is_constant and (x.dtype.kind == "f" or x.quant)
     ]
+    if node.op == "AddFusion" and node.outputs[0] in embeddings:
+        return [at for at, x in floats if x.size > 1 and np.isfinite(np.asarray(x.data)).all()]
     if node.op in ("AddFusion", "MulFusion"):
         return [at for at, x in floats if x.size > 1 and (x.size,) == x.shape[-1:]]
     return [at for at, _ in floats if node.op in _WITH_WEIGHTS or node.primitive.is_custom]
 
 
+def _embeddings(model: Model) -> set[Tensor]:
+    """The rows that are looked up in a table, and their sums with anything else."""
+    found = set[Tensor]()
+    for node in model.nodes:
+        is_sum = node.op == "AddFusion" and not found.isdisjoint(node.inputs)
+        if is_sum or (
+            node.op == "Gather" and node.inputs[0].is_constant and node.inputs[0].ndim == 2
+        ):
+            found.update(node.outputs)
+    return found
+
+
 def _as_variables(model: Model, patterns: Sequence[str] | None) -> dict[Tensor, Array]:
     """Put tensors without data in the trained weights' places, so that nothing folds them."""
     patterns = [patterns] if isinstance(patterns, str) else patterns
-    layers = {node: places for node in model.nodes if (places := _weight_positions(node))}
+    embeddings = _embeddings(model)
+    layers = {n: places for n in model.nodes if (places := _weight_positions(n, embeddings))}
     chosen = dict(layers) if patterns is None else {}
     for pattern in patterns or ():
         names = {
@@ -141,14 +160,24 @@ def _as_variables(model: Model, patterns: Sequence[str] | None) -> dict[Tensor, 
         for x in (node.inputs[at] for at in places)
     }
     twins: dict[object, Tensor] = {}
-    stored = {}
+    stored, factors = {}, Emitter()
     for node, places in chosen.items():
         for at, x in ((at, node.inputs[at]) for at in places):
             # The converter merges equal vectors, such as biases of zero. Only matrices are tied.
             key = x if sum(extent > 1 for extent in x.shape) > 1 else (node, at)
-            twin = twins.setdefault(key, Tensor(x.name, x.shape, FLOAT32, format=x.format))
-            node.inputs[at], stored[twin] = twin, values[x].astype(FLOAT32, copy=False)
+            if key not in twins:
+                # Without its factor, the weight takes the steps that it would take in its source.
+                variable, factor = (
+                    Tensor(x.name, x.shape, FLOAT32, format=x.format),
+                    folded_factor(x),
+                )
+                stored[variable] = (values[x] / factor).astype(FLOAT32, copy=False)
+                factors.input(variable)
+                factors.label = f"{node.name}/factor"
+                twins[key] = variable if factor == 1 else factors.add("MulFusion", variable, factor)
+            node.inputs[at] = twins[key]
         node.quant_type = "QUANT_NONE" if node.quant_type == "QUANT_WEIGHT" else node.quant_type
+    model.subgraphs[0].nodes[:0] = factors.steps
     return stored
 
 

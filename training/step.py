@@ -60,6 +60,7 @@ class _Step:
         self.results: dict[Tensor, Tensor] = {}
         """What stands for the outputs of nodes in their training mode."""
         self.latest: dict[Tensor, Tensor] = {}
+        self.totals: dict[Tensor, Tensor] = {}
         self.optimisers: dict[Tensor, Node] = {}
         """For each variable, the optimiser that gave it its latest value."""
         self.awaited: dict[Tensor, frozenset[Node]] = {}
@@ -91,6 +92,8 @@ class _Step:
         graph.insert(node, folds=False)
         for variable, value in zip(updated, node.outputs, strict=False):
             self.latest[variable] = value
+            if value.dtype.kind == "f":
+                self.total(value)  # now, while it is in the cache
             self.optimisers.pop(variable, None)
             self.optimisers |= {variable: node} if is_optimiser else {}
 
@@ -100,8 +103,11 @@ class _Step:
         return x if is_early else self.latest.get(x) or self.results.get(x, x)
 
     def total(self, x: Tensor) -> Tensor:
-        flat = self.graph.add("Reshape", x, [-1])
-        return self.graph.add("ReduceFusion", flat, [0], mode="ReduceSum", keep_dims=True)
+        if x not in self.totals:
+            flat = self.graph.add("Reshape", x, [-1])
+            total = self.graph.add("ReduceFusion", flat, [0], mode="ReduceSum", keep_dims=True)
+            self.totals[x] = total
+        return self.totals[x]
 
 
 def _device_order(nodes: Sequence[Node]) -> list[Node]:

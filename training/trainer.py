@@ -99,13 +99,16 @@ class Trainer:
         """
         batch = bind_inputs(self._inputs, inputs)
         feeds = [*batch, *(self._values[tensor] for tensor in self._state), self._key]
-        losses, check, *values = self._session.run(feeds).values()
+        losses, check, *values = self._session.run_into(feeds, self._spare)
         loss = float(losses.item() if losses.size == 1 else losses.mean())
         if not math.isfinite(loss) or not (
             math.isfinite(check.item()) or all(np.isfinite(value).all() for value in values)
         ):
             self._session.run(feeds, check_finite=True)
             raise KernelError(f"the step gives values that are not finite; its loss is {loss}")
+        # Fresh memory for every weight would cost as much as the optimiser does.
+        old = map(self._values.__getitem__, self._variables)
+        self._spare = [None, None, *map(_if_alike, old, values)]
         self._values = self._values | dict(zip(self._variables, values, strict=True))
         self._key = self._key + np.array([0, 1], INT32)
         return loss
@@ -153,6 +156,7 @@ class Trainer:
         state, key = [twins[tensor] for tensor in self._state], Tensor(_KEY, (2,), INT32)
         self._is_random = step_function(model, twins[self._loss], state, key)
         self._session = PureSession(model, *self._arguments)
+        self._spare: Sequence[Array | None] = ()
 
     def _predictions(self) -> list[Tensor]:
         with in_file(self._model.source):
@@ -197,5 +201,16 @@ class Trainer:
                 return np.array(tensor.data)
         return np.zeros(2, INT32)
 
+    def __copy__(self) -> Trainer:
+        """Two trainers cannot share values, since a step writes over older ones."""
+        twin = object.__new__(type(self))
+        values = {tensor: value.copy() for tensor, value in self._values.items()}
+        vars(twin).update(vars(self), _values=values, _spare=())
+        return twin
+
     def __repr__(self) -> str:
         return f"Trainer({self._model!r}, learning_rate={self.learning_rate})"
+
+
+def _if_alike(old: Array, new: Array) -> Array | None:
+    return old if (old.shape, old.dtype) == (new.shape, new.dtype) and old.flags.writeable else None

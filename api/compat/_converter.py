@@ -13,6 +13,7 @@ from opulate.compat._checks import Setting, attempting, check_type, describe, se
 from opulate.compat._model import ModelType
 from opulate.compat._tensor import DataType, Format
 from opulate.converter.sources import FORMATS, TITLES, open_source
+from opulate.converter.sources.bundles import is_saved_model
 
 _PORT_TYPES = {
     DataType.FLOAT32: "float32",
@@ -81,8 +82,8 @@ class Converter:
         source, target = os.fspath(model_file), os.fspath(output_file)
         with attempting("convert"), guarding():
             self._refuse_unsupported(fmk_type)
-            data = read_source(source)[0]
-            if not _FORMATS[fmk_type].recognizes(data):
+            is_folder = fmk_type is FmkType.TF and is_saved_model(source)
+            if not (is_folder or _FORMATS[fmk_type].recognizes(data := read_source(source)[0])):
                 advice = f": {reason}" if (reason := why_unreadable(data)) else ""
                 raise InputError(
                     f"fmk_type is {fmk_type.name}, but {source} is no such model{advice}"

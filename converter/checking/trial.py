@@ -274,17 +274,25 @@ def _stretches(model: Model, feeds: Sequence[Array]) -> Iterator[tuple[Model, Se
 def _first_runs(model: Model, feeds: Sequence[Array]) -> dict[Subgraph, dict[Tensor, Any]]:
     """The values in each subgraph when it first ran, in the order in which they did."""
     homes = {node: graph for graph in model.subgraphs for node in graph.nodes}
-    latest: dict[Tensor, Any] = dict(zip(model.inputs, feeds, strict=True))
     runs: dict[Subgraph, dict[Tensor, Any]] = {}
+    for node, values in first_calls(model, feeds).items():
+        for tensor, value in values.items():
+            runs.setdefault(homes[node], {}).setdefault(tensor, value)
+    return runs
+
+
+def first_calls(model: Model, feeds: Sequence[Array]) -> dict[Node, dict[Tensor, Any]]:
+    """The values of each node's inputs and outputs when it first ran. A constant's is None."""
+    latest: dict[Tensor, Any] = dict(zip(model.inputs, feeds, strict=True))
+    calls: dict[Node, dict[Tensor, Any]] = {}
 
     def keep(node: Node, outputs: list[Any]) -> None:
         latest.update(zip(node.outputs, outputs, strict=False))
         for index in node.params.called_subgraphs():
             arguments = [x.data if x.is_constant else latest.get(x) for x in node.inputs]
             latest.update(zip(model.subgraphs[index].inputs, arguments, strict=False))
-        values = runs.setdefault(homes[node], {})
-        for tensor in node.inputs + node.outputs:
-            values.setdefault(tensor, latest.get(tensor))
+        if node not in calls:
+            calls[node] = {tensor: latest.get(tensor) for tensor in node.inputs + node.outputs}
 
     Session(model, "numpy").run(list(feeds), on_node=keep)
-    return runs
+    return calls

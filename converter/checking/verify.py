@@ -42,8 +42,9 @@ from opulate.converter.sources import Convertible, open_source
 from opulate.converter.sources.base import SourceFile
 from opulate.converter.sources.pytorch import Pytorch
 from opulate.converter.sources.running import run_isolated
-from opulate.graph import Model, load
+from opulate.graph import Model
 from opulate.graph.display import Summary
+from opulate.graph.model import as_model
 from opulate.graph.state import first_run, state_pairs
 from opulate.inputs.arrays import input_specs
 from opulate.kernels.operators.quantize import QuantDTypeCastParameter
@@ -126,7 +127,7 @@ def verify(
     `nhwc_inputs`, `weight_file`, the names, `signature` and `example_inputs` are as for `convert`.
     A tolerance is a share of an output's peak.
     """
-    model = like = model if isinstance(model, Model) else load(model)
+    model = like = as_model(model)
     opened = open_source(source, weight_file, input_names, output_names, signature, example_inputs)
     kind, data, path = opened
     with in_file(path), warnings.catch_warnings():

@@ -66,9 +66,9 @@ class Context:
         """With its open extents as expressions."""
         return self._inference.spec(tensor).shape
 
-    def may_change_shape(self, node: Node) -> bool:
-        """Whether it is in a loop, and its input has an extent that the model's do not settle."""
-        shape = self.shape(node.inputs[0])
+    def may_change_shape(self, node: Node, at: int = 0) -> bool:
+        """Whether it is in a loop, and that input has an extent that the model's do not settle."""
+        shape = self.shape(node.inputs[at])
         is_settled = shape != UNRANKED and all(all(symbols_in(extent)) for extent in shape)
         return not is_settled and self.loading.is_in_a_loop(node)
 

@@ -13,6 +13,7 @@ from opulate.converter.device.rules import BOTH, PHONE, RELOAD, loud, note, sile
 from opulate.converter.emit.lists import Items
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.graph import Node, Tensor
+from opulate.schema.dtypes import UNRANKED
 
 # The inputs that each operator reads only as it infers its shape.
 _SIZING = {
@@ -94,4 +95,12 @@ loud(
     given=_is_planned_ahead,
     seen_on=PHONE,
     is_said_once=True,
+)
+loud(
+    "TensorListSetItem",
+    "fails if the items that a loop writes to a list differ in shape, as these may",
+    lambda n: n.inputs[2].shape != UNRANKED,
+    given=lambda context, n: context.may_change_shape(n, 2),
+    seen_on=BOTH,
+    severity="risk",
 )

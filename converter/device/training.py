@@ -222,7 +222,7 @@ def label_shape(editor: Editor, node: Node) -> Replacement:
 @silent(
     "Conv2DFusion Conv2dTransposeFusion MatMulFusion FullConnection",
     "copies the bias once, and never sees it change",
-    given=lambda context, n: not context.variables.isdisjoint(n.inputs[2:]),
+    given=lambda context, n: any(x in context.variables or not x.is_constant for x in n.inputs[2:]),
 )
 def bias_apart(editor: Editor, node: Node) -> Replacement:
     fields: dict[str, Any] = {"has_bias": False} if node.op == "FullConnection" else {}

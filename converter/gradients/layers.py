@@ -197,7 +197,8 @@ def of_gather(
     at, extents = emit.one_int(axis, "the axis") % x.ndim, emit.dims(x)
     rows = emit.move_axis(emit.reshape(dy, [*extents[:at], -1, *extents[at + 1 :]]), at, 0)
     places = emit.from_front(emit.reshape(indices, [-1]), extents[at])
-    return emit.move_axis(indexing.segment_sum(rows, places, extents[at]), 0, at)
+    zeros = emit.full([extents[at], *extents[:at], *extents[at + 1 :]], 0.0)
+    return emit.move_axis(indexing.scatter(zeros, emit.unsqueeze(places, [1]), rows, "add"), 0, at)
 
 
 @reg_gradient(pad.PadParameter)

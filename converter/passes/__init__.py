@@ -54,6 +54,7 @@ def _passes(editor: Editor) -> Iterator[Rule]:
     """Lazily, since some rules start by looking at the graph as the one before left it."""
     yield constants.fold
     yield from registered_passes()
+    yield constants.drop_repeats
     yield constants.reshape_by_constant
     yield constants.measure_before_transpose
     yield redundant.drop_identity

@@ -19,6 +19,7 @@ from opulate.converter.passes.operands import (
 )
 from opulate.graph import Node, Tensor
 from opulate.graph.edit.emit import Operand
+from opulate.graph.marks import folded_factor, mark_folded_factor
 from opulate.kernels.operators.binary import BinaryParameter
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.deconv import Conv2dTransposeParameter
@@ -68,7 +69,9 @@ def fold(editor: Editor, node: Node) -> Replacement:
         return None
     inputs: list[Operand] = [source.inputs[0], scaled]
     if bias or offset.any():
-        inputs.append(np.zeros(channels) + old_bias.ravel() * scale.ravel() + offset.ravel())
+        values = np.zeros(channels) + old_bias.ravel() * scale.ravel() + offset.ravel()
+        added = next(x for x in node.inputs if x is not found.x)
+        inputs.append(_in_place_of(bias or added, values, scale if bias else _ONE))
     changes: dict[str, Any] = (
         {"has_bias": len(inputs) > 2} if is_a(source, FullConnectionParameter) else {}
     )
@@ -219,6 +222,14 @@ def _scaled(editor: Editor, weight: Tensor, axis: int, scale: Array) -> Tensor |
     values = (weight.data * aligned).astype(FLOAT32)
     if not np.isfinite(values).all():
         return None
-    scaled = Tensor.of(values)
-    scaled.name, scaled.format = weight.name, weight.format
+    scaled = _in_place_of(weight, values, scale)
+    scaled.format = weight.format
     return scaled
+
+
+def _in_place_of(weight: Tensor, values: Array, scale: Array) -> Tensor:
+    """One factor on all of a weight is noted, so that training can take it out again."""
+    twin = Tensor.constant(values.astype(FLOAT32, copy=False), weight.name)
+    if scale.size == 1:
+        mark_folded_factor(twin, folded_factor(weight) * scale.item())
+    return twin

@@ -8,10 +8,13 @@ from opulate.base.dims import is_same
 from opulate.base.errors import OpulateError
 from opulate.converter import emit
 from opulate.converter.passes.editor import Editor, Replacement, Rule
-from opulate.converter.passes.operands import is_a, permutation, scale_of
+from opulate.converter.passes.operands import is_a, is_quantized, permutation, scale_of
 from opulate.graph import Node, Tensor
+from opulate.kernels.operators.binary import ArithmeticParameter
 from opulate.kernels.operators.reshape import ReshapeParameter
 from opulate.schema.dtypes import OBJECT, UNRANKED
+
+_FEWEST_REPEATED = 1024
 
 
 def fold(editor: Editor, node: Node) -> Replacement:
@@ -20,6 +23,22 @@ def fold(editor: Editor, node: Node) -> Replacement:
         return editor.fold(node)
     except OpulateError:
         return None  # perhaps in a branch that is never taken; if not, running reports it
+
+
+def drop_repeats(editor: Editor, node: Node) -> Replacement:
+    """A constant that is the same all along its first axes is left to broadcast."""
+    if not is_a(node, ArithmeticParameter) or is_quantized(node):
+        return None
+    at = int(node.inputs[1].is_constant)
+    x, constant, y = node.inputs[1 - at], node.inputs[at], node.outputs[0]
+    if constant.size < _FEWEST_REPEATED or constant.quant or (values := constant.data) is None:
+        return None
+    while values.ndim > 1 and (values[-1] == values[0]).all() and (values == values[0]).all():
+        values = values[0]
+    if values.size == constant.size or not emit.has_same_shape(x, y):
+        return None
+    smaller = Tensor.constant(values, constant.name)
+    return editor.redo(node, [smaller if each is constant else each for each in node.inputs])
 
 
 def measure_before_transpose(editor: Editor, node: Node) -> Replacement:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import opulate
+from opulate.compat import mindspore_lite as mslite
 from opulate.converter.importers.tensorflow.file import MESSAGES
 from support.sources import constant, frozen_graph, placeholder, run
 
@@ -111,6 +112,8 @@ def test_a_saved_model_is_told_how_to_freeze(tmp_path):
     for source in tmp_path, file:
         with pytest.raises(opulate.FormatError, match="convert_variables_to_constants_v2"):
             opulate.convert(source)
+        with pytest.raises(RuntimeError, match="convert_variables_to_constants_v2"):
+            mslite.Converter().convert(mslite.FmkType.TF, source, tmp_path / "net")
 
 
 def integers(name, *values, shape=None):

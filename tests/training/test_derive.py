@@ -205,6 +205,32 @@ def test_adam_follows_a_plain_loop():
     np.testing.assert_allclose(run(trainer.inference_model(), x), -x @ w, atol=1e-4)
 
 
+@pytest.mark.parametrize("factor", [0.25, -3])
+def test_a_folded_factor_does_not_change_the_steps(factor):
+    random = np.random.default_rng(0)
+    b, (w, bias) = opulate.Builder(), (random.standard_normal(n) for n in ((4, 3), 3))
+    y = (b.add("MatMulFusion", b.input("x", (5, 4)), w) + bias) * factor
+    model = opulate.load(opulate.optimize(b.finish(y=y)).to_bytes())
+    assert len(model.nodes) == 1
+    graph = opulate.for_training(
+        model, loss="squared_error", optimizer="sgd", momentum=0, learning_rate=0.02
+    )
+    trainer, x = opulate.Trainer(graph, "numpy"), random.standard_normal((5, 4))
+    for _ in range(3):
+        y = (x @ w + bias) * factor
+        assert trainer.step([x, 0 * y]) == pytest.approx(np.mean(y**2), rel=1e-4)
+        dy = 0.02 * 2 * y * factor / y.size
+        w, bias = w - x.T @ dy, bias - dy.sum(0)
+    assert len(trainer.inference_model().nodes) == 1
+
+
+def test_embeddings_of_fixed_positions_are_trained():
+    b, table = opulate.Builder(), opulate.Tensor.constant(np.ones((1, 3, 4), "f4"), "positions")
+    words = b.add("Gather", np.ones((7, 4)), b.input("ids", (2, 3), np.int32), 0)
+    graph = opulate.for_training(b.finish(y=words + table), trainable=None)
+    assert "positions" in {node.inputs[0].name for node in graph.nodes if node.op == "Adam"}
+
+
 def test_a_node_without_a_gradient_is_refused_only_on_the_way_to_a_weight():
     def form(b, x, w):
         return b.add("MatMulFusion", b.add("Floor", x, name="steps"), w([4, 3]), name="head")

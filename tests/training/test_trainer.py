@@ -1,5 +1,6 @@
 """`Trainer` and `opulate train`: optimisers, modes, state, and what is cut out for inference."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -296,3 +297,17 @@ def test_the_command_checks_its_data_first(files, tmp_path):
     assert "folder does not exist" in invoke("train", *files, "-o", tmp_path / "no/net.ms").error
     for option, target in ("-o", files[2]), ("--inference-output", files[0]):
         assert "this command reads it" in invoke("train", *files, option, target).error
+
+
+@pytest.mark.parametrize("backend", ["auto", "numpy"])
+def test_later_steps_write_over_nothing_that_was_handed_out(backend):
+    trainer = Trainer(bowl(descend), backend)
+    trainer.step([np.zeros(3)])
+    checkpoint, twin = trainer.model(), copy.copy(trainer)
+    for _ in range(3):
+        trainer.step([np.zeros(3)])
+    with pytest.raises(opulate.InputError):
+        trainer.step([np.full(3, np.nan)])
+    assert_allclose(trainer.model().tensor("w").data, START * 0.9**4, rtol=1e-6)
+    for model in checkpoint, twin.model():
+        assert_allclose(model.tensor("w").data, START * 0.9, rtol=1e-6)

@@ -1,10 +1,13 @@
 """Device faults that come of a node's surroundings or sizes, by some words of their rules."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from opulate import Model, Node, Subgraph, Tensor
 from opulate.converter import emit
 from opulate.converter.emit import loops
+from opulate.converter.emit.lists import Items
 from opulate.converter.flatten import flatten
 from opulate.converter.importers.graph import ImportGraph
 from support.faults import after_a_branch
@@ -145,6 +148,22 @@ def growing_state(d):
         y = loops.while_loop(lambda at, rows: at < 3, iterate, [emit.const(0), x])[1] * 2
         flatten(model := graph.finish([x], [y]).model)
     return model, [d.values([2])]
+
+
+def ragged_list(d):
+    def iterate(at, handle):
+        row = emit.cut(x, 0, 0, at + 1)
+        return [at + 1, replace(items, handle=handle).with_item(at, row).handle]
+
+    graph = ImportGraph()
+    graph.label = "loop"
+    with graph.active():
+        x = graph.input(Tensor("x", (3,)))
+        items = Items(emit.const(3), x.dtype).held((-1,))
+        handle = loops.while_loop(lambda at, _: at < 3, iterate, [emit.const(0), items.handle])[1]
+        y = replace(items, handle=handle).get(emit.const(1)) * 2
+        flatten(model := graph.finish([x], [y]).model)
+    return model, [d.values([3])]
 
 
 def lone_call(d):
@@ -356,6 +375,7 @@ WARNINGS = {
     "a decoder's first step": cache,
     "as this cache is": gathered_cache,
     "output with no elements": lambda d: d.add("Where", d.feed([True, False])),
+    "differ in shape": ragged_list,
     "very slow": int8_products,
     "from 1 to more": open_gru,
     "its second model": lambda d: d.x([2]) * Tensor.constant(np.float16([0.5, 3])),

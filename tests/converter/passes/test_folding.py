@@ -83,3 +83,20 @@ def test_a_rank_is_not_taken_from_the_branch_that_a_guessed_size_picks():
         onnx_text.model_of(text, dynamic=True, x=onnx_text.floats(2, 1), **constants)
     )
     assert [onnx_text.run(model, [onnx_text.floats(2, width)]) for width in (5, 6)] == [[3], [2]]
+
+
+def test_a_repeated_constant_is_stored_once(d):
+    row, x = d.values([64]), d.x([4, 8, 64])
+    model = optimized(d, d.add("SubFusion", np.tile(row, (4, 8, 1)), x))
+    assert [tensor.shape for tensor in model.tensors if tensor.is_constant] == [(64,)]
+
+
+def test_a_repeated_constant_stays_where_it_gives_the_result_its_shape(d):
+    model = optimized(d, d.add("AddFusion", d.x([64]), np.ones((32, 64))))
+    assert [tensor.shape for tensor in model.tensors if tensor.is_constant] == [(32, 64)]
+
+
+def test_a_choice_that_is_always_the_same(d):
+    x = d.x([3])
+    y = d.add("Where", np.zeros(3, bool), d.add("Sin", x), d.add("Abs", x))
+    assert ops(optimized(d, d.add("Neg", y))) == ["Abs", "Neg"]
