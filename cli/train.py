@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import get_args
@@ -46,6 +47,7 @@ from opulate.training.trainer import Trainer
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1), help="Of shuffling and Dropout.")
 @click.option("-o", "--output", type=FILE, help="Save the training graph, from which to go on.")
 @click.option("--inference-output", type=FILE, help="Save the trained network alone.")
+@click.option("--allow-device-faults", is_flag=True, help="Write files for opulate alone.")
 @click.option("--backend", default="auto", help="auto, numpy, jit or a plugin's provider.")
 @click.option("--threads", type=int, help="[default: all cores, up to 8]")
 @json_option
@@ -62,6 +64,7 @@ def command(
     seed: int | None,
     output: Path | None,
     inference_output: Path | None,
+    allow_device_faults: bool,
     backend: str,
     threads: int | None,
     as_json: bool,
@@ -73,7 +76,9 @@ def command(
     """
     if not sources and not (loss and output):
         raise click.UsageError("Missing option '-i' / '--input'.")
-    trainer = Trainer(_graph(path, loss, optimizer, trainable), backend, threads, seed=seed)
+    graph = _graph(path, loss, optimizer, trainable, allow_device_faults)
+    trainer = Trainer(graph, backend, threads, seed=seed)
+    network = partial(trainer.inference_model, allow_device_faults=allow_device_faults)
     _claim_outputs(None if loss else path, output, inference_output)
     if learning_rate is not None:
         trainer.learning_rate = learning_rate
@@ -82,13 +87,13 @@ def command(
         print_json({"model": str(path), "steps": 0}) if as_json else say(f"Saved {output}")
         return
     if inference_output:
-        trainer.inference_model()  # if there is none, say so before the work is done
+        network()  # if there is none, say so before the work is done
     batches = Batches(trainer.inputs, sources, batch_size, (seed or 0) if shuffle else None)
     if not as_json:
         sizes = f"{counted(len(batches), 'step')} of {counted(batches.size, 'sample')}"
         say(f"{path}: {sizes} an epoch" + f", leaving out {batches.spare}" * bool(batches.spare))
     reports = [_report(trainer, batches, at, epochs, as_json) for at in range(1, epochs + 1)]
-    for target, model in (output, trainer.model), (inference_output, trainer.inference_model):
+    for target, model in (output, trainer.model), (inference_output, network):
         if target:
             model().save(target)
             say(f"Saved {target}", stderr=as_json)
@@ -99,11 +104,19 @@ def command(
 
 
 def _graph(
-    path: Path, loss: Loss | None, optimizer: Optimizer | None, trainable: Sequence[str]
+    path: Path,
+    loss: Loss | None,
+    optimizer: Optimizer | None,
+    trainable: Sequence[str],
+    allow_device_faults: bool,
 ) -> Model:
     if loss:
         return for_training(
-            path, loss=loss, optimizer=optimizer or "adam", trainable=trainable or None
+            path,
+            loss=loss,
+            optimizer=optimizer or "adam",
+            trainable=trainable or None,
+            allow_device_faults=allow_device_faults,
         )
     if optimizer or trainable:
         raise click.UsageError("--optimizer and --trainable need --loss.")

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from opulate.base.errors import InputError, in_file
+from opulate.base.errors import InputError, UnsupportedError, in_file
 from opulate.base.files import Source
 from opulate.converter import emit
 from opulate.converter.diagnose import fix
@@ -19,7 +19,6 @@ from opulate.converter.gradients import backward, depending_on, has_gradient
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.edit.emit import Emitter
 from opulate.graph.edit.expansion import lowered
-from opulate.graph.edit.inlining import require_one_graph
 from opulate.graph.marks import folded_factor
 from opulate.graph.model import as_model
 from opulate.graph.names import look_up, unique_names
@@ -46,11 +45,13 @@ def for_training(
     trainable: Sequence[str] | None = None,
     momentum: float = 0.9,
     output: str | None = None,
+    allow_device_faults: bool = False,
 ) -> Model:
     """A training graph, whose last input is the labels, for `Trainer` or a device.
 
     `trainable` has names or patterns, such as "layer4*", of nodes or of their weights; None is all.
     `momentum` is SGD's. `output` names the one that the loss judges, if there are several.
+    `allow_device_faults` is as for `fix`.
     """
     for value, choices in (loss, Loss), (optimizer, Optimizer):
         if value not in get_args(choices):
@@ -59,7 +60,8 @@ def for_training(
         raise InputError("the learning rate must be from 0 up, and the momentum from 0 to under 1")
     model = as_model(model)
     refuse_training(model, "has its gradients already")
-    model = fix(model)  # first, since some rewrites need the weights' values
+    # First, since some rewrites need the weights' values.
+    model = fix(model, allow_device_faults=True)
     with in_file(model.source), model.limits.in_force():
         y = _only_output(model, output)
         stored = _as_variables(model, trainable)
@@ -93,12 +95,13 @@ def for_training(
         (main,) = model.subgraphs
         main.inputs, main.outputs, model.outputs = [*inputs, goal.label], [goal.loss], [goal.loss]
         main.nodes = needed_for([goal.loss], graph.steps, lambda n: n.params.has_side_effects)
-        return fix(model)
+        return fix(model, allow_device_faults=allow_device_faults)
 
 
 def _only_output(model: Model, name: str | None) -> Tensor:
     """Cut `model` down to the output that is trained."""
-    require_one_graph(model)
+    if calls := [node for node in model.nodes if node.params.called_subgraphs()]:
+        raise UnsupportedError("a training graph cannot have control flow", at=calls[0])
     outputs = dict(zip(unique_names(model.outputs, "output"), model.outputs, strict=True))
     if name is None and len(outputs) > 1:
         raise InputError(f"name the `output` that the loss judges; there are {list(outputs)}")

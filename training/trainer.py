@@ -127,13 +127,14 @@ class Trainer:
         """The training graph with its present state. A new `Trainer` goes on from it exactly."""
         return self._snapshot()[0]
 
-    def inference_model(self) -> Model:
+    def inference_model(self, *, allow_device_faults: bool = False) -> Model:
         """The trained network alone, optimised and made fit for the official runtime."""
         from opulate.converter.diagnose import fix
         from opulate.converter.pipeline import optimize
 
         model, twins = self._snapshot()
-        return fix(optimize(forward_part(model, [twins[y] for y in self._predictions()])))
+        network = forward_part(model, [twins[y] for y in self._predictions()])
+        return fix(optimize(network), allow_device_faults=allow_device_faults)
 
     def _rates(self) -> list[Tensor]:
         places = ((node, node.params.learning_rate_input) for node in self._model.nodes)

@@ -11,7 +11,7 @@ from opulate.base.dims import is_static
 from opulate.converter import emit
 from opulate.converter.device.context import Context
 from opulate.converter.device.helpers import is_computed, is_late, real_operand, unfused
-from opulate.converter.device.rules import PHONE, loud, silent
+from opulate.converter.device.rules import PHONE, PHONE_TRAINING, loud, silent
 from opulate.converter.passes.editor import Editor, Replacement
 from opulate.converter.passes.operands import activation_of, is_quantized
 from opulate.graph import Node, Tensor
@@ -301,6 +301,12 @@ def one_node_per_group(editor: Editor, node: Node[Any]) -> Replacement:
     return emit.add("Concat", *parts, axis=3)
 
 
+@loud(
+    "Conv2DFusion",
+    "crashes on a grouped convolution",
+    lambda n: is_grouped(n) and not is_quantized(n),
+    seen_on=PHONE_TRAINING,
+)
 @silent(
     "Conv2DFusion",
     "computes only the first image of a batch in a grouped convolution",

@@ -127,7 +127,8 @@ def with_spare_column(editor: Editor, node: Node[Any]) -> Replacement:
 def _may_be_one_long_row(context: Context, node: Node) -> bool:
     """One row meets a computed operand in blocks, and the step from block to block is wrong."""
     params, (a, b, y) = node.params, map(context.shape, (*node.inputs[:2], node.outputs[0]))
-    if not is_computed(node, 1) or not has_type(node, "float32") or UNRANKED in (a, b):
+    is_packed_once = not (is_computed(node, 1) or context.is_training)
+    if is_packed_once or not has_type(node, "float32") or UNRANKED in (a, b):
         return False
     if isinstance(params, MatMulParameter):
         (*_, rows, depth), (*_, same_depth, columns) = params.oriented(a, b)

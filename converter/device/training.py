@@ -15,6 +15,8 @@ from opulate.converter import emit
 from opulate.converter.device import rules
 from opulate.converter.device.container import rename_nodes
 from opulate.converter.device.context import Context
+from opulate.converter.device.helpers import real_operand
+from opulate.converter.device.quantized import through_float
 from opulate.converter.device.rules import ANY, PHONE_TRAINING, file_rule
 from opulate.converter.gradients import layers
 from opulate.converter.hints import from_hints
@@ -104,9 +106,9 @@ silent(
     lambda n: 1 < n.params.group == n.inputs[1].shape[0] and not is_quantized(n),
 )
 def as_input_gradient(editor: Editor, node: Node) -> Replacement:
-    (x, w, *bias), (y,) = node.inputs, node.outputs
-    if not is_static(y.shape):
+    if not is_static((y := node.outputs[0]).shape):
         return None
+    x, w, *bias = (real_operand(editor, node, at) for at in range(len(node.inputs)))
     window = layers.window_behind(node.params, y, w)
     return _finished(
         node, emit.add("Conv2DBackpropInputFusion", x, w, layers.stated(y), **window), bias
@@ -132,6 +134,19 @@ loud(
     severity="risk",
     is_said_once=True,
 )
+
+
+def _halves(node: Node) -> list[Tensor]:
+    return [x for x in node.inputs if x.is_constant and x.dtype == np.float16]
+
+
+@silent(ANY, "reads a float16 constant as float32", _halves)
+def widen_constants(editor: Editor, node: Node) -> Replacement:
+    wider = {x: Tensor.constant(np.asarray(x.data, np.float32), x.name) for x in _halves(node)}
+    return editor.redo(node, [wider.get(x, x) for x in node.inputs]) if wider else None
+
+
+silent("AddFusion", "adds int8 in place, and some elements twice", is_quantized)(through_float)
 loud("DeConv2DGradFilter", "cannot work out this primitive's shape")
 
 

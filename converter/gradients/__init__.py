@@ -8,6 +8,7 @@ from typing import Any
 
 from opulate.base.errors import PluginError, UnsupportedError, located
 from opulate.converter import emit
+from opulate.converter.emit.weights import DYNAMIC
 from opulate.converter.gradients import norms  # noqa: F401 (it registers its gradients)
 from opulate.converter.gradients.arithmetic import before_clamp, of_activation
 from opulate.converter.gradients.layers import of_move
@@ -28,7 +29,8 @@ def depending_on(weights: Collection[Tensor], nodes: Sequence[Node]) -> set[Tens
     reached = set(weights)
     for node in nodes:
         if not reached.isdisjoint(node.inputs) and node.op not in ("ZerosLike", "OnesLike"):
-            reached.update(y for y in node.outputs if y.dtype.kind == "f" or y.quant)
+            is_rounded = node.op == "DynamicQuant"
+            reached.update(y for y in node.outputs if y.dtype.kind == "f" or y.quant or is_rounded)
     return reached
 
 
@@ -85,7 +87,8 @@ def pulled_back(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor) ->
 
 def _through(node: Node, slopes: list[Tensor], inputs: list[Tensor]) -> list[Any]:
     params, results = node.params, list(node.outputs)
-    if any(tensor.dtype.kind != "f" and tensor.quant for tensor in (*inputs, *results)):
+    is_rounded = any(tensor.dtype.kind != "f" and tensor.quant for tensor in (*inputs, *results))
+    if is_rounded or node.quant_type == DYNAMIC:
         raise UnsupportedError("a gradient cannot pass through integers; train the float model")
     if node.op != "Activation" and getattr(params, "activation_type", _NONE) != _NONE:
         slopes[0], results[0] = _unfused(node, slopes[0], inputs)

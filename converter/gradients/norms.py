@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from opulate.converter import emit
 from opulate.converter.gradients.arithmetic import Gradients, unbroadcast
 from opulate.graph import Tensor
 from opulate.graph.edit.emit import Emitter
 from opulate.kernels.operators import norm
 from opulate.registry.gradient import reg_gradient
+from opulate.schema.dtypes import FLOAT32
+
+_LEAST_EPSILON = 1e-30
+"""For the channels of zeros that a device's instance norm is padded with."""
 
 
 def _of_affine(
@@ -32,7 +38,7 @@ def _of_standardizing(
         return emit.reduce("Mean", values, axes, keep=True)
 
     centred = x - mean(x)
-    inverse = 1 / emit.sqrt(mean(centred * centred) + epsilon)
+    inverse = 1 / emit.sqrt(mean(centred * centred) + max(epsilon, _LEAST_EPSILON))
     standard = centred * inverse
     dy, *of_weights = _of_affine(dy, standard, axis, weights, emit.dims(x)[axis:])
     return [(dy - mean(dy) - standard * mean(dy * standard)) * inverse, *of_weights]
@@ -79,3 +85,12 @@ def of_unit_length(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor
     squares = emit.reduce("Sum", x * x, axes, keep=True)
     along = emit.reduce("Sum", dy * y, axes, keep=True) * emit.real(squares > least)
     return (dy - y * along) / emit.sqrt(emit.maximum(squares, least))
+
+
+@reg_gradient(norm.LrnParameter)
+def of_local_response(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+    channels = np.arange(emit.fixed_extent(x, -1))
+    band = emit.const(abs(channels - channels[:, None]) <= params.depth_radius, FLOAT32)
+    divisor = emit.matmul(x * x, band) * params.alpha + params.bias
+    shared = emit.matmul(dy * y / divisor, band) * (2 * params.alpha * params.beta)
+    return dy * emit.power(divisor, -params.beta) - x * shared

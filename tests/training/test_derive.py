@@ -94,6 +94,7 @@ FORMS = {
     "group norm": on("GroupNormFusion", [4], [4], num_groups=2),
     "batch norm": with_operands("BatchNorm", *STATISTICS[2:], epsilon=0.1),
     "fused batch norm": with_operands("FusedBatchNorm", *STATISTICS),
+    "local response": on("LRN", depth_radius=1, bias=1.5, alpha=0.7, beta=0.75),
     "unit length": on("L2NormalizeFusion", axis=[-1]),
     "nearest": with_operands("Resize", [8, 4], method="NEAREST"),
     "bilinear": with_operands("Resize", [10, 9], coordinate_transform_mode="HALF_PIXEL"),
@@ -243,6 +244,16 @@ def test_a_node_without_a_gradient_is_refused_only_on_the_way_to_a_weight():
     graph = opulate.for_training(model, trainable=["he*"])
     assert [node.inputs[0].name for node in graph.nodes if node.op == "Adam"] == ["w1"]
     assert opulate.check(graph, target="mindspore-lite").ok
+
+
+@pytest.mark.parametrize("trainable", [None, ["first"]])
+def test_dynamic_int8_is_refused_on_the_way_to_a_weight(trainable):
+    b = opulate.Builder()
+    first = b.add("AddFusion", b.input("x", (2, 64)), np.arange(64.0), name="first")
+    model = opulate.quantize_dynamic(b.finish(y=b.add("MatMulFusion", first, np.eye(64))))
+    assert "DynamicQuant" in {node.op for node in model.nodes}
+    with pytest.raises(opulate.UnsupportedError, match="through integers"):
+        opulate.for_training(model, trainable=trainable)
 
 
 def test_a_plugin_registers_a_gradient():

@@ -6,7 +6,7 @@ The "gradients" need be no true ones: any error in them shows in the losses of l
 import numpy as np
 
 import opulate
-from opulate import Tensor
+from opulate import Node, Tensor
 
 IMAGE = (2, 5, 4, 3)
 STEPS = 3
@@ -141,7 +141,30 @@ def counted(g):
     g.add("AssignAdd", g.w, g.y * -0.1)
 
 
+def int8_sum(g):
+    def int8(op, *inputs, scale, **attrs):
+        y = Tensor("", IMAGE, np.int8, quant=[opulate.QuantParam(scale, inited=True)])
+        g.b._model.subgraphs[0].nodes.append(
+            Node(op, inputs, [y], attrs, quant_type="QUANT_ALL", name=f"{op}{scale}")
+        )
+        return y
+
+    x, types = g.b.tensor("x"), {"src_t": 43, "dst_t": 32}
+    terms = [int8("QuantDTypeCast", x, scale=scale, **types) for scale in (0.04, 0.0573)]
+    total = int8("AddFusion", *terms, scale=0.0917)
+    return g.y + g.add("QuantDTypeCast", total, src_t=32, dst_t=43)
+
+
 CASES = {
+    "reads a float16": then(
+        lambda g: g.add("MatMulFusion", g.y, Tensor.constant(np.float16(g.weight(3, 3).data)))
+    ),
+    "int8 in place": int8_sum,
+    "grouped": then(
+        lambda g: g.add(
+            "Conv2DFusion", g.add("Reshape", g.y, [1, 5, 4, 6]), g.weight(4, 1, 1, 3), group=2
+        )
+    ),
     "there is none": changed(loss_name=lambda g: "squares"),
     "confuses namesakes": namesakes,
     "never trains a batch norm": with_variable(batch_norm),
