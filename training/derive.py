@@ -24,6 +24,7 @@ from opulate.graph.model import as_model
 from opulate.graph.names import look_up, unique_names
 from opulate.graph.node import needed_for
 from opulate.graph.variables import GRADIENTS, refuse_training
+from opulate.registry import Primitive
 from opulate.schema.dtypes import FLOAT32, Array
 from opulate.training.losses import Loss, add_loss
 
@@ -64,6 +65,9 @@ def for_training(
     model = fix(model, allow_device_faults=True)
     with in_file(model.source), model.limits.in_force():
         y = _only_output(model, output)
+        for node in (node for node in model.nodes if node.op == "FusedBatchNorm"):
+            # It keeps its stored statistics, even if it was cut from a training graph.
+            node.primitive = Primitive(node.op, {**node.primitive.attrs, "mode": 0})
         stored = _as_variables(model, trainable)
         inputs, model.inputs = model.inputs, [*model.inputs, *stored]
         changing = depending_on(stored, model.nodes)

@@ -50,6 +50,7 @@ class Trainer:
         self._model = model = model.copy()
         model.validate()
         self._arguments = backend, threads
+        self._spare: Sequence[Array | None] = ()
         with in_file(model.source):
             if not writers(model):
                 raise ModelError("it has no optimiser or Assign node to train; run it in a Session")
@@ -157,7 +158,7 @@ class Trainer:
         state, key = [twins[tensor] for tensor in self._state], Tensor(_KEY, (2,), INT32)
         self._is_random = step_function(model, twins[self._loss], state, key)
         self._session = PureSession(model, *self._arguments)
-        self._spare: Sequence[Array | None] = ()
+        self._spare = ()
 
     def _predictions(self) -> list[Tensor]:
         with in_file(self._model.source):

@@ -41,7 +41,8 @@ _FAMILIES = (
     *("quantized", "primitives", "arithmetic", "broadcasting", "reductions", "normalization"),
     *("measuring", "reshaping", "slices", "indexing", "convolution", "deconvolution", "images"),
     *("matrices", "types", "selections", "stale_shapes", "resizing", "container"),
-    *("masks", "float16_range", "float16_kernels", "float16_partitions", "training", "workspace"),
+    *("masks", "float16_range", "float16_kernels", "float16_partitions", "training"),
+    *("training_gradients", "workspace"),
 )
 _MOST_ROUNDS = 16  # a rewrite may use rules that need rewriting in turn
 

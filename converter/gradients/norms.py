@@ -93,4 +93,5 @@ def of_local_response(params: Any, graph: Emitter, dy: Tensor, y: Tensor, x: Ten
     band = emit.const(abs(channels - channels[:, None]) <= params.depth_radius, FLOAT32)
     divisor = emit.matmul(x * x, band) * params.alpha + params.bias
     shared = emit.matmul(dy * y / divisor, band) * (2 * params.alpha * params.beta)
-    return dy * emit.power(divisor, -params.beta) - x * shared
+    dx: Tensor = dy * emit.power(divisor, -params.beta) - x * shared
+    return dx

@@ -93,7 +93,7 @@ FORMS = {
     "instance norm": on("InstanceNorm", [4], [4], epsilon=0.1),
     "group norm": on("GroupNormFusion", [4], [4], num_groups=2),
     "batch norm": with_operands("BatchNorm", *STATISTICS[2:], epsilon=0.1),
-    "fused batch norm": with_operands("FusedBatchNorm", *STATISTICS),
+    "fused batch norm": with_operands("FusedBatchNorm", *STATISTICS, mode=1),
     "local response": on("LRN", depth_radius=1, bias=1.5, alpha=0.7, beta=0.75),
     "unit length": on("L2NormalizeFusion", axis=[-1]),
     "nearest": with_operands("Resize", [8, 4], method="NEAREST"),

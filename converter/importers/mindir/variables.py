@@ -116,13 +116,8 @@ class TrainingWalker(MindirWalker):
         options = dict(zip(("is_training", "epsilon", "momentum", "format"), later, strict=False))
         options = {**attrs, **options}
         if not options.get("is_training"):
-            return (
-                super()._convert(node, "BatchNorm", inputs, attrs)[0],
-                scale,
-                bias,
-                mean,
-                variance,
-            )
+            (y,) = super()._convert(node, "BatchNorm", inputs, attrs)
+            return y, scale, bias, mean, variance
         require_nchw(options.get("format", 0))
         operands = emit.move_axis(x, 1, -1), scale, bias, mean, variance
         fields = {key: options[key] for key in ("epsilon", "momentum")}
