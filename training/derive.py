@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Container, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Literal, TypeAlias, get_args
 
@@ -19,7 +17,6 @@ from opulate.converter.gradients import backward, depending_on, has_gradient
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.edit.emit import Emitter
 from opulate.graph.edit.expansion import lowered
-from opulate.graph.marks import folded_factor
 from opulate.graph.model import as_model
 from opulate.graph.names import look_up, unique_names
 from opulate.graph.node import needed_for
@@ -27,14 +24,11 @@ from opulate.graph.variables import GRADIENTS, refuse_training
 from opulate.registry import Primitive
 from opulate.schema.dtypes import FLOAT32, Array
 from opulate.training.losses import Loss, add_loss
+from opulate.training.weights import as_variables
 
 Optimizer: TypeAlias = Literal["adam", "sgd"]
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
-_WITH_WEIGHTS = (
-    *("Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion", "FullConnection"),
-    *("LayerNormFusion", "InstanceNorm", "ScaleFusion", "PReLUFusion", "BiasAdd", "Gather"),
-)
 
 
 def for_training(
@@ -68,7 +62,7 @@ def for_training(
         for node in (node for node in model.nodes if node.op == "FusedBatchNorm"):
             # It keeps its stored statistics, even if it was cut from a training graph.
             node.primitive = Primitive(node.op, {**node.primitive.attrs, "mode": 0})
-        stored = _as_variables(model, trainable)
+        stored = as_variables(model, trainable)
         inputs, model.inputs = model.inputs, [*model.inputs, *stored]
         changing = depending_on(stored, model.nodes)
 
@@ -115,77 +109,6 @@ def _only_output(model: Model, name: str | None) -> Tensor:
     (main,) = model.subgraphs
     main.nodes, main.outputs, model.outputs = needed_for([y], main.nodes, lambda _: False), [y], [y]
     return y
-
-
-def _weight_positions(node: Node, embeddings: Container[Tensor]) -> list[int]:
-    """A constant of other arithmetic is a weight if it has a value for each channel.
-
-    So is one that is added to embeddings: it was itself looked up, at fixed positions.
-    """
-    floats = [
-        (at, x)
-        for at, x in enumerate(node.inputs)
-        if x.is_constant and (x.dtype.kind == "f" or x.quant)
-    ]
-    if node.op == "AddFusion" and node.outputs[0] in embeddings:
-        return [at for at, x in floats if x.size > 1 and np.isfinite(np.asarray(x.data)).all()]
-    if node.op in ("AddFusion", "MulFusion"):
-        return [at for at, x in floats if x.size > 1 and (x.size,) == x.shape[-1:]]
-    return [at for at, _ in floats if node.op in _WITH_WEIGHTS or node.primitive.is_custom]
-
-
-def _embeddings(model: Model) -> set[Tensor]:
-    """The rows that are looked up in a table, and their sums with anything else."""
-    found = set[Tensor]()
-    for node in model.nodes:
-        is_sum = node.op == "AddFusion" and not found.isdisjoint(node.inputs)
-        if is_sum or (
-            node.op == "Gather" and node.inputs[0].is_constant and node.inputs[0].ndim == 2
-        ):
-            found.update(node.outputs)
-    return found
-
-
-def _as_variables(model: Model, patterns: Sequence[str] | None) -> dict[Tensor, Array]:
-    """Put tensors without data in the trained weights' places, so that nothing folds them."""
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    embeddings = _embeddings(model)
-    layers = {n: places for n in model.nodes if (places := _weight_positions(n, embeddings))}
-    chosen = dict(layers) if patterns is None else {}
-    for pattern in patterns or ():
-        names = {
-            node: [node.name, *(node.inputs[at].name for at in layers[node])] for node in layers
-        }
-        found = [n for n in layers if pattern in (n.name, re.split("[/#]", n.name)[0])]
-        found = found or [n for n in layers if any(fnmatchcase(name, pattern) for name in names[n])]
-        if not found:
-            look_up(pattern, {node.name: node for node in layers}, "node with stored weights")
-        chosen |= {node: layers[node] for node in found}
-    values = {
-        x: model.real_values(x)
-        for node, places in chosen.items()
-        for x in (node.inputs[at] for at in places)
-    }
-    twins: dict[object, Tensor] = {}
-    stored, factors = {}, Emitter()
-    for node, places in chosen.items():
-        for at, x in ((at, node.inputs[at]) for at in places):
-            # The converter merges equal vectors, such as biases of zero. Only matrices are tied.
-            key = x if sum(extent > 1 for extent in x.shape) > 1 else (node, at)
-            if key not in twins:
-                # Without its factor, the weight takes the steps that it would take in its source.
-                variable, factor = (
-                    Tensor(x.name, x.shape, FLOAT32, format=x.format),
-                    folded_factor(x),
-                )
-                stored[variable] = (values[x] / factor).astype(FLOAT32, copy=False)
-                factors.input(variable)
-                factors.label = f"{node.name}/factor"
-                twins[key] = variable if factor == 1 else factors.add("MulFusion", variable, factor)
-            node.inputs[at] = twins[key]
-        node.quant_type = "QUANT_NONE" if node.quant_type == "QUANT_WEIGHT" else node.quant_type
-    model.subgraphs[0].nodes[:0] = factors.steps
-    return stored
 
 
 def _add_optimizer(

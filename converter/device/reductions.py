@@ -17,6 +17,7 @@ from opulate.converter.device.helpers import (
     has_type,
     is_computed,
     is_late,
+    made_by,
     rank,
     rank_above,
     reduced_axes,
@@ -205,8 +206,9 @@ def softmax_axis(editor: Editor, node: Node[SoftmaxParameter | LogSoftmaxParamet
 
 
 def _expects_nan(context: Context, node: Node) -> bool:
+    """Whether a reader looks for NaN. Scores that come straight from a product have no mask."""
     y = node.outputs[0]
-    return any(
+    return not made_by(context, node.inputs[0], "MatMulFusion") and any(
         reader.op in ("IsFinite", "Where")
         or (reader.op in ("Equal", "NotEqual") and reader.inputs == [y, y])
         for reader in context.readers(y)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar, overload
 
-from opulate.base.errors import OpulateError, Undetermined
+from opulate.base.errors import OpulateError, PluginError, Undetermined
 from opulate.graph import Model, Node, Subgraph, Tensor
 from opulate.graph.control.nodes import ControlNode, is_structured, list_regions, substitute
 from opulate.graph.defaults import spelled_out
@@ -77,12 +77,15 @@ class Editor(Emitter):
         return list(self._order)
 
     def _sorted(self) -> list[Node]:
-        ordered: dict[Node, None] = {}
+        ordered, entered = dict[Node, None](), set[Node]()
         for root in sorted(self._positions, key=self._rank):
             stack = [root]
             while stack:
                 sources = map(self._producers.get, stack[-1].inputs)
                 if waiting := [node for node in sources if node and node not in ordered]:
+                    if stack[-1] in entered:
+                        raise PluginError("a rewrite has made it read its own result", at=stack[-1])
+                    entered.add(stack[-1])
                     stack += reversed(waiting)
                 else:
                     ordered[stack.pop()] = None

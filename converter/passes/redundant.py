@@ -55,10 +55,11 @@ def drop_identity(editor: Editor, node: Node) -> Replacement:
 def _other_than_neutral(node: Node[BinaryParameter]) -> Tensor | None:
     if node.params.neutral is None or not is_unfused(node) or is_quantized(node):
         return None
+    y = node.outputs[0]
     for x, other in (node.inputs, node.inputs[::-1])[: 1 + node.params.is_commutative]:
         keeps_rank = not other.shape or (x.shape != UNRANKED and len(other.shape) <= len(x.shape))
-        is_number = other.is_constant and (not other.quant) and emit.is_single(other)
-        if is_number and keeps_rank and other.data == node.params.neutral:
+        keeps_shape = keeps_rank if emit.is_single(other) else emit.has_same_shape(x, y)
+        if keeps_shape and not other.quant and emit.is_all(other, node.params.neutral):
             return x
     return None
 

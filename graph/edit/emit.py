@@ -142,8 +142,11 @@ class Emitter:
         values: list[Any] = [_known_value(spec) for spec in site.outputs]
         data = [node.inputs[at] for at in site.params.data_inputs(len(node.inputs))]
         if site.params.only_moves and len(data) == 1 and _keeps_storage(data[0], node.outputs):
-            moved = self._evaluate(node, site, stored=data[0])
-            return moved and [Tensor.of(value, quant=data[0].quant) for value in moved]
+            moved = self._evaluate(node, site, stored=data[0]) or ()
+            twins = [Tensor.of(value, quant=data[0].quant) for value in moved]
+            if len(twins) == 1 and twins[0].size == data[0].size:
+                twins[0].name = data[0].name  # it is the same weight, in another layout
+            return twins or None
         reads_only_shapes = not any(tensor.is_constant for tensor in node.inputs)
         if any(map(has_scale, node.outputs if reads_only_shapes else node.inputs + node.outputs)):
             return None  # the weights would grow fourfold

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,6 +33,15 @@ def _copy(x: Array, updates: Array, out: Array | None) -> Array:
     return y
 
 
+def _add_at(y: Array, index: tuple[Array, ...], updates: Array) -> None:
+    """`np.add.at`, by flat positions, which it takes ten times as fast as rows."""
+    if not (y.flags.c_contiguous and y.size):
+        return np.add.at(y, index, updates)
+    width = math.prod(y.shape[len(index) :])
+    starts = np.ravel_multi_index(index, y.shape[: len(index)], mode="wrap") * width
+    return np.add.at(y.reshape(-1), np.add.outer(starts, np.arange(width)).ravel(), updates.ravel())
+
+
 @reg_populate("ScatterNd")
 class ScatterNdParameter(OpParameter):
     """Adds updates to zeros."""
@@ -52,7 +62,7 @@ def scatter_nd_shape(
 @reg_kernel(ScatterNdParameter)
 def scatter_nd(params: ScatterNdParameter, indices: Array, updates: Array, shape: Array) -> Array:
     y = np.zeros(shape.ravel().tolist(), updates.dtype)
-    np.add.at(y[None], coordinates(y.shape, indices), updates)
+    _add_at(y[None], coordinates(y.shape, indices), updates)
     return y
 
 
@@ -85,7 +95,7 @@ def scatter_into(
 ) -> Array:
     y, index = _copy(x, updates, out), coordinates(x.shape, indices)
     if params.op == "TensorScatterAdd":
-        np.add.at(y[None], index, updates)
+        _add_at(y[None], index, updates)
     else:
         y[None][index] = updates
     return y
@@ -150,5 +160,5 @@ def unsorted_segment_sum(
 def segment_sum(rows: Array, segment_ids: Array, count: int) -> Array:
     require_indices(segment_ids, count, from_end=False)
     y = np.zeros((count, *rows.shape[1:]), rows.dtype)
-    np.add.at(y, segment_ids, rows)
+    _add_at(y, (segment_ids,), rows)
     return y

@@ -191,6 +191,14 @@ def test_a_wrong_rewrite_is_refused(rule, words):
         opulate.rewrite(chain("Neg"), rule)
 
 
+def test_a_rewrite_that_closes_a_loop_is_refused():
+    def later(editor, node):
+        return next(iter(editor.readers(node.outputs[0]))).outputs if node.op == "Neg" else None
+
+    with pytest.raises(opulate.PluginError, match=r"Sin.*its own result"):
+        opulate.rewrite(chain("Neg", "Sin", "Cos"), later)
+
+
 def test_a_device_rule_is_reported_and_mended():
     @opulate.reg_device_rule("Square", text="squares wrongly", when=lambda n: n.inputs[0].ndim > 2)
     def product(editor, node):

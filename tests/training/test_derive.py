@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import opulate
+from support import onnx_text
 from support.command import EXAMPLES, invoke
 
 IMAGE = (2, 5, 6, 4)
@@ -276,3 +277,42 @@ def test_the_command_writes_the_graph_and_never_replaces_its_source(tmp_path):
     assert invoke("train", source, *options, tmp_path / "train.ms").code == 0
     assert opulate.Trainer(tmp_path / "train.ms").learning_rate == 0.5
     assert invoke("train", source, *options, source).code == 1
+
+
+def trained_names(model, **options):
+    graph = opulate.for_training(model, loss="squared_error", **options)
+    return {node.inputs[0].name for node in graph.nodes if node.op == "Adam"}
+
+
+def named(name, values):
+    return opulate.Tensor.constant(np.float32(values), name)
+
+
+@pytest.mark.parametrize("hidden", [0, -1e4, -np.inf])
+def test_an_attention_mask_is_not_trained(hidden):
+    b = opulate.Builder()
+    x = b.add("MatMulFusion", b.input("x", (2, 3, 4)), named("w", np.eye(4))) + named("b", [0] * 4)
+    scores = b.add("MatMulFusion", x, x, transpose_b=True) * 0.5 + named("mask", [0, 0, hidden])
+    mixed = b.add("MatMulFusion", b.add("Softmax", scores, axis=-1), x)
+    logits = b.add("MatMulFusion", mixed, named("head", np.eye(4))) + named("bias", [0] * 4)
+    assert trained_names(b.finish(y=b.add("Softmax", logits, axis=-1))) == {
+        "w",
+        "b",
+        "head",
+        "bias",
+    }
+
+
+def test_the_normalisation_of_an_input_is_trained_only_by_name():
+    b = opulate.Builder()
+    x = b.add("MulFusion", b.input("x", (2, 3)), named("1/std", [1 / 58, 1 / 57, 1 / 56]), name="n")
+    model = b.finish(y=b.add("MatMulFusion", x, named("w", np.eye(3))) * named("gain", [1, 2, 3]))
+    assert trained_names(model) == {"w", "gain"}
+    assert trained_names(model, trainable=["n"]) == {"1/std"}
+
+
+def test_a_convolution_is_found_by_its_weight_in_the_source():
+    source = onnx_text.model_of(
+        "y = Conv(x, filters)", x=onnx_text.floats(1, 2, 5, 5), filters=np.ones((3, 2, 3, 3), "f4")
+    )
+    assert trained_names(onnx_text.convert(source), trainable=["filt*"]) == {"filters"}

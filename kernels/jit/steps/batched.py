@@ -16,6 +16,7 @@ from opulate.kernels.jit.binding import FormulaBinding, Phases, formula_step
 from opulate.kernels.jit.finish import Finish
 from opulate.kernels.jit.formula import Formula
 from opulate.kernels.jit.fusion import with_readers
+from opulate.kernels.jit.mapping import copy_launch
 from opulate.kernels.jit.products import FLOAT_PRODUCT
 from opulate.kernels.jit.provider import require_addressable
 from opulate.kernels.jit.target import current_target
@@ -24,6 +25,8 @@ from opulate.kernels.operators.transpose import TransposeParameter
 from opulate.kernels.plan import Launch
 from opulate.registry import Decline, Site, Step, TensorSpec
 from opulate.schema.dtypes import FLOAT32, Array, Shape
+
+_MANY_COLUMNS = 64
 
 
 def turned(matrices: Array, is_turned: bool) -> Array:
@@ -150,15 +153,27 @@ class BatchedProduct:
 
 
 def batched_step(product: BatchedProduct) -> Step:
+    """A transposed left operand, as of a weight's gradient, is copied if many panels read it."""
+    is_fixed = not is_open(*product.a.shape, product.columns)
+    packs_left = product.params.transpose_a and is_fixed and product.columns >= _MANY_COLUMNS
+    scratch_bytes = product.scratch_bytes + (product.a.nbytes if packs_left else 0)
+    require_addressable(scratch_bytes)
+
     def phases(binding: FormulaBinding) -> Phases:
-        right, copies = product.right(binding.inputs[1], binding.scratch)
+        a, (right, copies) = binding.inputs[0], product.right(binding.inputs[1], binding.scratch)
+        if packs_left:
+            rows = laid_over(
+                binding.scratch, a.swapaxes(-1, -2).shape, FLOAT32, product.scratch_bytes
+            )
+            copies.append(copy_launch(a.swapaxes(-1, -2), rows))
+            a = rows.swapaxes(-1, -2)
         yield copies
-        yield [product.launch(product.left(binding.inputs[0]), right, *binding.finish(by_row))]
+        yield [product.launch(product.left(a), right, *binding.finish(by_row))]
 
     return formula_step(
         product.formula,
         [product.a, product.b.source],
         phases,
         absorbed=product.b.sites,
-        scratch_bytes=product.scratch_bytes,
+        scratch_bytes=scratch_bytes,
     )

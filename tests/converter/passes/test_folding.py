@@ -30,6 +30,12 @@ def test_nodes_that_do_nothing(d):
     assert ops(optimized(d, d.add("Abs", d.add("SubFusion", y, 0.0)))) == ["Abs"]
 
 
+def test_a_mask_of_zeros_goes_unless_it_broadcasts(d):
+    kept = d.add("AddFusion", d.x([3, 1]), np.zeros(5))
+    y = d.add("AddFusion", d.add("Abs", kept), np.zeros((3, 5)))
+    assert ops(optimized(d, d.add("Neg", y))) == ["AddFusion", "Abs", "Neg"]
+
+
 def test_a_cast_that_loses_something_stays(d):
     y = d.add("Cast", d.add("Cast", d.x([5]), [type_id_of("int32")]), [type_id_of("float32")])
     assert ops(optimized(d, d.add("Abs", y))) == ["Cast", "Cast", "Abs"]

@@ -42,3 +42,14 @@ def test_grouped_heads_and_guards_are_one_step(depth, threads):
             s for s in session.profile(given, runs=1) if s.flops > 4 * 6 * rows * keys * depth
         )
         assert {"BroadcastTo", "Softmax", "ReduceFusion"} <= {node.op for node in step.nodes}
+
+
+@pytest.mark.parametrize("mask", [None, np.zeros((5, 5), "f4")])
+def test_scores_without_a_mask_need_no_guard_on_a_device(mask):
+    text = "s = MatMul(xq, xk)" if mask is None else "r = MatMul(xq, xk)  s = Add(r, mask)"
+    text += "  p = Softmax(s)  is_nan = IsNaN(p)  y = Where(is_nan, zero, p)"
+    given = {"xq": floats(2, 5, 8), "xk": floats(2, 8, 5)}
+    source = model_of(text, **given, zero=0.0, **({} if mask is None else {"mask": mask}))
+    model = convert(source)
+    assert not {"AddFusion", "ReduceFusion"} & {node.op for node in model.nodes}
+    assert_same(list(opulate.Session(model).run(given).values()), run_source(source, given))

@@ -126,6 +126,20 @@ def test_a_product_whose_open_depth_comes_out_as_one(transpose_a):
         np.testing.assert_allclose(session.run([x])["y"], x[:, ::2] @ x[:, ::2].T, atol=1e-5)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("batches", [((), ()), ((3,), (3,)), ((2, 1), (3,))])
+def test_a_transposed_left_operand_that_is_packed(batches, threads):
+    random, builder = np.random.default_rng(0), opulate.Builder()
+    a, b = (
+        random.standard_normal((*n, 37, m), "f4") for n, m in zip(batches, (21, 70), strict=True)
+    )
+    y = builder.add(
+        "MatMulFusion", builder.input("a", a.shape), builder.input("b", b.shape), transpose_a=True
+    )
+    y = opulate.Session(builder.finish(y=y), "jit", threads).run([a, b])["y"]
+    np.testing.assert_allclose(y, a.swapaxes(-1, -2) @ b, atol=1e-4)
+
+
 def test_fills_and_ranges_follow_the_sizes():
     builder = opulate.Builder()
     x = builder.input("x", (-1, -1))
