@@ -19,6 +19,8 @@ _LAST_AXIS = 17
 """This axis stands for all later ones too."""
 _FACTOR, _DROPPED = _SAMPLES - 1, 13
 """A constant has no pins. Those bits hold the leading ones of a positive float32 instead."""
+_FORMULA = _SAMPLES
+"""Nor has it a batch."""
 
 
 def stands_for_int64(tensor: Tensor) -> bool:
@@ -58,6 +60,16 @@ def folded_factor(weight: Tensor) -> float:
 def mark_folded_factor(weight: Tensor, factor: float) -> None:
     if 0 < abs(factor) != 1:
         _add(weight, int(np.float32(abs(factor)).view(np.uint32)) >> _DROPPED)
+
+
+def is_formula(constant: Tensor) -> bool:
+    """Whether its values follow from a formula, as a Fourier matrix's do, and were not learned."""
+    return bool(_marks(constant) & _FORMULA)
+
+
+def as_formula(constant: Tensor) -> Tensor:
+    _add(constant, _FORMULA)
+    return constant
 
 
 def copy_pins(old: Tensor, new: Tensor, order: Sequence[int] | None = None) -> None:

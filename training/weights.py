@@ -11,7 +11,7 @@ import numpy as np
 from opulate.converter.gradients import depending_on
 from opulate.graph import Model, Node, Tensor
 from opulate.graph.edit.emit import Emitter
-from opulate.graph.marks import folded_factor
+from opulate.graph.marks import folded_factor, is_formula
 from opulate.graph.names import look_up
 from opulate.schema.dtypes import FLOAT32, Array
 
@@ -30,7 +30,7 @@ def _weight_positions(node: Node, embeddings: Container[Tensor]) -> list[int]:
     floats = [
         (at, x)
         for at, x in enumerate(node.inputs)
-        if x.is_constant and (x.dtype.kind == "f" or x.quant)
+        if x.is_constant and (x.dtype.kind == "f" or x.quant) and not is_formula(x)
     ]
     if node.op == "AddFusion" and node.outputs[0] in embeddings:
         return [at for at, x in floats if x.size > 1 and np.isfinite(np.asarray(x.data)).all()]

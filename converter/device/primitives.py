@@ -14,6 +14,7 @@ from opulate.graph import Node
 from opulate.graph.edit.expansion import lower_in
 from opulate.graph.infer.constants import Constants
 from opulate.graph.infer.inference import Inference
+from opulate.graph.marks import as_formula
 from opulate.graph.quantization import WEIGHT_QUANTIZED
 from opulate.kernels.operators.activation import EluParameter, LeakyReluParameter
 from opulate.kernels.operators.audio import (
@@ -90,8 +91,9 @@ def as_mel_bands(editor: Editor, node: Node[MfccParameter]) -> Replacement:
     if rate.data is None or not 0 < rate.data.item() < np.inf:
         return None
     filters = mel_filters(node.params, emit.fixed_extent(power, -1), rate.data.item())
-    bands = emit.maximum(emit.matmul(emit.sqrt(power), emit.const(filters, FLOAT32)), QUIETEST_BAND)
-    return emit.matmul(emit.log(bands), emit.const(node.params.cosines(), FLOAT32))
+    mel, cosines = (as_formula(emit.const(x, FLOAT32)) for x in (filters, node.params.cosines()))
+    bands = emit.maximum(emit.matmul(emit.sqrt(power), mel), QUIETEST_BAND)
+    return emit.matmul(emit.log(bands), cosines)
 
 
 @loud("Elu", UNREAD)

@@ -9,6 +9,7 @@ import numpy as np
 from opulate.converter import emit
 from opulate.converter.emit import functions
 from opulate.graph import Tensor
+from opulate.graph.marks import as_formula
 from opulate.schema.dtypes import FLOAT32, Array
 
 _LONGEST = 4096
@@ -70,7 +71,7 @@ def fourier(
     parts = [emit.cut(emit.move_axis(part, axis, -1), -1, 0, len(matrix)) for part in parts]
 
     def result(at: int) -> Tensor:
-        weights = (emit.const(matrix[:, part, :, at], FLOAT32) for part in range(2))
+        weights = (as_formula(emit.const(matrix[:, part, :, at], FLOAT32)) for part in range(2))
         return emit.move_axis(emit.total(map(emit.matmul, parts, weights)), -1, axis)
 
     return Complex(result(0), result(1)) if matrix.shape[3] > 1 else Complex.of(result(0))

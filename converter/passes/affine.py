@@ -19,7 +19,7 @@ from opulate.converter.passes.operands import (
 )
 from opulate.graph import Node, Tensor
 from opulate.graph.edit.emit import Operand
-from opulate.graph.marks import folded_factor, mark_folded_factor
+from opulate.graph.marks import as_formula, folded_factor, is_formula, mark_folded_factor
 from opulate.kernels.operators.binary import BinaryParameter
 from opulate.kernels.operators.conv import Conv2DParameter
 from opulate.kernels.operators.deconv import Conv2dTransposeParameter
@@ -232,4 +232,4 @@ def _in_place_of(weight: Tensor, values: Array, scale: Array) -> Tensor:
     twin = Tensor.constant(values.astype(FLOAT32, copy=False), weight.name)
     if scale.size == 1:
         mark_folded_factor(twin, folded_factor(weight) * scale.item())
-    return twin
+    return as_formula(twin) if is_formula(weight) else twin

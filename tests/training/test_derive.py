@@ -316,3 +316,10 @@ def test_a_convolution_is_found_by_its_weight_in_the_source():
         "y = Conv(x, filters)", x=onnx_text.floats(1, 2, 5, 5), filters=np.ones((3, 2, 3, 3), "f4")
     )
     assert trained_names(onnx_text.convert(source), trainable=["filt*"]) == {"filters"}
+
+
+def test_a_spectrum_is_not_trained():
+    text = "z = DFT<axis = 1>(x)  half = Mul(z, factor)  y = MatMul(half, w)"
+    x, w = onnx_text.floats(2, 16, 1), onnx_text.floats(2, 3)
+    model = onnx_text.convert(onnx_text.model_of(text, x=x, w=w, factor=0.5))
+    assert trained_names(model) == {"w"}

@@ -6,6 +6,7 @@ from opulate.converter import emit
 from opulate.converter.emit.spectra import matrix_of
 from opulate.converter.importers.onnx.table import OnnxNode, reg_onnx_import
 from opulate.graph import Tensor
+from opulate.graph.marks import as_formula
 
 
 def _transformed(x: Tensor, length: int, *, inverse: bool, onesided: bool) -> Tensor:
@@ -15,7 +16,7 @@ def _transformed(x: Tensor, length: int, *, inverse: bool, onesided: bool) -> Te
     matrix = matrix[:, : emit.fixed_extent(x, -1)].reshape(-1, *matrix.shape[2:])
     lead = emit.dims(x)[:-2]
     rows = emit.reshape(emit.cut(x, -2, 0, used), [*lead, len(matrix)])
-    y = emit.matmul(rows, emit.const(matrix.reshape(len(matrix), -1), x.dtype))
+    y = emit.matmul(rows, as_formula(emit.const(matrix.reshape(len(matrix), -1), x.dtype)))
     return emit.reshape(y, [*lead, *matrix.shape[1:]])
 
 
