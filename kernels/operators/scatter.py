@@ -34,12 +34,13 @@ def _copy(x: Array, updates: Array, out: Array | None) -> Array:
 
 
 def _add_at(y: Array, index: tuple[Array, ...], updates: Array) -> None:
-    """`np.add.at`, by flat positions, which it takes ten times as fast as rows."""
-    if not (y.flags.c_contiguous and y.size):
-        return np.add.at(y, index, updates)
-    width = math.prod(y.shape[len(index) :])
-    starts = np.ravel_multi_index(index, y.shape[: len(index)], mode="wrap") * width
-    return np.add.at(y.reshape(-1), np.add.outer(starts, np.arange(width)).ravel(), updates.ravel())
+    """`np.add.at` in its fast form: flat positions, and numpy's own dtype object."""
+    if y.flags.c_contiguous and y.size:
+        width = math.prod(y.shape[len(index) :])
+        starts = np.ravel_multi_index(index, y.shape[: len(index)], mode="wrap") * width
+        index = (np.add.outer(starts, np.arange(width)).ravel(),)
+        y, updates = (x.reshape(-1).view(x.dtype.type) for x in (y, updates))
+    np.add.at(y, index, updates)
 
 
 @reg_populate("ScatterNd")
