@@ -37,11 +37,15 @@ def resnet():
     return module, lambda: [torch.randn(BATCH, 3, 224, 224)], ["*stages.3.layers.1.*", "head.*"]
 
 
-def minilm():
+def minilm(tokens=32):
     body = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     module = Classifier(body, 384, lambda y: y.last_hidden_state.mean(1))
-    mask = (torch.arange(32) < torch.arange(25, 25 + BATCH)[:, None]).long()
-    return module, lambda: [torch.randint(1000, 20000, (BATCH, 32)), mask], None
+    mask = (torch.arange(tokens) < tokens - torch.arange(BATCH).flip(0)[:, None]).long()
+    return module, lambda: [torch.randint(1000, 20000, (BATCH, tokens)), mask], None
+
+
+def long_minilm():
+    return minilm(128)
 
 
 def timed(function, *arguments):
@@ -89,5 +93,5 @@ def compare(build, optimizer, rate, folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for case in (resnet, "sgd", 1e-3), (minilm, "adam", 2e-5):
+    for case in (resnet, "sgd", 1e-3), (minilm, "adam", 2e-5), (long_minilm, "sgd", 1e-3):
         compare(*case, *sys.argv[1:] or [None])
